@@ -1,0 +1,1 @@
+"""Feed models with `async for`."""

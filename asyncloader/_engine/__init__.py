@@ -1,0 +1,1 @@
+"""Runs steps on jobs. It knows no dataset, sampler or device."""

@@ -1,0 +1,64 @@
+"""The shapes of fields, and where they lie in slabs."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+ALIGNMENT = 256
+_SHARED_BELOW = 1 << 20
+
+
+class Field:
+    """The shape and dtype of an array: one leaf of a schema."""
+
+    __slots__ = ("dtype", "nbytes", "shape")
+
+    def __init__(self, shape: Iterable[int], dtype: DTypeLike) -> None:
+        self.shape: tuple[int, ...] = tuple(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
+
+    def batched(self, rows: int) -> "Field":
+        """The field of a batch of `rows` such samples."""
+        return Field((rows, *self.shape), self.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Field) and (self.shape, self.dtype) == (other.shape, other.dtype)
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class SlabLayout:
+    """The fields that share one allocation, each at an aligned offset."""
+
+    __slots__ = ("members", "nbytes")
+
+    def __init__(self) -> None:
+        self.members: list[tuple[int, Field, int]] = []  # leaf number, field, offset
+        self.nbytes = 0
+
+    def add(self, leaf: int, field: Field) -> None:
+        offset = -(-self.nbytes // ALIGNMENT) * ALIGNMENT
+        self.members.append((leaf, field, offset))
+        self.nbytes = offset + field.nbytes
+
+
+def pack(fields: Sequence[tuple[int, Field]]) -> list[SlabLayout]:
+    """Deal numbered fields into slabs.
+
+    Keeping a field keeps its slab, so only small fields of about one size share: twenty columns
+    cost one allocation and one copy, and keeping the labels does not keep the images.
+    """
+    slabs: dict[tuple[bool, int], SlabLayout] = {}
+    for leaf, field in fields:
+        shared = field.nbytes < _SHARED_BELOW
+        key = (shared, field.nbytes.bit_length() if shared else leaf)
+        slabs.setdefault(key, SlabLayout()).add(leaf, field)
+    return list(slabs.values())
