@@ -1,0 +1,89 @@
+"""The contract of a memory resource, and what our own resources share.
+
+`deallocate` runs in finalizers, so it can interrupt any other call on the same thread, or come
+from a thread that holds any lock. Our resources therefore change their containers only by single
+atomic calls, and hold their (re-entrant) locks only over integer arithmetic: no call, no new
+container, nothing that could start a collection or wait.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from asyncloader import _checks
+from asyncloader._errors import OptionError, OptionTypeError, UsageError
+from asyncloader.memory._device import Device
+
+
+class Buffer:
+    """`nbytes` bytes at the address `ptr`. `owner` is whatever must stay alive while they are used.
+
+    Buffers compare by identity: give back the very object that `allocate` returned.
+    """
+
+    __slots__ = ("nbytes", "owner", "ptr")
+
+    def __init__(self, ptr: int, nbytes: int, owner: Any = None) -> None:
+        self.ptr = ptr
+        self.nbytes = nbytes
+        self.owner = owner
+
+    def __repr__(self) -> str:
+        return f"Buffer(ptr={self.ptr:#x}, nbytes={self.nbytes})"
+
+
+class MemoryResource(ABC):
+    """A source of memory. Both methods must be thread-safe."""
+
+    device: Device
+    host_accessible: bool
+    device_accessible: bool
+
+    @abstractmethod
+    def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:
+        """Return `nbytes` uninitialised bytes at a multiple of `alignment`, a power of two.
+
+        Zero bytes is a valid request. Raises `OutOfMemory` when the memory cannot be had.
+        """
+
+    @abstractmethod
+    def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
+        """Take back a buffer that `allocate` returned, once.
+
+        Finalizers call this: on any thread, and even in the middle of this resource's `allocate`.
+        """
+
+
+class Adaptor(MemoryResource):
+    """A resource whose memory comes from `upstream`, and lies where that one's does."""
+
+    def __init__(self, upstream: MemoryResource) -> None:
+        if not isinstance(upstream, MemoryResource):
+            raise OptionTypeError(
+                f"upstream must be a memory resource, such as HostMemory(), not {upstream!r}."
+            )
+        self.upstream = upstream
+        self.device = upstream.device
+        self.host_accessible = upstream.host_accessible
+        self.device_accessible = upstream.device_accessible
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.upstream!r})"
+
+
+def check_request(nbytes: int, alignment: int) -> tuple[int, int]:
+    """Return the arguments of `allocate` as plain ints, or say what is wrong with them."""
+    if type(nbytes) is not int or nbytes < 0:
+        nbytes = _checks.integer("nbytes", nbytes)
+    if type(alignment) is not int or alignment < 1:
+        alignment = _checks.integer("alignment", alignment, minimum=1)
+    if alignment & (alignment - 1):
+        raise OptionError(f"alignment must be a power of two, not {alignment}.")
+    return nbytes, alignment
+
+
+def not_allocated(resource: MemoryResource, buffer: object) -> UsageError:
+    """The error for a double or foreign deallocation."""
+    return UsageError(
+        f"{buffer!r} is not in use from {resource!r}: it was deallocated already, "
+        "or it came from another resource."
+    )
