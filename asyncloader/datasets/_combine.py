@@ -1,0 +1,303 @@
+"""The readers of datasets that are views of other datasets."""
+
+import asyncio
+import bisect
+import dataclasses
+import itertools
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _dtypes, _tree
+from asyncloader._dtypes import Array
+from asyncloader._errors import CollateError, DataError
+from asyncloader._layout import Field
+from asyncloader.datasets._access import Access, distinct, is_async, release_all, unsafe_of
+from asyncloader.datasets._offload import Offload
+
+Reader = Callable[[Any], Any]
+_SAFE_THREADS = 8
+
+
+def allocate(schema: Any, rows: int) -> Any:
+    """Empty arrays for `rows` samples."""
+    return _tree.map_leaves(lambda field: np.empty((rows, *field.shape), field.dtype), schema)
+
+
+def batch_reader(base: Access) -> Reader | None:
+    """`get_batch`, made from `read_into` if need be."""
+    read_into = base.read_into
+    if base.get_batch is not None or read_into is None:
+        return base.get_batch
+
+    def get_batch(indices: Array) -> Any:
+        out = allocate(base.schema, len(indices))
+        read_into(indices, out)
+        return _tree.map_leaves(_dtypes.to_tensor, out) if base.tensors else out
+
+    return get_batch
+
+
+def item_reader(base: Access) -> Reader:
+    """`get_item`, made from another reader if need be."""
+    if base.get_item is not None:
+        return base.get_item
+    if (get_items := base.get_items) is not None:
+        return _then(base, lambda index: get_items([index]), lambda _, samples: samples[0])
+    get_batch = batch_reader(base)
+    assert get_batch is not None
+    return _then(
+        base,
+        lambda index: get_batch(np.array([index], np.int64)),
+        lambda _, batch: _tree.map_leaves(lambda leaf: leaf[0], batch),
+    )
+
+
+def _then(base: Access, read: Reader, finish: Callable[[Any, Any], Any]) -> Reader:
+    """A reader of the colour of `base` that gives `finish(key, read(key))`."""
+    if not base.is_async:
+        return lambda key: finish(key, read(key))
+
+    async def read_and_finish(key: Any) -> Any:
+        return finish(key, await read(key))
+
+    return read_and_finish
+
+
+async def gather(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Await them all at once. When one fails, the others end before its error is raised."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def subset(base: Access, chosen: range | Array) -> Access:
+    """Sample i is sample `chosen[i]` of `base`."""
+    one: Callable[[int], int]
+    many: Callable[[Array], Array]
+    if isinstance(chosen, range):
+        start, step = chosen.start, chosen.step if len(chosen) > 1 else 1
+        one = chosen.__getitem__
+        many = (lambda i: i + start) if step == 1 else (lambda i: i * step + start)
+    else:
+        one, many = chosen.item, chosen.take
+    into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
+    return dataclasses.replace(
+        base,
+        read_into=into and (lambda indices, out: into(many(indices), out)),
+        get_batch=batch and (lambda indices: batch(many(indices))),
+        get_items=items and (lambda indices: items(list(map(one, indices)))),
+        get_item=item and (lambda index: item(one(index))),
+        locate=lambda index: base.locate(one(index)),
+    )
+
+
+def enumerated(base: Access) -> Access:
+    """Sample i is `(i, sample i of base)`."""
+    into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
+
+    def read_into(indices: Array, out: Any) -> None:
+        assert into is not None
+        out[0][:] = indices
+        into(indices, out[1])
+
+    def number_batch(indices: Array, rows: Any) -> Any:
+        return _dtypes.to_tensor(indices.copy()) if base.tensors else indices.copy(), rows
+
+    def number_items(indices: list[int], samples: Any) -> Any:
+        return list(zip(indices, _counted(samples, len(indices)), strict=True))
+
+    return dataclasses.replace(
+        base,
+        read_into=into and read_into,
+        schema=into and (Field((), np.int64), base.schema),
+        get_batch=batch and _then(base, batch, number_batch),
+        get_items=items and _then(base, items, number_items),
+        get_item=item and _then(base, item, lambda index, sample: (index, sample)),
+    )
+
+
+def mapped(base: Access, function: Reader) -> Access:
+    """Sample i is `function(sample i of base)`. A plain half of an async pair gets a thread."""
+    read, unsafe = item_reader(base), distinct([base.unsafe, unsafe_of(function)])
+    if not base.is_async and not is_async(function):
+        return Access(
+            get_item=lambda index: function(read(index)),
+            unsafe=unsafe,
+            locate=base.locate,
+            release=base.release,
+        )
+    (base,) = _awaitable([base])
+    read, apply, release = item_reader(base), function, base.release
+    if not is_async(function):
+        offload = Offload("map", 1 if unsafe_of(function) else _SAFE_THREADS)
+        apply, release = offload.wrap(function), release_all([release, offload.release])
+
+    async def get_item(index: int) -> Any:
+        return await apply(await read(index))
+
+    return Access(
+        get_item=get_item, is_async=True, unsafe=unsafe, locate=base.locate, release=release
+    )
+
+
+def _awaitable(parts: Sequence[Access]) -> list[Access]:
+    """The same datasets, all async. Those that are not thread-safe share one thread."""
+    pools = {True: Offload("read", 1), False: Offload("read", _SAFE_THREADS)}
+
+    def convert(part: Access) -> Access:
+        pool = pools[bool(part.unsafe)]
+        wrap = _on_the_loop if part.in_memory else pool.wrap
+        batch = batch_reader(part)
+        return Access(
+            get_batch=batch and wrap(batch),
+            get_items=part.get_items and wrap(part.get_items),
+            get_item=part.get_item and wrap(part.get_item),
+            is_async=True,
+            unsafe=part.unsafe,
+            locate=part.locate,
+            release=release_all([part.release, pool.release]),
+        )
+
+    return [part if part.is_async else convert(part) for part in parts]
+
+
+def _on_the_loop(read: Reader) -> Reader:
+    async def call(key: Any) -> Any:
+        return read(key)
+
+    return call
+
+
+def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
+    """For each part that the indices touch: its number, their places and its own indices."""
+    owners = starts.searchsorted(indices, "right") - 1
+    order = owners.argsort(kind="stable")
+    owners = owners[order]
+    local = indices[order] - starts[owners]
+    cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(order)]
+    return [
+        (int(owners[first]), order[first:last], local[first:last])
+        for first, last in itertools.pairwise(cuts)
+        if last > first
+    ]
+
+
+def concatenated(parts: Sequence[Access], starts: list[int]) -> Access:
+    """The samples of each part in turn; `starts` has the index of each part's first."""
+    asynchronous = any(part.is_async for part in parts)
+    if asynchronous:
+        parts = _awaitable(parts)
+    first, offsets = parts[0], np.array(starts, np.int64)
+    items = [item_reader(part) for part in parts]
+    batches = [reader for part in parts if (reader := batch_reader(part))]
+    lists = [part.get_items for part in parts if part.get_items]
+    fills = [part.read_into for part in parts if part.read_into]
+    have_schemas = len(fills) == len(parts)
+    # Parts known to differ go sample by sample, so the collate step promotes or explains.
+    alike = have_schemas and all(
+        (_tree.flatten(part.schema), part.tensors) == (_tree.flatten(first.schema), first.tensors)
+        for part in parts
+    )
+
+    def find(index: int) -> tuple[int, int]:
+        number = bisect.bisect_right(starts, index) - 1
+        return number, index - starts[number]
+
+    def get_item(index: int) -> Any:
+        number, local = find(index)
+        return items[number](local)
+
+    def locate(index: int) -> str | None:
+        number, local = find(index)
+        return parts[number].locate(local)
+
+    def read_into(indices: Array, out: Any) -> None:
+        groups = by_part(offsets, indices)
+        if len(groups) == 1:
+            fills[groups[0][0]](groups[0][2], out)
+            return
+        targets, structure = _tree.flatten(out)
+        for number, places, local in groups:
+            rows = [np.empty((len(local), *leaf.shape[1:]), leaf.dtype) for leaf in targets]
+            fills[number](local, structure.build(rows))
+            for target, piece in zip(targets, rows, strict=True):
+                target[places] = piece
+
+    def grouped(read: Callable[[int, Array], Any], join: Callable[[Any, list[int]], Any]) -> Reader:
+        def plan(indices: Any) -> tuple[list[tuple[int, Array, Array]], list[int]]:
+            groups = by_part(offsets, np.asarray(indices, np.int64))
+            return groups, np.concatenate([group[1] for group in groups]).argsort().tolist()
+
+        def read_plain(indices: Any) -> Any:
+            groups, order = plan(indices)
+            return join([read(number, local) for number, _, local in groups], order)
+
+        async def read_async(indices: Any) -> Any:
+            groups, order = plan(indices)
+            return join(await gather(read(number, local) for number, _, local in groups), order)
+
+        return read_async if asynchronous else read_plain
+
+    get_batch = grouped(lambda number, local: batches[number](local), _join_batches)
+    get_items = grouped(lambda number, local: lists[number](local.tolist()), _join_lists)
+    return Access(
+        read_into=read_into if alike else None,
+        schema=first.schema if alike else None,
+        get_batch=get_batch if len(batches) == len(parts) and not have_schemas else None,
+        get_items=get_items if len(lists) == len(parts) else None,
+        get_item=get_item,
+        is_async=asynchronous,
+        in_memory=alike and all(part.in_memory for part in parts),
+        tensors=all(part.tensors for part in parts),
+        unsafe=distinct(part.unsafe for part in parts),
+        locate=locate,
+        release=release_all(part.release for part in parts),
+    )
+
+
+def _counted(samples: Any, count: int) -> Any:
+    if len(samples) != count:
+        raise DataError(f"A dataset gave {len(samples)} samples for {count} indices.")
+    return samples
+
+
+def _join_lists(pieces: Sequence[Any], order: list[int]) -> list[Any]:
+    samples = _counted([sample for piece in pieces for sample in piece], len(order))
+    return [samples[place] for place in order]
+
+
+def _join_batches(batches: list[Any], order: list[int]) -> Any:
+    if len(batches) == 1:
+        return batches[0]
+    structure = _tree.flatten(batches[0])[1]
+    paths, columns = structure.paths(), []
+    for batch in batches:
+        leaves, other = _tree.flatten(batch)
+        by_path = dict(zip(other.paths(), leaves, strict=True))
+        if by_path.keys() != set(paths):
+            raise CollateError(
+                f"The datasets of a Concat give different fields: {paths} and {other.paths()}."
+            )
+        columns.append([by_path[path] for path in paths])
+    pairs = zip(paths, zip(*columns, strict=True), strict=True)
+    return structure.build([_join_leaves(path, pieces, order) for path, pieces in pairs])
+
+
+def _join_leaves(path: _tree.Path, pieces: Sequence[Any], order: list[int]) -> Any:
+    if not all(hasattr(piece, "shape") for piece in pieces):
+        return _join_lists(pieces, order)
+    shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
+    if len(shapes) > 1:
+        raise CollateError(
+            f"In a Concat, {_tree.field_name(path)} has shape {shapes[0]} in one dataset but "
+            f"{shapes[1]} in another. Resize in a transform, or pass collate_fn=al.collate.Pad()."
+        )
+    join = sys.modules["torch"].cat if all(map(_dtypes.is_tensor, pieces)) else np.concatenate
+    return _counted(join(pieces), len(order))[order]

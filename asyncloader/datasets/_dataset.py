@@ -1,0 +1,310 @@
+"""`Dataset`, and the views that its methods return."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from asyncloader import _checks, _dtypes, _tree
+from asyncloader._dtypes import Array
+from asyncloader._errors import OptionError, OptionTypeError
+from asyncloader.datasets import _combine, _indices, _methods, _select
+from asyncloader.datasets._access import Access, access, is_async, is_indexed, table_access
+from asyncloader.datasets._columns import Table
+
+_Sample = TypeVar("_Sample", covariant=True)
+
+
+def _with_slices(method: Any, *, inherited: bool) -> Any:
+    @functools.wraps(method, updated=())
+    def __getitem__(self: Any, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        return method.__get__(self, type(self))(index)
+
+    vars(__getitem__)["_al_unsliced"] = None if inherited else method
+    return __getitem__
+
+
+class Dataset(Generic[_Sample]):
+    """An optional base that adds slices, `map`, `filter`, `split` and `+`.
+
+    A subclass defines `__len__`, and `__getitem__` for integers or `get_batch`, plain or
+    `async def`. It sets `thread_safe = True` if several threads may call it at once.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        method = inspect.getattr_static(cls, "__getitem__")
+        is_own = "__getitem__" in vars(cls)
+        is_wrapped = hasattr(method, "_al_unsliced") and not is_own
+        if hasattr(method, "__get__") and not is_wrapped:
+            wrapper = _with_slices(method, inherited=not is_own)
+            wrapper.__isabstractmethod__ = getattr(method, "__isabstractmethod__", False)
+            cls.__getitem__ = wrapper  # type: ignore[method-assign]
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample (to be awaited, if the dataset is async), or a `Subset` for a slice."""
+        read = _combine.item_reader(access(self, plain=True))
+        length = len(self)  # type: ignore[arg-type]
+        return read(_indices.one(index, length, type(self).__name__))
+
+    __getitem__ = _with_slices(__getitem__, inherited=True)
+
+    def __add__(self, other: Any) -> Concat:
+        if not is_indexed(other):
+            return NotImplemented
+        sides = [side.datasets if type(side) is Concat else [side] for side in (self, other)]
+        return Concat(itertools.chain(*sides))
+
+    def __radd__(self, other: Any) -> Concat:
+        return Concat([other, self]) if is_indexed(other) else NotImplemented
+
+    def map(self, function: Callable[[Any], Any]) -> Dataset[Any]:
+        """A view whose samples are `function(sample)`, computed at each read.
+
+        The function is plain or `async def`, and may use `al.rng()`. One thread at a time calls
+        it, unless it has `thread_safe = True`.
+        """
+        return Mapped(self, function)
+
+    def filter(self, predicate: Callable[[Any], Any]) -> Any:
+        """Read every sample now, and return the `Subset` for which `predicate(sample)` is true.
+
+        If the dataset or the predicate is async, await the result.
+        """
+        _check_callable("filter", predicate)
+        reading = access(self, plain=True)
+        length = len(self)  # type: ignore[arg-type]
+        if not reading.is_async and not is_async(predicate):
+            return Subset(self, _select.matches(reading, length, predicate))
+
+        async def select() -> Subset:
+            return Subset(self, await _select.matches_async(reading, length, predicate))
+
+        return select()
+
+    def split(self, sizes: Sequence[float], *, seed: int = 0) -> list[Subset]:
+        """Deal the samples at random into subsets that do not overlap and leave none out.
+
+        `sizes` are counts that add up to the length, or fractions that add up to 1. The result
+        depends only on them, the length and the seed.
+        """
+        length = len(self)  # type: ignore[arg-type]
+        return [Subset(self, part) for part in _select.split(length, sizes, _checks.seed(seed))]
+
+
+class Builtin(Dataset[Any]):
+    """The base of our datasets: the public, checked readers over a subclass's `_al_access`."""
+
+    _length: int
+
+    def _al_access(self, plain: bool) -> Access:
+        """This class's own readers, which must not refer to `self`. See `access` for `plain`."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _reading(self) -> Access:
+        return self._al_access(True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_reading"}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join([f'{len(self)} samples', *self._details()])})"
+
+    def _details(self) -> list[str]:
+        return []
+
+    def __getitem__(self, index: Any) -> Any:
+        """One sample, which the caller may change, or a `Subset` for a slice."""
+        checked = _indices.one(index, self._length, type(self).__name__)
+        return _combine.item_reader(self._reading)(checked)
+
+    @property
+    def schema(self) -> Any:
+        """The `shape` and `dtype` of each field of a sample; None unless `read_into` works."""
+        return self._reading.schema
+
+    def get_batch(self, indices: Any) -> Any:
+        """The samples at `indices`, stacked along a new first axis."""
+        read = self._batch_reader()
+        if read is None:
+            raise OptionTypeError(
+                f"{self!r} can only be read sample by sample. A DataLoader will batch it."
+            )
+        checked = _indices.many(indices, self._length, type(self).__name__)
+        if len(checked) == 0:
+            raise OptionError("get_batch needs at least one index.")
+        return read(checked)
+
+    def _batch_reader(self) -> Callable[[Array], Any] | None:
+        return _combine.batch_reader(self._reading)
+
+    def read_into(self, indices: Any, out: Any) -> None:
+        """Write the samples at `indices` into `out`: C-contiguous arrays, shaped like a batch."""
+        reading = self._reading
+        if reading.read_into is None:
+            raise OptionTypeError(f"{self!r} has no fixed numeric schema, which read_into needs.")
+        checked = _indices.many(indices, self._length, type(self).__name__)
+        arrays = _destinations(reading.schema, len(checked), out)
+        if len(checked):
+            reading.read_into(checked, arrays)
+
+
+def _destinations(schema: Any, rows: int, out: Any) -> Any:
+    fields, structure = _tree.flatten(schema)
+    leaves, given = _tree.flatten(out, open_list=lambda _: True)
+    by_path = dict(zip(given.paths(), leaves, strict=True))
+    if by_path.keys() != set(structure.paths()):
+        raise OptionError(f"out must have the fields of the schema, {schema!r}.")
+    arrays = []
+    for path, field in zip(structure.paths(), fields, strict=True):
+        leaf, wanted = by_path[path], field.batched(rows)
+        array = _dtypes.from_tensor(leaf) if _dtypes.is_tensor(leaf) and leaf.is_cpu else leaf
+        if not (
+            isinstance(array, np.ndarray)
+            and (array.shape, array.dtype) == (wanted.shape, wanted.dtype)
+            and array.flags.c_contiguous
+            and array.flags.writeable
+        ):
+            raise OptionError(
+                f"In out, {_tree.field_name(path)} must be a writable, C-contiguous array "
+                f"of {wanted!r} on the CPU."
+            )
+        arrays.append(array)
+    return structure.build(arrays)
+
+
+class TableDataset(Builtin):
+    """A built-in whose samples are rows of columns."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._length = table.length
+
+    def _al_access(self, plain: bool) -> Access:
+        return table_access(self._table)
+
+    def _batch_reader(self) -> Callable[[Array], Any]:
+        return self._table.batch
+
+    def _details(self) -> list[str]:
+        return [repr(self._table.schema)]
+
+
+def _length_of(dataset: Any) -> int:
+    if not (_methods.is_ours(type(dataset)) and isinstance(dataset, Builtin)):
+        access(dataset)  # refuses what cannot be read
+    return len(dataset)
+
+
+def _check_callable(name: str, function: object) -> None:
+    if not callable(function):
+        raise OptionTypeError(f"{name} needs a function of one sample, not {function!r}.")
+
+
+class Subset(Builtin):
+    """The samples of `dataset` at `indices`: integers, a range, a slice or a boolean mask.
+
+    Indices may repeat, and negative ones count from the end. A range takes no memory.
+    """
+
+    def __init__(self, dataset: Any, indices: Any) -> None:
+        length, name = _length_of(dataset), type(dataset).__name__
+        if isinstance(indices, slice):
+            indices = range(length)[indices]
+        chosen: range | Array
+        if isinstance(indices, range) and (not indices or min(indices[0], indices[-1]) >= 0):
+            chosen = indices
+            if indices:
+                _indices.one(max(indices[0], indices[-1]), length, name)
+        elif isinstance(indices, Iterable):
+            chosen = _indices.many(indices, length, name)
+            chosen.flags.writeable = False
+        else:
+            raise OptionTypeError(
+                f"Subset needs a sequence of indices, not {indices!r}. "
+                "For the first n samples pass range(n)."
+            )
+        self._dataset, self._chosen, self._length = dataset, chosen, len(chosen)
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset beneath."""
+        return self._dataset
+
+    @property
+    def indices(self) -> range | Array:
+        """Where each sample lies in `dataset`."""
+        return self._chosen
+
+    def _al_access(self, plain: bool) -> Access:
+        return _combine.subset(access(self._dataset, plain=plain), self._chosen)
+
+    def _details(self) -> list[str]:
+        return [f"of {type(self._dataset).__name__}"]
+
+
+class Concat(Builtin):
+    """The samples of each of `datasets` in turn."""
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):
+            raise OptionTypeError("Concat takes a list of datasets: Concat([first, second]).")
+        self._datasets = tuple(datasets)
+        if not self._datasets:
+            raise OptionError("Concat needs at least one dataset.")
+        *self._starts, self._length = 0, *itertools.accumulate(map(_length_of, self._datasets))
+
+    @property
+    def datasets(self) -> tuple[Any, ...]:
+        """The datasets beneath."""
+        return self._datasets
+
+    def _al_access(self, plain: bool) -> Access:
+        parts = [access(dataset, plain=plain) for dataset in self._datasets]
+        if not plain and len({part.is_async for part in parts}) > 1:
+            blocking = [access(dataset, plain=True) for dataset in self._datasets]
+            parts = parts if any(part.is_async for part in blocking) else blocking
+        return _combine.concatenated(parts, self._starts)
+
+    def _details(self) -> list[str]:
+        return [f"of {len(self._datasets)} datasets"]
+
+
+class Enumerate(Builtin):
+    """Samples are `(index, sample)`, so a shuffled batch says where its rows came from."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self._length = dataset, _length_of(dataset)
+
+    def _al_access(self, plain: bool) -> Access:
+        return _combine.enumerated(access(self._dataset, plain=plain))
+
+    def _details(self) -> list[str]:
+        return [f"of {type(self._dataset).__name__}"]
+
+
+class Mapped(Builtin):
+    """What `Dataset.map` returns."""
+
+    def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
+        _check_callable("map", function)
+        self._dataset, self._function, self._length = dataset, function, _length_of(dataset)
+
+    def _al_access(self, plain: bool) -> Access:
+        # A plain function needs a thread anyway, so the read shares its trip there.
+        base = access(self._dataset, plain=not is_async(self._function))
+        return _combine.mapped(base, self._function)
+
+    def _details(self) -> list[str]:
+        return [f"of {type(self._dataset).__name__}"]
