@@ -6,6 +6,7 @@ Saved states name a place in these orders, so every constant and step here is a 
 
 import hashlib
 import struct
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,8 +21,8 @@ MAX_SIZE = 2**63 - 1
 SHUFFLE, REPLACEMENT, WEIGHTED, BUCKETS, BATCHES = range(5)
 
 _VERSION = 1
-_SORTED_UP_TO = 4096  # a Feistel network over fewer values is measurably uneven
-_ROUND_PAIRS = 4
+_SORTED_UP_TO = 4096  # a Feistel network over few values is uneven
+_EIGHT_ROUNDS_UP_TO = 2**15  # then six: the wider the digits, the more each round mixes
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 # These two change the speed, never the order.
@@ -74,23 +75,25 @@ def _offsets(keys: Words | np.uint64, modulus: int, digits: Indices) -> Words:
 
 
 class _Feistel:
-    """A bijection of a range that exceeds `size` by about its square root at most.
+    """A bijection of `range(size)`, made from one of a range larger by about its square root.
 
     A value is two digits, the low one a power of two. Each in turn moves by a keyed hash of the
     other, modulo its own base, which can be undone whatever the hash is.
     """
 
     def __init__(self, size: int, keys: Words) -> None:
+        self._size = size
         self._bits = (size - 1).bit_length() // 2
         low_base = 1 << self._bits
         high_base = -(-size // low_base)
         self._mask, self._high_base = np.uint64(low_base - 1), np.uint64(high_base)
+        tabulate = size <= _TABLES_UP_TO
 
-        def rounds(keys: Words, inputs: int, modulus: int) -> list[partial[Words]]:
-            if size > _TABLES_UP_TO:
+        def rounds(keys: Words, inputs: int, modulus: int) -> list[Callable[[Indices], Words]]:
+            if not tabulate:
                 return [partial(_offsets, key, modulus) for key in keys]
             tables = _offsets(keys[:, None], modulus, np.arange(inputs, dtype=np.int64))
-            return [partial(table.take, mode="wrap") for table in tables]
+            return [table.take for table in tables]
 
         self._rounds = list(
             zip(
@@ -99,9 +102,26 @@ class _Feistel:
                 strict=True,
             )
         )
+        self._beyond: Words | None = None  # where each value from `size` up goes next
+        if tabulate:
+            self._beyond = self._scramble(np.arange(size, low_base * high_base, dtype=np.uint64))
 
-    def __call__(self, values: Words) -> Words:
-        low, high = values & self._mask, values >> self._bits
+    def __call__(self, positions: Words) -> Indices:
+        values = self._scramble(positions)
+        # The few values beyond the size go round again until they land inside it.
+        outside = (values >= self._size).nonzero()[0]
+        while outside.size:
+            if self._beyond is None:
+                moved = self._scramble(values[outside])
+            else:
+                moved = self._beyond[values[outside] - self._size]
+            values[outside] = moved
+            outside = outside[moved >= self._size]
+        return values.view(np.int64)
+
+    def _scramble(self, values: Words) -> Words:
+        low: Words = values & self._mask
+        high: Words = values >> np.uint64(self._bits)
         low_digits, high_digits = low.view(np.int64), high.view(np.int64)
         for move_high, move_low in self._rounds:
             high += move_high(low_digits)
@@ -124,7 +144,7 @@ class Permutation:
         self, size: int, seed: int, epoch: int, *, purpose: int = SHUFFLE, lap: int = 0
     ) -> None:
         self.size = size
-        keys = _keys(2 * _ROUND_PAIRS, size, seed, epoch, purpose, lap)
+        keys = _keys(8 if size <= _EIGHT_ROUNDS_UP_TO else 6, size, seed, epoch, purpose, lap)
         self._order: Indices | _Feistel
         if size <= _SORTED_UP_TO:
             # The hashes are distinct, so every sorting algorithm agrees.
@@ -140,10 +160,4 @@ class Permutation:
         if stop - start > _BLOCK:
             firsts = range(start, stop, _BLOCK)
             return np.concatenate([self.take(at, min(at + _BLOCK, stop)) for at in firsts])
-        values = self._order(np.arange(start, max(start, stop), dtype=np.uint64))
-        # The few values beyond the size go round again until they land inside it.
-        outside = (values >= self.size).nonzero()[0]
-        while outside.size:
-            values[outside] = moved = self._order(values[outside])
-            outside = outside[moved >= self.size]
-        return values.view(np.int64)
+        return self._order(np.arange(start, max(start, stop), dtype=np.uint64))

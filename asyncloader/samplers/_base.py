@@ -19,7 +19,7 @@ _BLOCK = 8192
 
 
 class Sampler(ABC, Generic[_Item]):
-    """An order for each epoch, and a place in it. A loader reads the order and keeps its own place."""
+    """An order for each epoch, and a place in it. A loader keeps a place of its own."""
 
     _size: int  # indices lie in range(_size)
 

@@ -54,11 +54,8 @@ class ByLength(BatchSampler):
                 "drop_last cannot go with max_tokens: batches under a token budget differ in size "
                 "anyway. Leave out drop_last, or give batch_size alone."
             )
-        if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
-            raise OptionTypeError(f"tolerance must be a number, not {tolerance!r}.")
-        if not 0 <= float(tolerance) <= 1:
-            raise OptionError(f"tolerance must be from 0 to 1, not {tolerance}.")
-        self._tolerance = float(tolerance) if self._shuffle else 0.0
+        tolerance = _checked_tolerance(tolerance)
+        self._tolerance = tolerance if self._shuffle else 0.0
 
         self._lengths = _checked_lengths(lengths, max_tokens)
         self._digest = digest(self._lengths)
@@ -128,6 +125,14 @@ class ByLength(BatchSampler):
         new_bounds = _bounds(sizes[order])
         shifts = np.repeat(bounds[order] - new_bounds[:-1], sizes[order])
         return indices[np.arange(self._kept) + shifts], new_bounds
+
+
+def _checked_tolerance(tolerance: object) -> float:
+    if isinstance(tolerance, bool) or not isinstance(tolerance, numbers.Real):
+        raise OptionTypeError(f"tolerance must be a number, not {tolerance!r}.")
+    if not 0 <= float(tolerance) <= 1:
+        raise OptionError(f"tolerance must be from 0 to 1, not {tolerance}.")
+    return float(tolerance)
 
 
 def _checked_lengths(lengths: ArrayLike, max_tokens: int | None) -> Indices:
