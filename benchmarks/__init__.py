@@ -1,0 +1,1 @@
+"""Benchmarks of asyncloader beside its peers. See docs/benchmarks.md."""

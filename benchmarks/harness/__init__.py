@@ -1,0 +1,1 @@
+"""Runs, checks and reports cases. Knows no particular workload."""
