@@ -2,5 +2,20 @@
 
 from asyncloader.datasets._array import ArrayDataset
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
+from asyncloader.datasets._files import FileDataset
+from asyncloader.datasets._idx import IDXDataset
+from asyncloader.datasets._mnist import MNIST, FashionMNIST
+from asyncloader.datasets._npy import NpyDataset
 
-__all__ = ["ArrayDataset", "Concat", "Dataset", "Enumerate", "Subset"]
+__all__ = [
+    "MNIST",
+    "ArrayDataset",
+    "Concat",
+    "Dataset",
+    "Enumerate",
+    "FashionMNIST",
+    "FileDataset",
+    "IDXDataset",
+    "NpyDataset",
+    "Subset",
+]

@@ -24,7 +24,7 @@ class ArrayDataset(TableDataset):
             raise OptionError("Give ArrayDataset its arrays all by position or all by name.")
         if not arrays and not named:
             raise OptionError("ArrayDataset needs at least one array.")
-        sources = named or dict(enumerate(arrays))
+        sources: dict[Any, Any] = dict(named.items() or enumerate(arrays))
         names = [_tree.field_name((key,)) for key in sources]
         columns = list(map(_column, names, sources.values()))
         for name, column in zip(names, columns, strict=True):

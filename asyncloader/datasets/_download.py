@@ -1,0 +1,64 @@
+"""Downloads that leave either the right file or none."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from asyncloader._errors import DownloadError
+
+_SILENCE = 30.0  # seconds that a mirror may send nothing
+_CHUNK = 1 << 16
+
+
+def download(mirrors: Sequence[str], target: Path, md5: str, max_bytes: int) -> None:
+    """Fetch `target.name` from the first mirror that has it intact. Blocks, and needs no loop."""
+    from http.client import HTTPException  # these imports are slow, and seldom needed
+
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DownloadError(f"Cannot download into {str(target.parent)!r}: {error}.") from None
+    failures = []
+    for mirror in mirrors:
+        url = f"{mirror.rstrip('/')}/{target.name}"
+        # Ranks that download at once each have their own, and then rename the same bytes.
+        partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
+        try:
+            _fetch(url, partial, md5, max_bytes)
+            partial.replace(target)
+            return
+        except (OSError, HTTPException, ValueError) as error:
+            failures.append(f"{url!r}: {str(error)!r}")
+        finally:
+            partial.unlink(missing_ok=True)
+    raise DownloadError(
+        f"Could not download {target.name} ({'; '.join(failures)}). "
+        f"Pass another mirror=, or put the file in {str(target.parent)!r} yourself."
+    )
+
+
+def _fetch(url: str, partial: Path, md5: str, max_bytes: int) -> None:
+    from urllib.error import HTTPError
+    from urllib.request import urlopen
+
+    try:
+        response = urlopen(url, timeout=_SILENCE)
+    except HTTPError as error:
+        error.close()
+        raise
+    digest = hashlib.md5(usedforsecurity=False)
+    with response, partial.open("xb") as file:
+        while chunk := response.read(_CHUNK):
+            digest.update(chunk)
+            file.write(chunk)
+            if file.tell() > max_bytes:
+                raise DownloadError(f"it is longer than {max_bytes} bytes")
+        if digest.hexdigest() != md5:
+            raise DownloadError(
+                f"the {file.tell()} bytes that came have the checksum (MD5) "
+                f"{digest.hexdigest()}, not {md5}"
+            )
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,51 @@
+"""What the readers of binary formats share."""
+
+from typing import IO
+
+from asyncloader._errors import DataError
+
+GZIP = b"\x1f\x8b"
+NPY = b"\x93NUMPY"
+ZIP = (b"PK\x03\x04", b"PK\x05\x06")
+
+_CHUNK = 1 << 22
+_KNOWN = {
+    GZIP: "a gzip file; unpack it first",
+    NPY: "an npy file; read it with NpyDataset",
+    ZIP: "a zip archive",
+    b"\x89HDF": "an HDF5 file",
+    b"\x00\x00\x08": "an IDX file; read it with IDXDataset",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which is never loaded",
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "a web page, as a failed download leaves",
+}
+
+
+def wrong_format(place: str, expected: str, start: bytes) -> DataError:
+    """The error for a file that begins with `start`, which says what it seems to be instead."""
+    for magic, name in _KNOWN.items():
+        if start.startswith(magic):  # type: ignore[arg-type]
+            return DataError(f"{place} is not {expected}. It looks like {name}.")
+    return DataError(f"{place} is not {expected}: it starts with {start[:8]!r}.")
+
+
+def check_size(place: str, described: str, claimed: int, held: int) -> None:
+    """Raise unless the data after a header is just as long as the header says."""
+    if held < claimed:
+        raise DataError(
+            f"{place} is truncated or its header is wrong: {described} needs {claimed} bytes, "
+            f"but only {held} follow the header."
+        )
+    if held > claimed:
+        raise DataError(
+            f"{place} goes on after the {claimed} bytes of {described} that its header describes. "
+            "If more arrays or rows were appended, save them as files of their own."
+        )
+
+
+def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
+    """Memory follows what the stream holds, not `limit`, which a header may have invented."""
+    data = bytearray()
+    while len(data) < limit and (chunk := stream.read(min(_CHUNK, limit - len(data)))):
+        data += chunk
+    return data
