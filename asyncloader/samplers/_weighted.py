@@ -11,6 +11,8 @@ from asyncloader._permutation import MAX_SIZE, WEIGHTED, Draws, Indices
 from asyncloader.samplers._arguments import digest, per_sample
 from asyncloader.samplers._base import IndexSampler, Take
 
+_QUICK_UP_TO = 2**18  # in a larger table, a block of searches would stall the event loop
+
 
 class Weighted(IndexSampler):
     """`num_samples` indices, each drawn with a chance in proportion to its weight.
@@ -29,9 +31,10 @@ class Weighted(IndexSampler):
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        self._replacement = self._instant = _checks.flag("replacement", replacement)
+        self._replacement = _checks.flag("replacement", replacement)
         values = per_sample("weights", weights).astype(np.float64)
         self._size = len(values)
+        self._instant = self._replacement and self._size <= _QUICK_UP_TO
         drawable = int(np.count_nonzero(values))
         if drawable == 0:
             raise OptionError(f"None of the {self._size} weights is above 0: nothing can be drawn.")
