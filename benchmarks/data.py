@@ -66,6 +66,9 @@ def drop_from_page_cache(path):
             f"{share:.0%} of {str(path)!r} stays in memory, so reads would not be cold. End other "
             "programs that use it, or pass --cache with a folder on a real disk"
         )
+    # A virtual machine hands free memory back to its host, and getting it again can take longer
+    # than the read. Touch some now, so that the page cache is not charged for that.
+    np.ones(os.path.getsize(path), np.uint8)
 
 
 def _cached_share(path):

@@ -131,8 +131,8 @@ def cases(settings):
         Case(
             "disk, cold",
             f"{what}, dropped from the page cache before each epoch. Peers read a memory map. "
-            "The bound reads the file from start to end; the shuffled one is a bare loop that tells "
-            "the kernel which rows come next.",
+            "The bound reads the file from start to end; the shuffled one is a bare loop that "
+            "tells the kernel which rows come next.",
             size,
             load,
             reference,

@@ -1,0 +1,48 @@
+# Each target installs what it needs into .venv, which it creates with $(PYTHON) if there is none.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench check-install test-gpu bench-gpu
+.NOTPARALLEL:
+
+demo: .venv/.group-demo
+	@$(BIN)/python examples/train_digits.py $${DATA:+"$$DATA"}
+
+test: .venv/.group-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.group-lint .venv/.group-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.group-bench
+	@$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs the last commit from a wheel and from a git URL, and runs the README's example on each.
+check-install: .venv/.group-test
+	$(BIN)/python -m pytest -m install tests/test_packaging.py
+
+test-gpu: .venv/.group-test
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+
+bench-gpu: .venv/.group-test
+	@$(BIN)/python -m benchmarks.h2d $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -m venv .venv
+
+# Dependency groups need pip 25.1.
+.venv/.package: pyproject.toml | $(BIN)/python
+	@echo "Installing asyncloader into .venv" >&2
+	@$(INSTALL) "pip>=25.1" >&2
+	@$(INSTALL) --editable . >&2
+	@touch $@
+
+.venv/.group-%: .venv/.package
+	@echo "Installing the $* dependencies into .venv" >&2
+	@$(INSTALL) --group $* >&2
+	@touch $@
