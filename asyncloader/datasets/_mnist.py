@@ -143,7 +143,7 @@ def _obtain(
     """The files of the images and the labels, downloaded if need be and there are mirrors."""
     if root.is_file():
         raise OptionError(f"{str(root)!r} is a file. Give {source.name} the folder that holds it.")
-    other = _FASHION if source is _DIGITS else _DIGITS
+    other = _FASHION if source.name == _DIGITS.name else _DIGITS
     stems, target, seen = _STEMS[train], root / source.name / "raw", ""
     for folder in _folders(source, root):
         images, labels = (_find(folder, stem) for stem in stems)

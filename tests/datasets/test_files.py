@@ -1,0 +1,76 @@
+import asyncio
+import os
+import pickle
+import threading
+import tracemalloc
+
+import pytest
+
+from asyncloader._engine.threads import Threads
+from asyncloader._errors import MissingFileError, OptionError
+from asyncloader.datasets import FileDataset
+from asyncloader.datasets._access import access
+
+from .support import read_all
+
+CONTENTS = [b"x" * number for number in range(100)]
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    (tmp_path / "folder").mkdir()
+    for number, content in enumerate(CONTENTS):
+        (tmp_path / f"é{number}").write_bytes(content)
+    return FileDataset(tmp_path / "**")
+
+
+def test_samples_are_the_bytes_of_files_in_natural_order(dataset, tmp_path):
+    assert read_all(pickle.loads(pickle.dumps(dataset))) == CONTENTS
+    assert access(dataset).locate(10) == str(tmp_path / "é10")
+
+
+def test_indexing_is_plain_also_through_views(dataset):
+    assert access(dataset[1:]).is_async
+    assert [dataset[2], dataset[1:][2], dataset.map(len)[4]] == [b"xx", b"xxx", 4]
+    assert dataset.get_batch([1, 0]) == [b"x", b""]
+    assert len(dataset.filter(bool)) == 99
+
+
+async def test_a_batch_takes_few_trips_and_only_to_our_threads(dataset, monkeypatch):
+    trips, post = [], Threads.post
+    monkeypatch.setattr(Threads, "post", lambda pool, call: trips.append(post(pool, call)))
+    reading, before = access(dataset), set(threading.enumerate())
+    assert await reading.get_items(list(range(100))) == CONTENTS
+    assert 1 <= len(trips) <= 4
+    started = set(threading.enumerate()) - before
+    assert started == set(reading.release())
+    for thread in started:
+        await asyncio.to_thread(thread.join, 10)
+        assert not thread.is_alive()
+
+
+def test_many_paths_take_little_more_than_their_text():
+    tracemalloc.start()
+    try:
+        dataset = FileDataset(f"images/{number:08}.jpg" for number in range(20_000))
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < len(dataset) * 35
+    assert access(dataset).locate(19_999) == os.path.abspath("images/00019999.jpg")
+
+
+def test_a_name_that_is_not_utf8_is_read(tmp_path):
+    (tmp_path / os.fsdecode(b"\xff")).write_bytes(b"data")
+    assert FileDataset(tmp_path / "*")[0] == b"data"
+
+
+def test_what_is_no_file_is_named_when_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    dataset = FileDataset([tmp_path / "gone", tmp_path, tmp_path / "pipe"])
+    with pytest.raises(MissingFileError, match="gone"):
+        read_all(dataset[:1])
+    with pytest.raises(OptionError, match="is a folder"):
+        dataset[1]
+    with pytest.raises(OptionError, match="is a pipe"):
+        dataset[2]
