@@ -82,6 +82,14 @@ def access(dataset: Any, *, plain: bool = False) -> Access:
     return _through_torch(dataset, _inspect(dataset, _methods.readers(dataset)))
 
 
+def batched_access(dataset: Any) -> Access:
+    """A user's readers other than `__getitem__`, which may be the very method that needs them."""
+    readers = _methods.readers(dataset, without="__getitem__")
+    if not readers:
+        raise OptionTypeError(f"{type(dataset).__name__} must define __getitem__ or get_batch.")
+    return _inspect(dataset, readers)
+
+
 def is_indexed(dataset: Any) -> bool:
     """Whether it has a length and a reader. The placeholders of base classes do not count."""
     return _methods.owner(dataset, "__len__") is not None and bool(_methods.readers(dataset))

@@ -14,7 +14,14 @@ from asyncloader import _checks, _dtypes, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader.datasets import _combine, _indices, _methods, _select
-from asyncloader.datasets._access import Access, access, is_async, is_indexed, table_access
+from asyncloader.datasets._access import (
+    Access,
+    access,
+    batched_access,
+    is_async,
+    is_indexed,
+    table_access,
+)
 from asyncloader.datasets._columns import Table
 
 _Sample = TypeVar("_Sample", covariant=True)
@@ -50,7 +57,7 @@ class Dataset(Generic[_Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         """One sample (to be awaited, if the dataset is async), or a `Subset` for a slice."""
-        read = _combine.item_reader(access(self, plain=True))
+        read = _combine.item_reader(batched_access(self))
         length = len(self)  # type: ignore[arg-type]
         return read(_indices.one(index, length, type(self).__name__))
 
@@ -125,7 +132,7 @@ class Builtin(Dataset[Any]):
         return []
 
     def __getitem__(self, index: Any) -> Any:
-        """One sample, which the caller may change, or a `Subset` for a slice."""
+        """One sample (to be awaited, if what lies beneath is async), or a `Subset` for a slice."""
         checked = _indices.one(index, self._length, type(self).__name__)
         return _combine.item_reader(self._reading)(checked)
 

@@ -27,11 +27,18 @@ class Handle:
         weakref.finalize(self, os.close, self.fd).atexit = False
         self.inode = os.fstat(self.fd).st_ino
         self.map: mmap.mmap | None = None
+        self.reads_in_bulk = False
 
 
 # The files that are open, oldest first. Each step on it is atomic under the GIL; a lock could
 # deadlock, because `release` may be called from a finalizer.
 _open: "OrderedDict[int, weakref.ref[DataFile]]" = OrderedDict()
+_alive: "dict[int, tuple[str, int]]" = {}
+
+
+def bytes_in_use() -> int:
+    """The size of all files that this process's datasets stand on, open or not."""
+    return sum(dict(list(_alive.values())).values())
 
 
 class DataFile:
@@ -49,6 +56,15 @@ class DataFile:
             raise DataError(f"{self.path!r} is empty (0 bytes).")
         self.size, self._modified = status.st_size, status.st_mtime_ns
         self._handle: Handle | None = None
+        self._register()
+
+    def _register(self) -> None:
+        _alive[id(self)] = self.path, self.size
+        weakref.finalize(self, _alive.pop, id(self), None).atexit = False
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._register()
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_handle": None}

@@ -35,9 +35,10 @@ def owner(dataset: Any, name: str) -> Any:
     return found[0].owner if found else None
 
 
-def readers(dataset: Any) -> dict[str, Any]:
+def readers(dataset: Any, *, without: str = "") -> dict[str, Any]:
     """The bound reading methods that a subclass has not made stale, best first."""
-    found = {name: each for name in _PREFERENCE if (each := _definitions(dataset, name))}
+    names = [name for name in _PREFERENCE if name != without]
+    found = {name: each for name in names if (each := _definitions(dataset, name))}
     found = {name: each for name, each in found.items() if each[0].value is not None}
     if "read_into" in found and attribute(dataset, "schema") is None:
         del found["read_into"]

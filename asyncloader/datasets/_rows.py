@@ -64,8 +64,11 @@ class FileRows(Column):
 
     def advise(self, indices: Array) -> None:
         """Have the kernel start on these rows."""
+        handle = self._file.handle()
+        if len(indices) > _MAP_ABOVE and self._ahead.start_bulk(self._file, handle):
+            return
         if self._rows_are_whole:
-            handle, starts = self._file.handle(), indices * self._strides[0] + self._offset
+            starts = indices * self._strides[0] + self._offset
             _readahead.advise(handle.fd, starts, self.field.nbytes)
 
     def gather(self, indices: Array, out: Array) -> None:

@@ -100,14 +100,29 @@ def test_open_files_are_bounded(tmp_path, monkeypatch):
     assert 0 < open_under(tmp_path) <= 16
 
 
-def test_cold_rows_are_announced_with_neighbours_joined(path, advice, monkeypatch):
-    def cold(*_):
-        raise BlockingIOError
+def cold(*_):
+    raise BlockingIOError
 
+
+def test_cold_rows_are_announced_with_neighbours_joined(path, advice, monkeypatch):
     monkeypatch.setattr(os, "preadv", cold)
     NpyDataset(path).get_batch([40, 3, 4, *range(10, 20)])
     row, rows = 16384, [(3, 2), (10, 8), (18, 2), (40, 1)]
     assert advice == [(128 + first * row, count * row) for first, count in rows]
+
+
+@pytest.mark.skipif(
+    not os.path.isdir("/sys/kernel/mm/transparent_hugepage"), reason="no huge pages"
+)
+@pytest.mark.parametrize(("spare", "advised"), [(0, 3), (-1, 9)])
+def test_only_files_that_fit_in_memory_are_read_in_bulk(path, advice, monkeypatch, spare, advised):
+    monkeypatch.setattr(os, "preadv", cold)
+    monkeypatch.setattr(_handles, "_alive", {})
+    monkeypatch.setattr(_readahead, "bulk_limit", lambda: path.stat().st_size + spare)
+    dataset = pickle.loads(pickle.dumps(NpyDataset(path)))
+    for _ in range(3):
+        assert np.array_equal(dataset.get_batch([0, 2, 4]), ARRAY[[0, 2, 4]])
+    assert len(advice) == advised
 
 
 def test_a_cached_batch_costs_one_probe(path, advice, monkeypatch):

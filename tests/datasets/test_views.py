@@ -118,6 +118,14 @@ def test_a_batched_dataset_gains_indexing():
     assert list(Batched()) == SQUARES
 
 
+def test_an_override_can_call_the_indexing_that_it_inherits():
+    class Shifted(Batched):
+        def __getitem__(self, index):
+            return super().__getitem__(index) + 1
+
+    assert read(Shifted(), [3]) == [10]
+
+
 def test_a_mask_selects():
     assert read_all(Subset([1, 2, 3], np.array([True, False, True]))) == [1, 3]
 
