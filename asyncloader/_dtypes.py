@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncloader._errors import CastError, OptionError
+from asyncloader._tree import is_container
 
 DType = np.dtype[Any]
 Array = NDArray[Any]
@@ -128,3 +129,29 @@ def to_tensor(array: Array) -> Any:
         return torch.from_numpy(array)
     carrier = array.view(f"i{array.dtype.itemsize}")
     return torch.from_numpy(carrier).view(getattr(torch, array.dtype.name))
+
+
+def is_host_tensor(tensor: Any) -> bool:
+    """Whether a tensor is dense and in host memory, so that NumPy can view it."""
+    dense = tensor.layout == sys.modules["torch"].strided
+    return bool(tensor.is_cpu and dense and not tensor.is_nested and not tensor.is_quantized)
+
+
+def in_torch(dtype: DType) -> bool:
+    """Whether torch, which must be imported, has this dtype with one value to an element."""
+    wide = dtype.name.startswith(("float", "bfloat")) or not is_extended(dtype)
+    return category(dtype) != "other" and wide and hasattr(sys.modules["torch"], dtype.name)
+
+
+def is_jax(value: object) -> bool:
+    """Whether it is a JAX array. Never imports JAX."""
+    array = getattr(sys.modules.get("jax"), "Array", None)
+    return array is not None and isinstance(value, array)
+
+
+def holds_arrays(items: list[Any]) -> bool:
+    """Whether a list in a batch is a branch, as in `[images, labels]`, and not a column of text."""
+    return any(
+        (hasattr(kind, "__dlpack__") or issubclass(kind, list) or is_container(kind))
+        for kind in set(map(type, items))
+    )

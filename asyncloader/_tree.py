@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from asyncloader._errors import DataError
+from asyncloader._errors import DataError, OptionError
 
 MAX_DEPTH = 32
 
@@ -58,12 +58,12 @@ class Structure(NamedTuple):
 LEAF = Structure()
 
 
-def _mapping(kind: Any, items: dict[Hashable, Any], factory: Any) -> Any:
+def _mapping(kind: Any, items: dict[Any, Any], factory: Any) -> Any:
     if issubclass(kind, defaultdict):
         return kind(factory, items)
-    for make in (lambda: kind(items), lambda: kind(**items)):
+    for by_keyword in (False, True):
         try:
-            made = make()
+            made = kind(**items) if by_keyword else kind(items)
         except TypeError:
             continue
         if len(made) == len(items) and all(made.get(k) is v for k, v in items.items()):
@@ -71,10 +71,12 @@ def _mapping(kind: Any, items: dict[Hashable, Any], factory: Any) -> Any:
     return items  # its constructor wants something else
 
 
-@functools.lru_cache(maxsize=1024)
-def is_container(kind: type) -> bool:
+def _is_container(kind: type) -> bool:
     """Whether values of this type are branches of a sample. Lists are not."""
     return issubclass(kind, tuple | Mapping) or dataclasses.is_dataclass(kind)
+
+
+is_container: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_container)
 
 
 def keys_of(node: Any) -> tuple[Hashable, ...]:
@@ -134,3 +136,24 @@ def field_name(path: Path) -> str:
     if len(path) == 1 and isinstance(path[0], int):
         return f"field {path[0]}"
     return f'field "{repr("/".join(map(str, path)))[1:-1]}"'
+
+
+def select(structure: Structure, selector: Any, option: str) -> list[int]:
+    """The numbers of the leaves at or below a key, a position, "a/b" or a tuple of keys."""
+    if structure.kind is None:
+        if selector == 0:
+            return [0]
+    elif isinstance(selector, str) and selector not in structure.keys:
+        selector = tuple(int(p) if p.isdecimal() else p for p in selector.split("/"))
+    node, prefix = structure, []
+    for key in selector if isinstance(selector, tuple) else (selector,):
+        if key not in node.keys and str(key) in node.keys:
+            key = str(key)
+        elif key not in node.keys and type(key) is int and 0 <= key < len(node.keys):
+            key = node.keys[key]
+        if key not in node.keys:
+            fields = ", ".join(map(field_name, structure.paths()))
+            raise OptionError(f"{option} names {selector!r}, but the batch has only {fields}.")
+        prefix.append(key)
+        node = node.children[node.keys.index(key)]
+    return [i for i, path in enumerate(structure.paths()) if list(path[: len(prefix)]) == prefix]

@@ -1,0 +1,50 @@
+"""What the stations of one run share."""
+
+import math
+from collections.abc import Callable
+
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.job import Job, Step
+
+# The note for an error or a timeout, from the job, its step and the offset of the sample if known.
+Explain = Callable[[Job, Step, int | None], str]
+
+
+class Flow:
+    __slots__ = ("counters", "explain", "failed_at", "in_order", "stopped", "waiters")
+
+    def __init__(self, counters: Counters, explain: Explain, in_order: bool) -> None:
+        self.counters = counters
+        self.explain = explain
+        self.in_order = in_order
+        self.stopped = False
+        self.failed_at: float = math.inf  # no job after this number will be delivered
+        self.waiters: list[Callable[[], object]] = []
+
+    def wanted(self, job: Job) -> bool:
+        """Whether further steps should work on the job."""
+        return job.number < self.failed_at and not job.end
+
+    def fail(self, job: Job, step: Step, offset: int | None, error: BaseException) -> None:
+        """Make `error` the job's outcome."""
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            # Passed on as it is, it would look like the end of the data.
+            cause = error
+            error = RuntimeError(f"User code raised {type(cause).__name__} while loading a batch.")
+            error.__cause__ = cause
+        job.error = error
+        self.failed_at = min(self.failed_at, job.number)
+        note = f"asyncloader: raised {self.explain(job, step, offset)}"
+        if note not in getattr(error, "__notes__", ()):
+            # Not add_note: a frozen dataclass exception refuses it.
+            vars(error).setdefault("__notes__", []).append(note)
+
+    def ring(self) -> None:
+        """Wake every waiting consumer."""
+        waiters = self.waiters
+        while waiters:
+            try:
+                waiter = waiters.pop()
+            except IndexError:
+                return
+            waiter()

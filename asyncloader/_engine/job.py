@@ -1,0 +1,68 @@
+"""One batch on its way through the stages, and the steps that work on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Stage = Literal["sampler", "fetch", "collate", "transfer"]
+STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
+
+# inline:  instant work, done by whichever thread brings the job
+# loop:    done by the stage's task, or by a consumer that would otherwise wait for it
+# threads: our own threads
+# async:   coroutines on the hosting loop
+# copy:    the threads that wait for a device, kept apart so that reads cannot take them all
+Lane = Literal["inline", "loop", "threads", "async", "copy"]
+
+
+class Job:
+    """Belongs to one station at a time, so its fields need no lock."""
+
+    __slots__ = (
+        "at",
+        "end",
+        "error",
+        "last",
+        "last_try",
+        "number",
+        "progress",
+        "queued",
+        "request",
+        "size",
+        "value",
+    )
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.request: Any = None  # what the first step drew; opaque to the engine
+        self.size = 0  # samples
+        self.value: Any = None
+        self.error: BaseException | None = None
+        self.end = False  # the source had nothing left for it
+        self.last = False  # the source knows that nothing follows it
+        self.at = 0  # the number of its present step in the plan
+        self.progress: Any = None  # has `offset`, the sample in hand, during a per-sample step
+        self.queued = 0.0  # when it joined its present queue
+        self.last_try = False  # waiting cannot free any more memory for it
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One piece of a stage's work.
+
+    `run(job)` changes the job in place. In the async lane it is a coroutine function, and with
+    `each` it is called as `run(job, offset)` for every sample.
+    """
+
+    stage: Stage
+    run: Callable[..., Any]
+    lane: Lane
+    # Calls at once. With 1, jobs also come in order. None takes the width of its neighbour.
+    width: int | None = None
+    each: bool = False
+    # On OutOfMemory it has changed nothing, and can be run again. Needs width 1: otherwise later
+    # jobs could take the memory that the next one waits for.
+    awaits_memory: bool = False
+    # Called in the step's lane when the run stops. A coroutine function in the async lane.
+    close: Callable[[], Any] | None = None
+    where: str = ""  # the device, for the printed plan

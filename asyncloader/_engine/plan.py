@@ -1,0 +1,63 @@
+"""Fusing steps into segments, so that a batch crosses to a thread once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from asyncloader._engine.job import Lane, Step
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Adjacent steps that one lane runs back to back."""
+
+    steps: tuple[Step, ...]
+    lane: Lane
+    width: int | None
+
+    @property
+    def name(self) -> str:
+        return "+".join(dict.fromkeys(step.stage for step in self.steps))
+
+    def __str__(self) -> str:
+        where = {
+            "inline": "",
+            "loop": " (loop)",
+            "threads": f" ({self.width} thread{'s' * (self.width != 1)})",
+            "async": f" ({self.width} coroutine{'s' * (self.width != 1)})",
+            "copy": f" ({self.steps[0].where})",
+        }
+        return self.name + where[self.lane]
+
+
+def plan(steps: Sequence[Step], threads: int, *, fuse: bool = True) -> list[Segment]:
+    """Group the steps. `threads` is the width of a segment whose steps ask for none."""
+    segments: list[Segment] = []
+    for step in steps:
+        if fuse and segments and _fusable(segments[-1], step):
+            last = segments[-1]
+            lane = step.lane if last.lane == "inline" else last.lane
+            segments[-1] = Segment((*last.steps, step), lane, last.width or step.width)
+        else:
+            segments.append(Segment((step,), step.lane, step.width))
+    return [
+        replace(segment, width=segment.width or (1 if segment.lane == "loop" else threads))
+        for segment in segments
+    ]
+
+
+def _fusable(segment: Segment, step: Step) -> bool:
+    if "async" in (segment.lane, step.lane):
+        same_unit = segment.steps[0].each == step.each
+        return segment.lane == step.lane and same_unit and segment.width == step.width
+    if step.lane == "inline":
+        return step.width is None or segment.width == step.width
+    if segment.lane == "inline":
+        return step.lane == "loop"
+    if segment.lane != step.lane:
+        return False
+    return step.lane == "loop" or None in (segment.width, step.width) or segment.width == step.width
+
+
+def describe(segments: Sequence[Segment]) -> str:
+    """For example `sampler | fetch+collate (4 threads) | transfer (cuda:0)`."""
+    return " | ".join(map(str, segments))

@@ -1,0 +1,301 @@
+"""One pass through a plan: credits, and the last hop to the consumer."""
+
+import asyncio
+import contextlib
+import functools
+import math
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import Job, Stage
+from asyncloader._engine.lanes import Lanes
+from asyncloader._engine.plan import Segment
+from asyncloader._engine.station import LoopBench, Station, Workbench
+from asyncloader._engine.supervisor import Supervisor
+from asyncloader._engine.wakeup import resolve, turn, wake
+from asyncloader._engine.window import Window
+from asyncloader._errors import BatchTimeoutError
+
+_SIGNAL_CHECK = 0.05  # seconds between looks at a blocked task's pending cancellation
+
+
+def _nobody() -> None:
+    pass
+
+
+class Run:
+    """Keeps up to `prefetch` jobs in flight, and hands them over.
+
+    Taking a job has no await in it, so a cancelled wait consumes nothing. `next` and
+    `next_blocking` return None when the source is exhausted or the run has been stopped.
+    """
+
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        flow: Flow,
+        lanes: Lanes,
+        loop: asyncio.AbstractEventLoop | None,
+        *,
+        prefetch: int,
+        timeout: float | None,
+        limit: int | None = None,
+    ) -> None:
+        """`loop` hosts the stage tasks. A plan with no async segment can do without one."""
+        self.flow = flow
+        self.prefetch = prefetch
+        self.loop = loop
+        self.on_callers_loop = False
+        self._timeout = timeout or math.inf
+        self._total: float = math.inf if limit is None else limit
+        self._total_is_exact = limit is not None
+        self._issued = self._delivered = 0
+        self._handed_at = 0.0
+        self._jobs: dict[int, Job] = {}  # in flight, oldest first
+        self._ready: dict[int, Job] = {}
+        self._steps = [step for segment in segments for step in segment.steps]
+        self._supervisor = Supervisor(loop, lanes.supervisors) if loop else None
+        self._stations = self._build(segments, lanes)
+        self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
+        self._hungry = [
+            station
+            for station in self._stations
+            if isinstance(station, Workbench)
+            and any(step.awaits_memory for step in station.segment.steps)
+        ]
+
+    def _build(self, segments: Sequence[Segment], lanes: Lanes) -> list[Station]:
+        stations: list[Station] = []
+        onward: Callable[[Job], None] = self._arrive
+        first = len(self._steps)
+        widths = [segment.width or 1 for segment in segments if segment.lane == "async"]
+        limiter = asyncio.Semaphore(max(widths)) if sum(w > 1 for w in widths) > 1 else None
+        for segment in reversed(segments):
+            following = self._steps[first].stage if stations else None
+            first -= len(segment.steps)
+            parts = (segment, first, self.flow, segment.steps[-1].stage != following, onward)
+            stage = segment.steps[0].stage
+            ring = self._supervisor.bells[stage].ring if self._supervisor else _nobody
+            station: Station
+            if segment.lane == "async":
+                station = Window(*parts)
+                station.open()
+                station.ring, station.limiter = ring, limiter if station.width > 1 else None
+            elif segment.lane == "loop":
+                station = LoopBench(*parts)
+                station.ring, station.hosted = ring, self._supervisor is not None
+            else:
+                station = Workbench(*parts)
+                inline = segment.lane == "inline"
+                station.summon = (
+                    operator.call if inline else lanes.pool(segment.name, first, station.width).post
+                )
+            stations.insert(0, station)
+            onward = station.put
+        return stations
+
+    def start(self, *, on_loop: bool) -> None:
+        """Issue the first jobs. `on_loop` says that the caller is running on the hosting loop."""
+        if self._supervisor:
+            launch = functools.partial(self._supervisor.start, self._stations, self.stop)
+            self.on_callers_loop = on_loop
+            if on_loop:
+                launch()
+            else:
+                self._supervisor.loop.call_soon_threadsafe(launch)
+        self._issue()
+
+    def stop(self) -> None:
+        """Drop the work in flight, without waiting. Safe from any thread or finalizer."""
+        if self.flow.stopped:
+            return
+        self.flow.stopped = True
+        for job in list(self._ready.values()):
+            job.value = None
+        self._ready.clear()
+        self._jobs.clear()
+        for station in self._stations:
+            station.stop()
+        if self._supervisor:
+            self._supervisor.stop()
+        self.flow.ring()
+
+    @property
+    def task(self) -> asyncio.Task[None] | None:
+        """The supervisor, once it has been created."""
+        return self._supervisor.task if self._supervisor else None
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every job has been delivered."""
+        return self._delivered >= self._total
+
+    @property
+    def delivered_last(self) -> bool:
+        """`exhausted`, where that was known from the last job itself and so not from timing."""
+        return self._total_is_exact and self._delivered >= self._total
+
+    async def next(self) -> Job | None:
+        asked = self._ask()
+        await turn()
+        while (job := self._poll()) is None:
+            if self.flow.stopped or self.exhausted:
+                return None
+            await self._wait(self._time_left(asked))
+        return self._hand_over(job, asked)
+
+    def next_blocking(self, interrupt: Callable[[], None]) -> Job | None:
+        """`next` for a plain loop. `interrupt` is called now and then, and may raise."""
+        asked = self._ask()
+        interrupt()
+        while (job := self._poll()) is None:
+            if self.flow.stopped or self.exhausted:
+                return None
+            latch = threading.Lock()
+            latch.acquire()
+            self.flow.waiters.append(latch.release)
+            try:
+                if not self._has_news():
+                    latch.acquire(timeout=min(self._time_left(asked), _SIGNAL_CHECK))
+            finally:
+                self._forget(latch.release)
+            interrupt()
+        return self._hand_over(job, asked)
+
+    def depths(self) -> dict[Stage, int]:
+        """How many jobs are queued in front of each stage."""
+        depths: dict[Stage, int] = {}
+        for station in self._stations:
+            stage = station.segment.steps[0].stage
+            depths[stage] = depths.get(stage, 0) + len(station.queue)
+        return depths
+
+    def doing(self) -> str:
+        """Where the oldest unfinished job is."""
+        for job in list(self._jobs.values()):
+            if (at := job.at) < len(self._steps):
+                offset = getattr(job.progress, "offset", None)
+                return self.flow.explain(job, self._steps[at], offset)
+        return ""
+
+    def _issue(self) -> None:
+        flow, put = self.flow, self._stations[0].put
+        while (
+            self._issued < self._total
+            and self._issued - self._delivered < self.prefetch
+            and self._issued <= flow.failed_at
+            and not flow.stopped
+        ):
+            job = self._jobs[self._issued] = Job(self._issued)
+            self._issued += 1
+            put(job)
+
+    def _arrive(self, job: Job) -> None:
+        """The last hop: a dict and a wake-up."""
+        flow = self.flow
+        if job.end:
+            if job.number < self._total:
+                self._total, self._total_is_exact = job.number, False
+        elif job.number <= flow.failed_at:
+            if job.last and job.error is None:
+                self._total, self._total_is_exact = job.number + 1, True
+            self._ready[job.number] = job
+        if flow.stopped:
+            self._ready.clear()
+        if flow.waiters and self._has_news():
+            flow.ring()
+        for station in self._hungry:
+            if station.segment.lane != "loop":
+                station.retry()
+
+    def _ask(self) -> float:
+        now = perf_counter()
+        if self._handed_at:
+            self.flow.counters.consumer_busy += now - self._handed_at
+            self._handed_at = 0.0
+        for station in self._hungry:
+            station.retry()
+        return now
+
+    def _deliverable(self) -> Job | None:
+        if self.flow.in_order:
+            return self._ready.get(self._delivered)
+        oldest = min(self._jobs.copy(), default=None)
+        ready = list(self._ready.values())
+        failed = [job for job in ready if job.error is not None and job.number == oldest]
+        return next(iter(failed or [job for job in ready if job.error is None]), None)
+
+    def _starving(self) -> Workbench | None:
+        """A station whose job waits for memory that no job ahead of it will give back."""
+        for station in self._hungry:
+            if station.starving() and not any(
+                job.at >= station.after and self.flow.wanted(job)
+                for job in list(self._jobs.values())
+            ):
+                return station
+        return None
+
+    def _has_news(self) -> bool:
+        return bool(
+            self._deliverable()
+            or self.flow.stopped
+            or self.exhausted
+            or self._starving()
+            or (not self._supervisor and any(bench.has_work() for bench in self._benches))
+        )
+
+    def _poll(self) -> Job | None:
+        while (job := self._deliverable()) is None:
+            if station := self._starving():
+                if stalled := station.stalled:
+                    stalled.last_try = True
+                station.retry()
+            elif self._supervisor or not any(bench.step() for bench in self._benches):
+                break
+        return job
+
+    def _hand_over(self, job: Job, asked: float) -> Job:
+        self._ready.pop(job.number, None)
+        self._jobs.pop(job.number, None)
+        if job.error is None:
+            self._delivered += 1
+            self._issue()  # now, because the consumer's step may block the loop
+            counters = self.flow.counters
+            counters.items += job.size
+            counters.batches += 1
+            self._handed_at = perf_counter()
+            counters.consumer_waited += self._handed_at - asked
+            if self.flow.waiters:
+                self.flow.ring()
+        return job
+
+    def _time_left(self, asked: float) -> float:
+        waited = perf_counter() - asked
+        if waited >= self._timeout:
+            self.flow.counters.consumer_waited += waited
+            raise BatchTimeoutError(
+                f"No batch arrived within timeout={self._timeout:g} s. It is stuck {self.doing()}."
+            )
+        return self._timeout - waited
+
+    async def _wait(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[None] = loop.create_future()
+        waiter = functools.partial(wake, future, threading.get_ident())
+        timer = loop.call_later(seconds, resolve, future) if seconds < math.inf else None
+        self.flow.waiters.append(waiter)
+        try:
+            if not self._has_news():
+                await future
+        finally:
+            self._forget(waiter)
+            if timer:
+                timer.cancel()
+
+    def _forget(self, waiter: Callable[[], object]) -> None:
+        if self.flow.waiters:
+            with contextlib.suppress(ValueError):
+                self.flow.waiters.remove(waiter)

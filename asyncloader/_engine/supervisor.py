@@ -1,0 +1,59 @@
+"""The tasks of a run: one for each stage, owned by one detached supervisor."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+import anyio
+
+from asyncloader._engine.job import STAGES, Stage
+from asyncloader._engine.station import Station
+from asyncloader._engine.wakeup import Bell, wake
+
+
+class Supervisor:
+    """Enters and leaves every scope in its own task, so none stays open on the consumer."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, tasks: set[asyncio.Task[None]]) -> None:
+        self.loop = loop
+        self.task: asyncio.Task[None] | None = None
+        self.bells = {stage: Bell() for stage in STAGES}
+        self._tasks = tasks  # the loop itself holds tasks only weakly
+        self._stopped: asyncio.Future[None] = loop.create_future()
+
+    def start(self, stations: Sequence[Station], stop_run: Callable[[], None]) -> None:
+        """Create the tasks. Must be called on the loop."""
+        self.task = task = self.loop.create_task(self._supervise(stations, stop_run))
+        task.set_name("asyncloader.supervisor")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: stop_run())
+
+    def stop(self) -> None:
+        """End the tasks, from any thread or finalizer."""
+        wake(self._stopped)
+
+    async def _supervise(self, stations: Sequence[Station], stop_run: Callable[[], None]) -> None:
+        async with anyio.create_task_group() as group:
+            for stage in STAGES:
+                own = [s for s in stations if s.segment.steps[0].stage == stage]
+                group.start_soon(self._serve, stage, own, stop_run, name=f"asyncloader.{stage}")
+            try:
+                await self._stopped
+            finally:
+                stop_run()
+                group.cancel_scope.cancel()
+
+    async def _serve(
+        self, stage: Stage, stations: Sequence[Station], stop_run: Callable[[], None]
+    ) -> None:
+        bell, loop = self.bells[stage], self.loop
+        try:
+            while True:
+                for station in stations:
+                    station.attend()
+                await bell.wait(loop)
+        finally:
+            stop_run()
+            with anyio.CancelScope(shield=True):
+                for station in stations:
+                    await station.finish()

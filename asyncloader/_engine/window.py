@@ -1,0 +1,129 @@
+"""The async lane: one window of calls shared by all batches, so a slow one drains nothing."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+from asyncloader._engine.job import Job
+from asyncloader._engine.station import Station
+
+
+class _Tally:
+    """The calls of one job. It is also the job's `progress`."""
+
+    __slots__ = ("failed", "job", "left", "running")
+
+    def __init__(self, job: Job, calls: int) -> None:
+        self.job = job
+        self.left = calls
+        self.failed = calls  # the lowest offset that failed
+        self.running: set[int] = set()
+
+    @property
+    def offset(self) -> int | None:
+        return min(self.running.copy(), default=None)
+
+
+class Window(Station):
+    """Runs coroutine functions on up to `width` worker tasks.
+
+    The workers are plain asyncio tasks, cancelled once: under a cancel scope, the awaits in the
+    `finally` blocks of the user's code would be cancelled as well.
+    """
+
+    ring: Callable[[], None]  # wakes the stage's task
+    limiter: asyncio.Semaphore | None = None  # shared when a run has several windows
+
+    def open(self) -> None:
+        self._calls: deque[tuple[_Tally, int]] = deque()
+        self._workers: set[asyncio.Task[None]] = set()
+        self._each = self.segment.steps[0].each
+
+    def put(self, job: Job) -> None:
+        with self._lock:
+            self._enqueue(job)
+        self.ring()
+
+    def attend(self) -> None:
+        while True:
+            with self._lock:
+                job = self._dequeue()
+            if job is None:
+                break
+            self._counter.waited += perf_counter() - job.queued
+            if not self._flow.wanted(job):
+                self._pass_on(job)
+                continue
+            tally = _Tally(job, job.size if self._each else 1)
+            if self._each:
+                job.progress = tally
+            self._calls.extend([(tally, offset) for offset in range(tally.left)])
+        for _ in range(min(len(self._calls), self.width - self._active)):
+            self._active += 1
+            name = f"asyncloader.{self.segment.name}.worker"
+            worker = asyncio.create_task(self._work(), name=name)
+            self._workers.add(worker)
+            worker.add_done_callback(self._workers.discard)
+
+    async def finish(self) -> None:
+        self._calls.clear()
+        for worker in self._workers:
+            worker.cancel()
+        if self._workers:
+            await asyncio.wait(self._workers)
+        for step in self.segment.steps:
+            if step.close:
+                await step.close()
+
+    async def _work(self) -> None:
+        flow, calls, each, limiter = self._flow, self._calls, self._each, self.limiter
+        while calls and not flow.stopped:
+            tally, offset = calls.popleft()
+            job = tally.job
+            if limiter:
+                await limiter.acquire()
+            tally.running.add(offset)
+            for step, counter, _ in self._steps:
+                # Samples before a failed one still run, so that the same error always wins.
+                if job.number > flow.failed_at or offset >= tally.failed or job.end:
+                    break
+                began = perf_counter()
+                try:
+                    await (step.run(job, offset) if each else step.run(job))
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    if flow.stopped:
+                        return
+                    if offset < tally.failed:
+                        tally.failed = offset
+                        at = offset if each else getattr(job.progress, "offset", None)
+                        flow.fail(job, step, at, _own_error(error))
+                counter.busy += perf_counter() - began
+            tally.running.discard(offset)
+            if limiter:
+                limiter.release()
+            tally.left -= 1
+            if not tally.left:
+                self._pass_on(job)
+        self._active -= 1
+
+    def _pass_on(self, job: Job) -> None:
+        if self._flow.wanted(job):
+            for _, counter, ends_stage in self._steps:
+                if ends_stage:
+                    counter.items += job.size
+                    counter.batches += 1
+        job.progress = None
+        job.at = self.after
+        self._onward(job)
+
+
+def _own_error(error: BaseException) -> BaseException:
+    """A cancellation that we did not ask for must not look like the consumer's own."""
+    if not isinstance(error, asyncio.CancelledError):
+        return error
+    replacement = RuntimeError("User code was cancelled while loading a batch.")
+    replacement.__cause__ = error
+    return replacement

@@ -1,0 +1,168 @@
+"""The iterator over one epoch, for either kind of loop."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, Self
+
+from asyncloader._engine.job import Job
+from asyncloader._engine.lanes import GRACE
+from asyncloader._errors import UsageError
+from asyncloader._runtime import Pass, Runtime
+
+
+class _Token:
+    """Lives as long as the iterator or a wait on it, and keeps the loader alive that long."""
+
+    __slots__ = ("__weakref__", "loader")
+
+    def __init__(self, loader: object) -> None:
+        self.loader = loader
+
+
+class Epoch:
+    """A small handle that no task refers to: dropping it stops the work behind it."""
+
+    __slots__ = ("_state", "_token")
+
+    def __init__(
+        self, loader: object, runtime: Runtime, num_batches: int | None, numbered: bool
+    ) -> None:
+        self._state = _State(runtime, num_batches, numbered)
+        self._token = _Token(loader)
+        weakref.finalize(self._token, self._state.close)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __anext__(self) -> Coroutine[Any, Any, Any]:
+        # Not `async def`: a saved traceback would hold this frame, and through it the handle.
+        return self._state.next(self._token)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        state, token = self._state, self._token
+        del self
+        try:
+            return state.next_blocking()
+        finally:
+            del token
+
+    def close(self) -> None:
+        """Stop this loop's background work now."""
+        self._state.close()
+
+    async def aclose(self) -> None:
+        """Stop this loop's background work now."""
+        self._state.close()
+        await self._state.wind_down()
+
+
+class _State:
+    def __init__(self, runtime: Runtime, num_batches: int | None, numbered: bool) -> None:
+        self._runtime = runtime
+        self._num_batches = num_batches
+        self._numbered = numbered
+        self._pass: Pass | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._interrupt: Callable[[], None] = _no_interrupt
+
+    def close(self) -> None:
+        self._closed = True
+        if self._pass:
+            self._pass.run.stop()
+
+    async def next(self, token: _Token) -> Any:
+        try:
+            loop = asyncio.get_running_loop()
+            current = self._pass or self._begin(loop, StopAsyncIteration)
+            if current.run.loop is not loop:
+                self._check_host(current)
+            job = await current.run.next()
+            if job is None and current.run.exhausted:
+                self._conclude(current)
+                await self.wind_down()
+            return self._deliver(current, job, StopAsyncIteration)
+        finally:
+            del token
+
+    def next_blocking(self) -> Any:
+        with self._lock:
+            if self._pass is None:
+                self._interrupt = _cancellation_check()
+            current = self._pass or self._begin(None, StopIteration)
+            if current.run.loop is not None:
+                self._check_host(current)
+            job = current.run.next_blocking(self._interrupt)
+            if job is None and current.run.exhausted:
+                self._conclude(current)
+            return self._deliver(current, job, StopIteration)
+
+    async def wind_down(self) -> None:
+        """Wait for the stopped run's tasks, so that none is left when the loop has ended."""
+        task = self._pass.run.task if self._pass else None
+        if task and not task.done() and task.get_loop() is asyncio.get_running_loop():
+            await asyncio.wait([task], timeout=GRACE)
+
+    def _begin(self, loop: asyncio.AbstractEventLoop | None, stop: type[Exception]) -> Pass:
+        if self._closed:
+            raise stop
+        self._pass = self._runtime.begin(loop, self._num_batches)
+        return self._pass
+
+    def _check_host(self, current: Pass) -> None:
+        run = current.run
+        if run.on_callers_loop and not run.flow.stopped:
+            raise UsageError(
+                "This iterator was started with `async for` or anext(), so its stages run on that "
+                "event loop. Go on awaiting it there, or pass background=True."
+            )
+
+    def _conclude(self, current: Pass) -> None:
+        if not current.run.flow.stopped:
+            runtime = self._runtime
+            runtime.finish(current, current.reader.final_mark or runtime.cursor.mark)
+
+    def _deliver(self, current: Pass, job: Job | None, stop: type[Exception]) -> Any:
+        if job is None:
+            if current.finished or self._closed:
+                raise stop
+            raise UsageError(
+                f"This iterator is closed, because {current.closed_by}. To look at a batch "
+                "without starting a loop, use `await loader.peek()`."
+            )
+        if job.error is not None:
+            error, job.error, job.value = job.error, None, None
+            self._runtime.end("it raised an error; loop over the loader again")
+            try:
+                raise error
+            finally:
+                del error
+        if self._numbered:
+            return self._runtime.cursor.batches, self._runtime.deliver(current, job)
+        return self._runtime.deliver(current, job)
+
+
+def _no_interrupt() -> None:
+    pass
+
+
+def _cancellation_check() -> Callable[[], None]:
+    """Under `asyncio.run`, Ctrl-C cancels the main task, which a plain loop would never notice."""
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:
+        task = None
+    if task is None:
+        return _no_interrupt
+    reference, before = weakref.ref(task), task.cancelling()
+
+    def check() -> None:
+        if (task := reference()) and not task.done() and task.cancelling() > before:
+            raise asyncio.CancelledError
+
+    return check

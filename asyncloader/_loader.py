@@ -1,0 +1,229 @@
+"""The DataLoader."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
+
+from asyncloader import _checks, _options, _state
+from asyncloader._epoch import Epoch
+from asyncloader._errors import OptionError
+from asyncloader._options import Options
+from asyncloader._order.base import Start
+from asyncloader._runtime import Runtime
+from asyncloader._shard import Shard
+from asyncloader._stats import Stats
+from asyncloader.memory import MemoryResource
+
+_Functions = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
+
+
+class DataLoader:
+    """Batches from a dataset, for `async for` or a plain `for`. Each loop is the next epoch.
+
+    The batches are a pure function of the dataset, the options, the seed and the epoch: workers,
+    prefetch and timing never change them. A batch is yours for as long as you hold it or any view
+    of it. An error in your code arrives as itself, after all earlier batches. The constructor
+    checks the options and starts nothing; None means "choose well".
+
+    Args:
+        dataset: Indexed (`__len__` with `__getitem__` or `get_batch`, plain or `async def`), or a
+            stream (`__iter__` or `__aiter__`).
+        batch_size: Samples in a batch on this rank. None yields single samples.
+        shuffle: Take a new permutation each epoch.
+        seed: Of the order and of `al.rng()`.
+        drop_last: Leave out a short last batch.
+        sampler: Any iterable of indices, in place of `shuffle`.
+        batch_sampler: Any iterable of lists of indices, in place of the options above.
+        shard: This rank's part of a data-parallel job.
+        transform: Functions of a sample, plain or `async def`.
+        num_workers: Threads that may call your code at once. By default one does, unless the
+            dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
+        executor: What the workers are.
+        concurrency: `async def` calls in flight.
+        on_error: What to do with a bad sample. None raises its error.
+        collate_fn: Makes a batch from a list of samples.
+        batch_transform: Functions of a collated batch, plain or `async def`.
+        dtype: One value, or a tuple or dict shaped like the batch. One floating dtype converts
+            floating fields only.
+        device: "cpu", "cuda", "cuda:1" or a framework's device; also per field.
+        backend: "numpy", "cupy", "torch" or "jax"; also per field.
+        memory: The resource in which batches are assembled.
+        device_memory: The resource to which they are copied on a GPU.
+        prefetch: Batches in flight, at most.
+        in_order: False delivers each batch as soon as it is ready.
+        timeout: Seconds that each wait for a batch may take. 0 or None is no limit.
+        background: Run the stages on a private event loop, so that `async def` code goes on while
+            the consumer blocks its own.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        shard: Shard | None = None,
+        transform: _Functions = None,
+        num_workers: int | None = None,
+        executor: Literal["thread"] | None = None,
+        concurrency: int | None = None,
+        on_error: None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        batch_transform: _Functions = None,
+        dtype: Any = None,
+        device: Any = None,
+        backend: Any = None,
+        memory: MemoryResource | None = None,
+        device_memory: MemoryResource | None = None,
+        prefetch: int | None = None,
+        in_order: bool = True,
+        timeout: float | None = None,
+        background: bool = False,
+        **unknown: Any,
+    ) -> None:
+        arguments = locals()
+        given = {name: arguments[name] for name in Options.__dataclass_fields__}
+        self._runtime = Runtime(dataset, _options.checked(given, unknown))
+        weakref.finalize(self, self._runtime.abandon)
+
+    def __aiter__(self) -> Epoch:
+        return Epoch(self, self._runtime, None, numbered=False)
+
+    def __iter__(self) -> Epoch:
+        return Epoch(self, self._runtime, None, numbered=False)
+
+    def epoch(self, num_batches: int | None = None) -> Epoch:
+        """One epoch as `(index, batch)` pairs, for either kind of loop.
+
+        The epoch ends after `num_batches`. After a resume, the index goes on from the saved one.
+        """
+        if num_batches is not None:
+            num_batches = _checks.integer("num_batches", num_batches, minimum=1)
+            if (length := self._length()) is not None and num_batches > length:
+                raise OptionError(f"num_batches is {num_batches}, but an epoch has only {length}.")
+        return Epoch(self, self._runtime, num_batches, numbered=True)
+
+    async def peek(self, batch_size: int | None = None) -> Any:
+        """The batch that comes next, or `batch_size` samples from there on. Moves nothing."""
+        if batch_size is not None:
+            batch_size = _checks.integer("batch_size", batch_size, minimum=1)
+            if not self.options.batched:
+                raise OptionError("This loader makes no batches; call peek() without a size.")
+        return await self._runtime.peek(batch_size)
+
+    def __len__(self) -> int:
+        """Batches in an epoch on this rank. `TypeError` for a stream of unknown length."""
+        return len(self._runtime.order)
+
+    def __bool__(self) -> bool:
+        return self._length() != 0
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except TypeError:
+            return None
+
+    @property
+    def dataset(self) -> Any:
+        return self._runtime.source.dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._runtime.options.batch_size
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler or batch sampler in use. None for a stream."""
+        return self._runtime.source.sampler
+
+    @property
+    def options(self) -> Options:
+        """The options, frozen, with the loader's choices in place of None."""
+        return self._runtime.options
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """`(epoch, batch)`, counting batches delivered. The last one begins the next epoch."""
+        cursor = self._runtime.settled()
+        return cursor.epoch, cursor.batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. A position just restored in that epoch is kept."""
+        epoch = _checks.integer("epoch", epoch, maximum=2**63 - 1)
+        self._runtime.settled().set_epoch(epoch, live=self._runtime.live is not None)
+
+    def reset(self) -> None:
+        """Go back to the start of the present epoch. A loop in progress is closed."""
+        self._runtime.end("reset() was called")
+        cursor = self._runtime.settled()
+        cursor.move(Start(cursor.epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the samples delivered: small, versioned and JSON-serialisable."""
+        return _state.dump(self._runtime.settled().here(), *self._identity())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop yield exactly the samples that were still to come.
+
+        A state of another seed, order or dataset length is refused, and then changes nothing.
+        """
+        start = _state.load(state, *self._identity())
+        self._runtime.order.check_resumable(start)
+        self._runtime.end("load_state_dict() was called")
+        self._runtime.settled().move(start)
+
+    def _identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        runtime, options = self._runtime, self.options
+        shard = options.shard or Shard(0, 1)
+        layout: dict[str, Any] = {}
+        if runtime.order.per_rank or not options.in_order:
+            layout |= {"rank": shard.rank, "world_size": shard.world_size}
+        if not options.in_order:
+            layout |= {"in_order": False, "batch_size": options.batch_size}
+        order, length = runtime.order.identity(), runtime.source.length()
+        return {"seed": options.seed, "length": length, "order": order}, layout
+
+    def stats(self) -> Stats:
+        """What each stage has done so far, and which one holds the others up."""
+        return self._runtime.stats()
+
+    def close(self) -> None:
+        """Stop loading, and release threads, files and idle memory.
+
+        Batches already delivered stay valid. A call that is stuck is abandoned after a second,
+        with a warning. Safe to call twice; a later loop starts what it needs again.
+        """
+        self._runtime.lanes.close(self._runtime.release, self._runtime.stop())
+
+    async def aclose(self) -> None:
+        """`close` that does not block the loop. Safe to call from a cancelled task."""
+        await self._runtime.lanes.aclose(self._runtime.release, self._runtime.stop())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        options, length = self.options, self._length()
+        count = "an unknown number of" if length is None else f"{length:,}"
+        size = f" of {options.batch_size} samples per batch" if options.batch_size else ""
+        notes = [
+            f"{name}={value}"
+            for name in ("shuffle", "shard", "dtype", "device", "backend")
+            if (value := getattr(options, name)) is not None and value is not False
+        ]
+        summary = f"{type(self.dataset).__name__}, {count} batches{size}"
+        return f"DataLoader({', '.join([summary, *notes])})"

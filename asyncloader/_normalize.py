@@ -1,0 +1,137 @@
+"""Scaling and standardising one field of a batch."""
+
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from asyncloader import _checks, _dtypes, _tree
+from asyncloader._dtypes import Array, DType
+from asyncloader._errors import OptionError
+from asyncloader._layout import Field
+
+_CACHE_BYTES = 1 << 20  # rows are done in groups of about this much, so the passes stay in cache
+
+
+class Affine:
+    """`(x - shift) * scale`, rounded after each operation, for arrays of one shape and dtype.
+
+    The CUDA kernel does the same operations in the same order, so the values are the same.
+    """
+
+    def __init__(self, field: Field, shift: Array, scale: Array, axis: int, dtype: DType) -> None:
+        fits = field.dtype.itemsize <= 2 or field.dtype == np.float32
+        self.work = np.dtype(np.float32 if fits and dtype != np.float64 else np.float64)
+        self.dtype = dtype
+        self.shift, self.scale = shift.astype(self.work), scale.astype(self.work)
+        tail = field.shape[axis + 1 :] if shift.size > 1 else ()
+        self.inner = math.prod(tail)  # elements in a row that share one channel's constants
+        self._shifts = bool(self.shift.any())
+        self._shift, self._scale = (
+            self._spread(values, field.shape, axis) for values in (self.shift, self.scale)
+        )
+        row = math.prod(field.shape[1:]) * self.work.itemsize
+        by_rows = field.shape and (shift.size == 1 or axis > 0)
+        self._rows = max(1, _CACHE_BYTES // max(1, row)) if by_rows else None
+
+    def _spread(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
+        if values.size == 1:
+            return values.reshape(())
+        shaped = values.reshape(-1, *[1] * (len(shape) - axis - 1))
+        # NumPy is slow over a short last axis, as in HWC, unless the constants fill a longer one.
+        if self.inner < 32 and axis > 1:
+            return np.broadcast_to(shaped, shape[axis - 1 :]).copy()
+        return shaped
+
+    def apply(self, source: Array, out: Array) -> None:
+        rows = self._rows
+        if rows is None or len(source) <= rows:
+            self._apply(source, out)
+            return
+        for first in range(0, len(source), rows):
+            self._apply(source[first : first + rows], out[first : first + rows])
+
+    def _apply(self, source: Array, out: Array) -> None:
+        work = out if out.dtype == self.work == self.dtype else np.empty(out.shape, self.work)
+        work[...] = source
+        if self._shifts:
+            np.subtract(work, self._shift, work)
+        np.multiply(work, self._scale, work)
+        if work is not out:
+            out[...] = work.astype(self.dtype, copy=False)
+
+
+class Normalize:
+    """`(x - mean) / std` on one field of a batch. uint8, and only uint8, is first scaled to 0..1.
+
+    `mean` and `std` are numbers, or have one value for each entry along `axis`. `field` is a
+    position, a key or a path such as "inputs/image". At the end of a loader's `batch_transform` it
+    is fused into the read on the CPU, and runs after the copy on a GPU, with the same values.
+    """
+
+    thread_safe = True
+
+    def __init__(
+        self,
+        mean: ArrayLike,
+        std: ArrayLike,
+        *,
+        field: Hashable = 0,
+        axis: int = 1,
+        dtype: Any = "float32",
+    ) -> None:
+        means, stds = _constants("mean", mean), _constants("std", std)
+        if means.size != stds.size and 1 not in (means.size, stds.size):
+            raise OptionError(f"mean has {means.size} values but std has {stds.size}.")
+        if not stds.all():
+            raise OptionError(f"std must not be zero, but is {stds.tolist()}.")
+        self._mean, self._std = np.broadcast_arrays(means, stds)
+        self._field = field
+        self._axis = _checks.integer("axis", axis, minimum=-_tree.MAX_DEPTH)
+        self._dtype = _dtypes.parse(dtype)
+        if _dtypes.category(self._dtype) != "floating":
+            raise OptionError(f"Normalize needs a floating dtype, not {self._dtype}.")
+
+    def __call__(self, batch: Any) -> Any:
+        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays)
+        for number in self._leaves(structure):
+            leaf = leaves[number]
+            tensor = _dtypes.is_tensor(leaf)
+            source = _dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
+            name = _tree.field_name(structure.paths()[number])
+            out = np.empty(source.shape, self._dtype)
+            self._affine(Field(source.shape, source.dtype), name).apply(source, out)
+            leaves[number] = _dtypes.to_tensor(out) if tensor else out
+        return structure.build(leaves)
+
+    def _leaves(self, structure: _tree.Structure) -> list[int]:
+        return _tree.select(structure, self._field, "Normalize(field=)")
+
+    def _affine(self, field: Field | None, name: str) -> Affine:
+        if field is None or _dtypes.category(field.dtype) in ("other", "complex"):
+            raise OptionError(f"Normalize needs an array of real numbers, and {name} is not one.")
+        rank, count = len(field.shape), self._mean.size
+        if count > 1 and not (-rank <= self._axis < rank and field.shape[self._axis] == count):
+            raise OptionError(
+                f"Normalize has {count} values for axis {self._axis}, but {name} has shape "
+                f"{field.shape}. Set axis= to the channels: 1 in a batch of CHW images, -1 for "
+                "HWC, and 0 in a single CHW sample."
+            )
+        top = 255.0 if field.dtype == np.uint8 else 1.0
+        axis = self._axis % max(1, rank)
+        return Affine(field, self._mean * top, 1 / (self._std * top), axis, self._dtype)
+
+    def __repr__(self) -> str:
+        return f"Normalize({self._mean.tolist()}, {self._std.tolist()}, field={self._field!r})"
+
+
+def _constants(name: str, given: ArrayLike) -> Array:
+    try:
+        values = np.asarray(given).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError):
+        raise OptionError(f"{name} must be a number or a list of numbers, not {given!r}.") from None
+    if values.size == 0 or values.squeeze().ndim > 1 or not np.isfinite(values).all():
+        raise OptionError(f"{name} must be finite, with one value or one a channel, not {given!r}.")
+    return values.reshape(-1)

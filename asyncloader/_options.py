@@ -1,0 +1,142 @@
+"""A loader's options: plain configuration, checked apart from anything that runs."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+from asyncloader import _checks
+from asyncloader._errors import OptionError, OptionTypeError
+from asyncloader._shard import Shard
+from asyncloader.memory import MemoryResource
+
+Function = Callable[[Any], Any]
+
+_TORCH_OPTIONS = {
+    "pin_memory": 'pass device="cuda", which copies through pinned memory, '
+    "or memory=al.memory.Pooled(al.memory.PinnedMemory()) for pinned host batches",
+    "pin_memory_device": "pass device=",
+    "worker_init_fn": "draw random numbers from al.rng(), and open files on first use",
+    "generator": "pass seed=",
+    "prefetch_factor": "pass prefetch=, which counts all batches in flight",
+    "persistent_workers": "leave it out: workers always last until the loader closes",
+    "multiprocessing_context": "pass executor=",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `DataLoader`, with the choices that it made in place of None."""
+
+    batch_size: int | None
+    shuffle: bool
+    seed: int
+    drop_last: bool
+    sampler: Any
+    batch_sampler: Any
+    shard: Shard | None
+    transform: tuple[Function, ...]
+    num_workers: int | None
+    executor: Literal["thread"] | None
+    concurrency: int | None
+    on_error: None
+    collate_fn: Function | None
+    batch_transform: tuple[Function, ...]
+    dtype: Any
+    device: Any
+    backend: Any
+    memory: MemoryResource | None
+    device_memory: MemoryResource | None
+    prefetch: int | None
+    in_order: bool
+    timeout: float | None
+    background: bool
+
+    @property
+    def batched(self) -> bool:
+        """Whether samples are collated."""
+        return self.batch_size is not None or self.batch_sampler is not None
+
+
+def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
+    """Check what can be checked without the dataset."""
+    for name in unknown:
+        if name in _TORCH_OPTIONS:
+            raise OptionTypeError(f"DataLoader has no option {name}: {_TORCH_OPTIONS[name]}.")
+        close = difflib.get_close_matches(name, [field.name for field in fields(Options)], 1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise OptionTypeError(f"DataLoader has no option {name!r}.{hint}")
+    raw = Options(**given)
+    options = replace(
+        raw,
+        batch_size=_optional_integer("batch_size", raw.batch_size, 1),
+        shuffle=raw.shuffle is not None and _checks.flag("shuffle", raw.shuffle),
+        seed=_checks.seed(raw.seed),
+        drop_last=_checks.flag("drop_last", raw.drop_last),
+        transform=_functions("transform", raw.transform),
+        num_workers=_optional_integer("num_workers", raw.num_workers, 0),
+        concurrency=_optional_integer("concurrency", raw.concurrency, 1),
+        batch_transform=_functions("batch_transform", raw.batch_transform),
+        prefetch=_optional_integer("prefetch", raw.prefetch, 1),
+        in_order=_checks.flag("in_order", raw.in_order),
+        timeout=_seconds(raw.timeout),
+        background=_checks.flag("background", raw.background),
+    )
+    if options.collate_fn is not None:
+        _check_callable("collate_fn", options.collate_fn)
+    if options.shard is not None and not isinstance(options.shard, Shard):
+        raise OptionTypeError(f"shard must be an al.Shard(rank, world_size), not {raw.shard!r}.")
+    if options.executor not in (None, "thread"):
+        raise OptionError(f'executor must be "thread" or None, not {raw.executor!r}.')
+    if options.on_error is not None:
+        raise OptionError(f"on_error must be None, not {raw.on_error!r}: an error ends the loop.")
+    return _reconcile_sampling(options)
+
+
+def _reconcile_sampling(options: Options) -> Options:
+    if options.batch_sampler is not None:
+        clashes = {
+            "batch_size": options.batch_size not in (1, None),
+            "shuffle": options.shuffle,
+            "sampler": options.sampler is not None,
+            "drop_last": options.drop_last,
+        }
+        if named := [name for name, clash in clashes.items() if clash]:
+            raise OptionError(f"batch_sampler decides the batches; leave out {', '.join(named)}.")
+        return replace(options, batch_size=None)
+    if options.sampler is not None and options.shuffle:
+        raise OptionError("sampler decides the order; leave out shuffle.")
+    if options.batch_size is None and options.drop_last:
+        raise OptionError("batch_size=None makes no batches; leave out drop_last.")
+    return options
+
+
+def _optional_integer(name: str, value: object, minimum: int) -> int | None:
+    return None if value is None else _checks.integer(name, value, minimum=minimum)
+
+
+def _seconds(value: object) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise OptionTypeError(f"timeout must be a number of seconds, not {value!r}.")
+    seconds = float(value)
+    if not seconds >= 0:
+        raise OptionError(f"timeout must be 0 (no limit) or more seconds, not {value}.")
+    return seconds if 0 < seconds < math.inf else None
+
+
+def _functions(name: str, value: Any) -> tuple[Function, ...]:
+    functions = () if value is None else value if isinstance(value, list | tuple) else (value,)
+    for function in functions:
+        _check_callable(name, function)
+    return tuple(functions)
+
+
+def _check_callable(name: str, function: Any) -> None:
+    if not callable(function):
+        raise OptionTypeError(f"{name} takes functions, and {function!r} is not one.")
+    if isinstance(function, type) and function.__module__.startswith("asyncloader."):
+        raise OptionTypeError(f"{name} needs an instance: write {function.__name__}(...).")

@@ -1,0 +1,1 @@
+"""Which samples make each batch, and how a pass starts from a saved place."""

@@ -1,0 +1,72 @@
+"""What every kind of order offers to the loader."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from asyncloader._engine.job import Lane, Stage
+
+# What resuming needs beside the position: {"crc": ...} or {"state": ...}.
+Mark = dict[str, Any] | None
+
+
+class Start(NamedTuple):
+    """Where a pass begins."""
+
+    epoch: int
+    position: int = 0  # samples of the global order that lie behind
+    batches: int = 0
+    mark: Mark = None  # set only if it came from a saved state
+    done: frozenset[int] = frozenset()  # later steps that were delivered out of order
+
+
+class Draw(NamedTuple):
+    """This rank's part of one step."""
+
+    items: Any  # an int64 array of indices, or a list of a stream's samples
+    position: int  # of the first item in the global order
+    stride: int  # between the positions of neighbouring items
+    after: int  # the global position once every rank has taken the step
+    last: bool = False
+    mark: Mark = None
+
+
+class Reader(ABC):
+    """One pass. Steps count from its start, and one thread at a time asks for them."""
+
+    final_mark: Mark = None  # known once the end has been reached
+
+    @abstractmethod
+    def get(self, step: int) -> Draw | None:
+        """A step, or None past the end. A step can be asked for until it is forgotten."""
+
+    async def fill(self, step: int) -> None:  # noqa: B027
+        """In the async lane: wait until `get` can answer for the steps up to this one."""
+
+    def forget(self, step: int) -> None:  # noqa: B027
+        """The step was delivered."""
+
+
+class Order(ABC):
+    stage: Stage = "sampler"
+    lane: Lane = "inline"
+    per_rank = False  # whether a place in it means something to one rank only
+    typical_size = 1  # of a batch, for sizing defaults
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """Batches in an epoch on this rank. `TypeError` if that is unknown."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """What a saved state must share with this order."""
+
+    @abstractmethod
+    def reader(self, start: Start) -> Reader:
+        """A pass from `start`. It does no work until it is asked for a step."""
+
+    def check_resumable(self, start: Start) -> None:  # noqa: B027
+        """Raise `StateError` if a pass cannot begin there."""
+
+    def steered(self) -> tuple[int, int] | None:
+        """The epoch and position that the user has moved the sampler itself to since last asked."""
+        return None

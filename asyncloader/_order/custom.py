@@ -1,0 +1,129 @@
+"""Orders from a user's sampler or batch sampler."""
+
+import operator
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from asyncloader._dtypes import Array
+from asyncloader._errors import OptionError, OptionTypeError, SampleIndexError, StateError
+from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order.tape import Tape, TapedOrder
+from asyncloader._shard import Dealer
+
+
+class SamplerOrder(TapedOrder):
+    """Without state methods it resumes by drawing again, and a checksum shows the draws agree."""
+
+    def __init__(
+        self, sampler: Any, dealer: Dealer, length: Callable[[], int], *, batches: bool, keys: bool
+    ) -> None:
+        """`batches`: it is a batch sampler. `keys`: a list that it yields is one sample's key."""
+        super().__init__(sampler, dealer)
+        self.length = length
+        self.batches = batches
+        self.keys = keys
+        self.name = "batch_sampler" if batches else "sampler"
+        if batches:
+            size = getattr(sampler, "batch_size", None)
+            self.typical_size = size if isinstance(size, int) else 32
+
+    def reader(self, start: Start) -> Reader:
+        return _SamplerTape(self, start)
+
+    def check_resumable(self, start: Start) -> None:
+        needed = "state" if self.stateful else "crc"
+        if (start.position or start.mark) and needed not in (start.mark or {}):
+            raise StateError(
+                f"The state was saved with a {self.name} that "
+                f"{'had no' if self.stateful else 'had'} state_dict and load_state_dict, "
+                f"but this one {'has them' if self.stateful else 'has not'}."
+            )
+
+
+class _SamplerTape(Tape):
+    order: SamplerOrder
+
+    def __init__(self, order: SamplerOrder, start: Start) -> None:
+        super().__init__(order, start)
+        self._crc = 0
+
+    def units_behind(self) -> int | None:
+        return None if self.order.batches else self.position
+
+    def skip(self, iterator: Iterator[Any]) -> None:
+        left = self.start.position
+        while left > 0:
+            count = 1 if self.order.batches or self.order.keys else min(left, 65536)
+            if not (chunk := list(islice(iterator, count))):
+                break
+            left -= sum(map(len, self._convert(chunk)))
+        if self.start.position and (left or self._crc != (self.start.mark or {}).get("crc")):
+            raise StateError(
+                f"The {self.order.name} gives another order than when the state was saved, so "
+                "resuming would repeat some samples and miss others. Seed it from its epoch, give "
+                "it state_dict and load_state_dict, or use one of al.samplers."
+            )
+
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+        arrays, begin = self._convert(chunk), self.position
+        self.position += sum(map(len, arrays))
+        first, stop = share
+        if self.order.batches or self.order.keys:
+            number = first % len(arrays)
+            position = begin + sum(map(len, arrays[:number]))
+            indices = arrays[number] if stop > first else arrays[0][:0]
+        else:
+            position = begin + first
+            indices = arrays[0].take(np.arange(first, stop), mode="wrap")
+        return Draw(indices, position, 1, self.position, mark={"crc": self._crc})
+
+    def _convert(self, chunk: list[Any]) -> list[Array]:
+        """One array for each batch or key, or one for a chunk of indices. Feeds the checksum."""
+        if self.order.batches:
+            arrays = [self._batch(batch) for batch in chunk]
+        elif self.order.keys:
+            arrays = [self._key(key) for key in chunk]
+        else:
+            arrays = [self._indices(chunk)]
+        for array in arrays:
+            self._crc = zlib.crc32(array.astype("<i8", copy=False).tobytes(), self._crc)
+        return arrays
+
+    def _key(self, key: Any) -> Array:
+        if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
+            return self._indices(list(key))[None]
+        return self._indices([key])
+
+    def _batch(self, batch: Any) -> Array:
+        try:
+            members = list(batch)
+        except TypeError:
+            raise OptionTypeError(
+                f"The batch_sampler yielded {batch!r}, not a list of indices. "
+                "Pass a sampler of single indices as sampler=."
+            ) from None
+        if not members:
+            raise OptionError("The batch_sampler yielded an empty batch.")
+        return self._indices(members)
+
+    def _indices(self, members: list[Any]) -> Array:
+        length = self.order.length()
+        try:
+            numbers = list(map(operator.index, members))
+        except TypeError:
+            wrong = next((m for m in members if not hasattr(m, "__index__")), members[0])
+            raise OptionTypeError(
+                f"The {self.order.name} yielded {wrong!r}, which is not an integer index. "
+                "A sampler of lists goes in batch_sampler=."
+            ) from None
+        if numbers and not 0 <= min(numbers) <= max(numbers) < length:
+            wrong = next(number for number in numbers if not 0 <= number < length)
+            raise SampleIndexError(
+                f"The {self.order.name} yielded index {wrong}, but the dataset has "
+                f"{length} samples (0 to {length - 1})."
+            )
+        return np.array(numbers, np.int64)

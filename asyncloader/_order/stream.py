@@ -1,0 +1,77 @@
+"""The order of a stream, which is whatever the stream yields."""
+
+import inspect
+from typing import Any
+
+from asyncloader._errors import StateError
+from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order.tape import Tape, TapedOrder
+from asyncloader._random import READ, Scope
+from asyncloader._shard import Dealer, Shard
+
+
+class StreamOrder(TapedOrder):
+    name = "stream"
+    stage = "fetch"
+    per_rank = True
+
+    def __init__(self, stream: Any, dealer: Dealer, seed: int, *, is_async: bool) -> None:
+        self.seed = seed
+        self.own = Shard(0, 1)  # the part that the stream selects by itself
+        if dealer.shard.world_size > 1 and callable(getattr(stream, "shard", None)):
+            self.own = dealer.shard
+            stream = _own_shard(stream, dealer.shard)
+            dealer = Dealer(Shard(0, 1), dealer.per_rank, dealer.drop_last)
+        super().__init__(stream, dealer)
+        if is_async:
+            self.lane = "async"
+
+    def reader(self, start: Start) -> Reader:
+        return _StreamTape(self, start)
+
+    def check_resumable(self, start: Start) -> None:
+        kind = type(self.source).__name__
+        if (start.position or start.done or start.mark) and not self.stateful:
+            raise StateError(
+                f"The state was saved within a pass over a stream, and {kind} has no "
+                "state_dict and load_state_dict to go back there with."
+            )
+        if (start.position or start.mark) and "state" not in (start.mark or {}):
+            raise StateError(f"The state holds no place in the stream for {kind} to load.")
+
+
+def _own_shard(stream: Any, shard: Shard) -> Any:
+    if {"num_shards", "index"} <= inspect.signature(stream.shard).parameters.keys():
+        part = stream.shard(num_shards=shard.world_size, index=shard.rank)  # Hugging Face's order
+    else:
+        part = stream.shard(shard.rank, shard.world_size)
+    return stream if part is None else part
+
+
+class _StreamTape(Tape):
+    order: StreamOrder
+
+    def __init__(self, order: StreamOrder, start: Start) -> None:
+        super().__init__(order, start)
+        # A live source must not have a full batch held back until the next one is there.
+        self.looks_ahead = order.stateful
+        self._rank, self._ranks = order.dealer.shard.rank, order.dealer.shard.world_size
+        self._latest: Any = None
+        if self._ranks == 1:
+            self.keep = list.append  # type: ignore[assignment]
+
+    def begin_chunk(self) -> Scope:
+        own = self.order.own
+        first = self.position * own.world_size + own.rank
+        return Scope(self.order.seed, self.start.epoch, (READ, 0), first, own.world_size)
+
+    def keep(self, chunk: list[Any], unit: Any) -> None:
+        chunk.append(unit if len(chunk) % self._ranks == self._rank else None)
+        self._latest = unit
+
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+        own, count = self.order.own, share[1] - share[0]
+        samples = [*chunk[self._rank :: self._ranks], self._latest][:count]
+        first = (self.position + self._rank) * own.world_size + own.rank
+        self.position += len(chunk)
+        return Draw(samples, first, self._ranks * own.world_size, self.position)

@@ -1,0 +1,222 @@
+"""One pass over a user's iterable, keeping the steps that were drawn but not yet delivered.
+
+So `peek` can look at a step without taking it from the loop that follows.
+"""
+
+import asyncio
+import copy
+import inspect
+import logging
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sized
+from typing import Any
+
+from asyncloader._errors import OptionTypeError, UsageError
+from asyncloader._order.base import Draw, Mark, Order, Reader, Start
+from asyncloader._random import Scope, current_scope
+from asyncloader._shard import Dealer
+
+END: Any = object()
+
+
+class TapedOrder(Order):
+    """An order that comes from iterating over a user's object."""
+
+    name: str  # as messages call it
+
+    def __init__(self, source: Any, dealer: Dealer) -> None:
+        self.source = source
+        self.dealer = dealer
+        self.lane = "threads"
+        self.typical_size = dealer.per_rank
+        self.stateful = all(hasattr(source, m) for m in ("state_dict", "load_state_dict"))
+        self.one_shot = isinstance(source, Iterator | AsyncIterator)
+        self.has_yielded = False
+
+    def __len__(self) -> int:
+        if not isinstance(self.source, Sized):
+            raise OptionTypeError(
+                f"The loader has no length, because its {self.name} "
+                f"({type(self.source).__name__}) has no __len__."
+            )
+        return self.dealer.steps(len(self.source))
+
+    def identity(self) -> dict[str, Any]:
+        return {"kind": self.name}
+
+
+class Tape(Reader):
+    looks_ahead = True  # by one step, to know the last batch when it is delivered
+
+    def __init__(self, order: TapedOrder, start: Start) -> None:
+        self.order = order
+        self.start = start
+        self.position = start.position
+        self.limit: int | None = None  # steps that the loop will ask for
+        self.loop: asyncio.AbstractEventLoop | None = None  # that an async pass has begun on
+        self.scope: Scope | None = None
+        self._iterator: Any = None
+        self._draws: dict[int, Draw] = {}
+        self._drawn = 0
+        self._ended = False
+        self._error: BaseException | None = None
+        self._length: int | None = None
+        self._lock = asyncio.Lock()
+        # A state saved at an epoch's end may leave the object at the end of that pass.
+        self._may_restart = start.position == 0 and start.mark is not None
+
+    @abstractmethod
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+        """This rank's share of one step's units. Moves `position`."""
+
+    def skip(self, iterator: Iterator[Any]) -> None:
+        """Bring a new iterator over an object without state methods to `start`."""
+
+    def begin_chunk(self) -> Scope | None:
+        """The scope of `al.rng()` while the next step's units are pulled."""
+        return None
+
+    def keep(self, chunk: list[Any], unit: Any) -> None:
+        chunk.append(unit)
+
+    def units_behind(self) -> int | None:
+        """How many of the source's units are behind, if that is known."""
+        return self.position
+
+    def get(self, step: int) -> Draw | None:
+        if self.order.lane != "async":
+            while self._wants(step):
+                self._pull()
+        draw = self._draws.get(step)
+        if draw is None and self._error is not None:
+            raise self._error
+        if draw and self._ended and self._error is None and step == self._drawn - 1:
+            return draw._replace(last=True, mark=self.final_mark)
+        return draw
+
+    async def fill(self, step: int) -> None:
+        async with self._lock:
+            while self._wants(step):
+                await self._pull_async()
+
+    def forget(self, step: int) -> None:
+        self._draws.pop(step, None)
+
+    def close(self) -> None:
+        """Run the `finally` blocks of a generator that we made."""
+        iterator, self._ended = self._iterator, True
+        self._draws.clear()
+        if inspect.isgenerator(iterator) and iterator is not self.order.source:
+            try:
+                iterator.close()
+            except Exception as error:
+                _report(error)
+
+    async def aclose(self) -> None:
+        iterator, self._ended = self._iterator, True
+        self._draws.clear()
+        if inspect.isasyncgen(iterator) and iterator is not self.order.source:
+            try:
+                await iterator.aclose()
+            except Exception as error:
+                _report(error)
+
+    def _wants(self, step: int) -> bool:
+        if self._ended or self._drawn > step + 1:
+            return False
+        if self._drawn <= step:
+            return True
+        behind = self.units_behind()
+        if self._drawn == self.limit:
+            return False
+        if self._length is None or behind is None:
+            return self.looks_ahead
+        return self._length - behind < self.order.dealer.per_step
+
+    def _prepare(self) -> None:
+        source = self.order.source
+        self._length = len(source) if isinstance(source, Sized) else None
+        # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
+        for holder in (source, getattr(source, "sampler", None)):
+            if holder is not None and hasattr(holder, "set_epoch"):
+                holder.set_epoch(self.start.epoch)
+                break
+        if self.order.stateful and self.start.mark:
+            source.load_state_dict(copy.deepcopy(self.start.mark["state"]))
+            if self.start.position == 0 and hasattr(source, "set_epoch"):
+                source.set_epoch(self.start.epoch)  # the state was that of the epoch before
+
+    def _pull(self) -> None:
+        chunk: list[Any] = []
+        scope = self.scope = self.begin_chunk()
+        token = current_scope.set(scope)
+        try:
+            if self._iterator is None:
+                self._prepare()
+                self._iterator = iter(self.order.source)
+                if not self.order.stateful:
+                    self.skip(self._iterator)
+            iterator, keep = self._iterator, self.keep
+            for offset in range(self.order.dealer.per_step):
+                if scope:
+                    scope.offset = offset
+                if (unit := next(iterator, END)) is END:
+                    break
+                keep(chunk, unit)
+            if self._restarts(chunk):
+                self._iterator = iter(self.order.source)
+            else:
+                self._record(chunk)
+        except BaseException as error:
+            self._error, self._ended = error, True
+        finally:
+            current_scope.reset(token)
+
+    async def _pull_async(self) -> None:
+        chunk: list[Any] = []
+        scope = self.scope = self.begin_chunk()
+        current_scope.set(scope)
+        try:
+            if self._iterator is None:
+                self._prepare()
+                self.loop = asyncio.get_running_loop()
+                self._iterator = aiter(self.order.source)
+            for offset in range(self.order.dealer.per_step):
+                if scope:
+                    scope.offset = offset
+                if (unit := await anext(self._iterator, END)) is END:
+                    break
+                self.keep(chunk, unit)
+            if self._restarts(chunk):
+                self._iterator = aiter(self.order.source)
+            else:
+                self._record(chunk)
+        except BaseException as error:
+            self._error, self._ended = error, True
+            if not isinstance(error, Exception):
+                raise
+
+    def _restarts(self, chunk: list[Any]) -> bool:
+        restart, self._may_restart = self._may_restart and not chunk, False
+        return restart
+
+    def _record(self, chunk: list[Any]) -> None:
+        order = self.order
+        if not chunk and not self.position and order.one_shot and order.has_yielded:
+            raise UsageError(
+                f"The {order.name} is an iterator that an earlier epoch used up. For several "
+                "epochs, pass an object whose __iter__ or __aiter__ starts afresh."
+            )
+        order.has_yielded |= bool(chunk)
+        state = {"state": copy.deepcopy(order.source.state_dict())} if order.stateful else None
+        if (share := order.dealer.share(len(chunk))) is not None:
+            draw = self.cut(chunk, share)
+            self._draws[self._drawn] = draw._replace(mark=state) if state else draw
+            self._drawn += 1
+        if len(chunk) < order.dealer.per_step:
+            self.final_mark: Mark = state
+            self._ended = True
+
+
+def _report(error: Exception) -> None:
+    logging.getLogger("asyncloader").error("Closing an iterator failed.", exc_info=error)

@@ -1,0 +1,1 @@
+"""Giving each field of a batch its dtype, its device and its framework."""

@@ -1,0 +1,174 @@
+"""The way of one kind of batch from its samples to the consumer, worked out once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _backends, _dtypes
+from asyncloader._cuda.kernels import Conversion
+from asyncloader._cuda.parcel import Parcel
+from asyncloader._dtypes import Array, DType
+from asyncloader._layout import Field, SlabLayout, pack
+from asyncloader._normalize import Affine
+from asyncloader._tree import Structure
+from asyncloader.memory import Device, MemoryResource
+from asyncloader.memory._lease import is_leased, lease
+
+
+@dataclass
+class Move:
+    """What happens to one array."""
+
+    leaf: int
+    name: str
+    source: Field
+    affines: list[Affine]
+    dtype: DType  # as delivered
+    device: Device
+    backend: str
+
+    def __post_init__(self) -> None:
+        before = self.affines[-1].dtype if self.affines else self.source.dtype
+        self._checked = _dtypes.can_overflow(before, self.dtype)
+        changes = bool(self.affines) or self.dtype != self.source.dtype
+        self.on_device: Conversion | None = None
+        if changes and self.device.type == "cuda" and not self._checked and len(self.affines) < 2:
+            self.on_device = _conversion(self.source, self.affines, self.dtype)
+        self.on_host = changes and self.on_device is None
+        self.staged = self.source if self.on_device else Field(self.source.shape, self.dtype)
+
+    def convert(self, source: Array, out: Array) -> None:
+        """Write the values as the host slab holds them."""
+        if self.on_host:
+            for affine in self.affines:
+                if affine is self.affines[-1] and not self._checked:
+                    affine.apply(source, out)
+                    return
+                affine.apply(source, source := np.empty(source.shape, affine.dtype))
+            if self._checked:
+                _dtypes.check_fits(source, self.dtype, self.name, self._advice())
+        np.copyto(out, source, casting="unsafe")
+
+    def _advice(self) -> str:
+        if self.backend == "jax" and self.dtype.itemsize == 4:
+            return 'JAX holds 64 bits only after jax.config.update("jax_enable_x64", True).'
+        return "Choose a wider dtype for it."
+
+
+def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversion | None:
+    if not affines:
+        return Conversion.cast(source.dtype, dtype)
+    (a,) = affines
+    return Conversion.affine(source.dtype, a.dtype, dtype, a.shift, a.scale, a.inner)
+
+
+class Staged:
+    """A batch in host slabs. `leaves` has None for an array that is yet to be given a place."""
+
+    __slots__ = ("leaves", "route", "slabs")
+
+    def __init__(self, route: "Route", leaves: list[Any], slabs: list[Array]) -> None:
+        self.route = route
+        self.leaves = leaves
+        self.slabs = slabs  # one for each of the route's parcels
+
+
+class Route:
+    """`host` and `pinned` serve fields that stay on the host and that go to a GPU."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        moves: Sequence[Move],
+        host: MemoryResource,
+        pinned: MemoryResource | None,
+        scratch: MemoryResource,
+    ) -> None:
+        self.structure = structure
+        self.moves = moves
+        self.count = len(structure.paths())
+        self._scratch = scratch
+        self._host = host
+        self._pinned = pinned
+        self._converted = [move for move in moves if move.on_host]
+        staying = [move for move in moves if move.device.type == "cpu"]
+        self._staying = staying
+        self._layouts = pack([(move.leaf, move.staged) for move in staying])
+        self._wraps: list[tuple[int, Callable[[Array], Any]]] = [
+            (move.leaf, wrap) for move in staying if (wrap := _backends.on_host(move.backend))
+        ]
+        self.parcels = _parcels([move for move in moves if move.device.type == "cuda"])
+
+    def allocate(self, leaves: list[Any], layouts: list[SlabLayout] | None = None) -> Staged:
+        """Lease the slabs. `leaves` holds those that are no arrays, and is not changed."""
+        leaves = leaves.copy()
+        for layout in self._layouts if layouts is None else layouts:
+            slab = lease(self._host, layout.nbytes)
+            for leaf, field, offset in layout.members:
+                leaves[leaf] = np.ndarray(field.shape, field.dtype, slab, offset)
+        slabs = []
+        for parcel in self.parcels:
+            assert self._pinned is not None
+            slabs.append(slab := lease(self._pinned, parcel.nbytes))
+            parcel.write_constants(slab)
+            for leaf, field, offset in parcel.members:
+                leaves[leaf] = np.ndarray(field.shape, field.dtype, slab, offset)
+        return Staged(self, leaves, slabs)
+
+    def inputs(self, staged: Staged) -> list[Any]:
+        """Where to write each field as it is stored: its slab, or scratch if it is converted."""
+        inputs = staged.leaves.copy()
+        for move in self._converted:
+            inputs[move.leaf] = empty(self._scratch, move.source)
+        return inputs
+
+    def convert(self, inputs: list[Any], staged: Staged) -> None:
+        """Finish what was written to `inputs`."""
+        for move in self._converted:
+            move.convert(inputs[move.leaf], staged.leaves[move.leaf])
+
+    def adopt(self, leaves: list[Any]) -> Staged:
+        """Stage arrays that user code made. They are copied, since it may reuse its buffers."""
+        kept = {
+            move.leaf
+            for move in self._staying
+            if not move.on_host
+            and is_leased(leaves[move.leaf], self._host)
+            and leaves[move.leaf].flags.c_contiguous
+        }
+        others = [(move.leaf, move.staged) for move in self._staying if move.leaf not in kept]
+        staged = self.allocate(leaves, pack(others) if kept else None)
+        for move in self.moves:
+            if move.leaf not in kept:
+                move.convert(leaves[move.leaf], staged.leaves[move.leaf])
+        return staged
+
+    def finish(self, staged: Staged) -> Any:
+        """The batch, once every parcel has been shipped."""
+        leaves = staged.leaves
+        for leaf, wrap in self._wraps:
+            leaves[leaf] = wrap(leaves[leaf])
+        return self.structure.build(leaves)
+
+
+def empty(resource: MemoryResource, field: Field) -> Array:
+    """An array with a slab to itself."""
+    return np.ndarray(field.shape, field.dtype, lease(resource, field.nbytes))
+
+
+def _parcels(moves: list[Move]) -> list[Parcel]:
+    groups: dict[tuple[Device, str, bool], dict[int, Move]] = {}
+    for move in moves:
+        groups.setdefault((move.device, move.backend, not move.on_device), {})[move.leaf] = move
+    return [
+        Parcel(
+            layout,
+            device.index or 0,
+            backend,
+            {leaf: c for leaf, _, _ in layout.members if (c := group[leaf].on_device)},
+        )
+        for (device, backend, _), group in groups.items()
+        for layout in pack([(leaf, move.staged) for leaf, move in group.items()])
+    ]

@@ -1,0 +1,252 @@
+"""A loader's working parts. They hold no reference to the loader, so dropping it ends them."""
+
+import asyncio
+import threading
+from dataclasses import replace
+from typing import Any
+
+from asyncloader import _sampling
+from asyncloader._advice import advise
+from asyncloader._calls import Calls
+from asyncloader._cursor import Cursor
+from asyncloader._engine import plan as planning
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import Job, Step
+from asyncloader._engine.lanes import Lanes
+from asyncloader._engine.plan import Segment
+from asyncloader._engine.run import Run
+from asyncloader._errors import UsageError
+from asyncloader._options import Options
+from asyncloader._order.base import Reader, Start
+from asyncloader._order.tape import Tape, TapedOrder
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import receive
+from asyncloader._source import open_source
+from asyncloader._stages import Stages
+from asyncloader._stats import Stats, snapshot
+
+_SHOWN = 8  # indices of a batch that a message lists
+
+
+class Pass:
+    """One loop over the loader, from its first request on."""
+
+    def __init__(self, run: Run, reader: Reader, start: Start) -> None:
+        self.run = run
+        self.reader = reader
+        self.start = start
+        self.finished = False
+        self.closed_by = "its event loop ended"
+
+
+class Runtime:
+    def __init__(self, dataset: Any, options: Options) -> None:
+        self.source = open_source(dataset, options)
+        self.order = self.source.order
+        placement = Placement(
+            dtype=options.dtype,
+            device=options.device,
+            backend=options.backend,
+            memory=options.memory,
+            device_memory=options.device_memory,
+        )
+        self.stages = Stages(self.source, options, placement)
+        self.options = options
+        self._taped = isinstance(self.order, TapedOrder)
+        self.cursor = Cursor()
+        self.counters = Counters()
+        self.lanes = Lanes()
+        self.current: Pass | None = None
+        self._parked: tuple[Start, Reader] | None = None  # begun by peek, for the next loop
+        self._peeks: set[Run] = set()
+        first = Step(self.order.stage, len, self.stages.lane(self.order.lane), 1)
+        self._segments = self._plan(first, 0, Flow(self.counters, self._explain, True))
+        self.needs_loop = options.background or any(s.lane == "async" for s in self._segments)
+        self.options = self._resolved(options, placement)
+
+    def _resolved(self, options: Options, placement: Placement) -> Options:
+        shapes = [(s.lane, s.width or 1, s.steps[0].each) for s in self._segments]
+        for segment in self._segments:
+            for step in segment.steps:
+                counter = self.counters.stages[step.stage]
+                counter.width = max(counter.width, segment.width or 1)
+        return replace(
+            options,
+            num_workers=max((w for lane, w, _ in shapes if lane == "threads"), default=0),
+            concurrency=options.concurrency
+            or max((w for lane, w, _ in shapes if lane == "async"), default=1),
+            executor="thread",
+            prefetch=self.stages.prefetch(shapes),
+            dtype=placement.dtype,
+            device=placement.device,
+            backend=placement.backend,
+            memory=placement.pinned or placement.host,
+        )
+
+    def _plan(self, first: Step, epoch: int, flow: Flow) -> list[Segment]:
+        steps = [first, *self.stages.steps(Calls(self.options.seed, epoch, flow))]
+        return planning.plan(steps, self.stages.threads)
+
+    @property
+    def live(self) -> Pass | None:
+        current = self.current
+        return current if current and not current.run.flow.stopped else None
+
+    def settled(self) -> Cursor:
+        """The cursor, with the moves that were asked for while a loop ran or of the sampler."""
+        if self.live is None:
+            self.cursor.settle()
+            if place := self.order.steered():
+                epoch, position = place
+                if position:
+                    self.cursor.move(Start(epoch, position, position // self.order.typical_size))
+                else:
+                    self.cursor.set_epoch(epoch, live=False)
+        return self.cursor
+
+    def begin(self, caller: asyncio.AbstractEventLoop | None, num_batches: int | None) -> Pass:
+        """Start the next epoch. `caller` is None for a plain loop."""
+        self.end("a newer loop over the loader began")
+        start, host = self.settled().upcoming(), self._host(caller)
+        reader = self._reader(start, host)
+        self._parked = None
+        limit = None if num_batches is None else max(0, num_batches - start.batches)
+        if isinstance(reader, Tape):
+            reader.limit = None if limit is None else limit + len(start.done)
+        flow = Flow(self.counters, self._explain, self.options.in_order)
+        first = _sampling.epoch_step(self.stages, reader, start.done)
+        self.current = current = Pass(self._run(first, start, flow, host, limit), reader, start)
+        self.cursor.begin(start)
+        current.run.start(on_loop=host is caller)
+        return current
+
+    def deliver(self, current: Pass, job: Job) -> Any:
+        """Count a finished job as delivered, and return its batch."""
+        batch = receive(job)
+        draw, step, through = job.request
+        self.cursor.advance(step, through, draw)
+        if self._taped:
+            for forgotten in range(step, through + 1):
+                current.reader.forget(forgotten)
+        if current.run.delivered_last:
+            self.finish(current, self.cursor.mark)
+        return batch
+
+    def finish(self, current: Pass, mark: Any) -> None:
+        current.finished = True
+        self.cursor.finish(mark)
+        current.run.stop()
+
+    def end(self, reason: str) -> None:
+        """Close the loop in progress, if there is one."""
+        if current := self.live:
+            current.closed_by = reason
+            current.run.stop()
+
+    async def peek(self, size: int | None) -> Any:
+        caller, live = asyncio.get_running_loop(), self.live
+        if live:
+            start, reader, step = live.start, live.reader, self.cursor.step
+            host = live.run.loop or self._host(caller)
+            if not isinstance(reader, Tape):
+                start = self.cursor.here()
+                reader, step = self.order.reader(start), 0
+        else:
+            start, host, step = self.settled().upcoming(), self._host(caller), 0
+            reader = self._reader(start, host)
+            self._parked = (start, reader)
+        flow = Flow(Counters(), self._explain, True)
+        run = self._run(_sampling.peek_step(self.stages, reader, step, size), start, flow, host, 1)
+        self._peeks.add(run)
+        try:
+            run.start(on_loop=host is caller)
+            job = await run.next()
+            if job is None:
+                raise UsageError(
+                    "The loader was closed during peek()."
+                    if flow.stopped
+                    else "There is no batch to peek at: the epoch is empty."
+                )
+            if job.error is not None:
+                raise job.error
+            return receive(job)
+        except BaseException:
+            self._parked = None
+            raise
+        finally:
+            run.stop()
+            self._peeks.discard(run)
+
+    def stop(self) -> str:
+        """Stop all work, and say where the oldest job was."""
+        doing = self.current.run.doing() if self.current else ""
+        self.end("the loader was closed")
+        for run in list(self._peeks):
+            run.stop()
+        self._parked = None
+        return doing
+
+    def release(self) -> list[threading.Thread]:
+        """Let go of files and idle memory. Returns threads for joining."""
+        return [*self.stages.access.release(), *self.stages.placement.release()]
+
+    def abandon(self) -> None:
+        """The loader is gone."""
+        self.stop()
+        self.lanes.dismiss()
+        self.stages.placement.abandon()
+
+    def stats(self) -> Stats:
+        depths = self.current.run.depths() if self.current else {}
+        plan = planning.describe(self._segments)
+        return snapshot(self.counters, depths, plan, advise(self._segments))
+
+    def _host(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop | None:
+        if self.options.background or (caller is None and self.needs_loop):
+            return self.lanes.background_loop()
+        return caller
+
+    def _reader(self, start: Start, host: asyncio.AbstractEventLoop | None) -> Reader:
+        if self._parked and self._parked[0] == start and isinstance(tape := self._parked[1], Tape):
+            if tape.loop in (None, host):
+                return tape
+            if tape.order.one_shot:
+                raise UsageError(
+                    "peek() took samples from this async iterator on another event loop. "
+                    "Iterate on that loop, or pass background=True."
+                )
+        return self.order.reader(start)
+
+    def _run(
+        self,
+        first: Step,
+        start: Start,
+        flow: Flow,
+        host: asyncio.AbstractEventLoop | None,
+        limit: int | None,
+    ) -> Run:
+        return Run(
+            self._plan(first, start.epoch, flow),
+            flow,
+            self.lanes,
+            host,
+            prefetch=self.options.prefetch or 1,
+            timeout=self.options.timeout,
+            limit=limit,
+        )
+
+    def _explain(self, job: Job, step: Step, offset: int | None) -> str:
+        place = f"in the {step.stage} stage"
+        if job.request is None:
+            scope = job.progress.scope if isinstance(job.progress, Tape) else None
+            if scope is None:
+                return f"{place}, drawing batch {job.number} of this loop"
+            return (
+                f"{place}, at sample {scope.position + scope.offset * scope.stride} of the stream"
+            )
+        if offset is not None or job.size == 1:
+            return f"{place}, at {self.stages.name_sample(job, offset or 0)}"
+        names = [self.stages.name_sample(job, i) for i in range(min(job.size, _SHOWN))]
+        more = f" and {job.size - _SHOWN} more" if job.size > _SHOWN else ""
+        return f"{place}, in the batch of {', '.join(names)}{more}"

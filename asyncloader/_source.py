@@ -1,0 +1,136 @@
+"""A dataset and the sampling options as an order and a way to read. Only this knows the kinds."""
+
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import AsyncIterable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+from asyncloader._errors import OptionError, OptionTypeError
+from asyncloader._options import Options
+from asyncloader._order.base import Order
+from asyncloader._order.computed import BatchOrder, IndexOrder
+from asyncloader._order.custom import SamplerOrder
+from asyncloader._order.stream import StreamOrder
+from asyncloader._shard import Dealer, Shard, launched_ranks
+from asyncloader.datasets._access import Access, access, is_indexed
+from asyncloader.samplers import Random, Sequential
+from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
+
+# By the id of a user's object, so that two loaders over one dataset also take turns.
+_locks: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
+_locks_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Source:
+    dataset: Any
+    order: Order
+    access: Access | None  # None for a stream
+    sampler: Any  # as `DataLoader.sampler` shows it
+    is_torch: bool
+
+    def length(self) -> int | None:
+        return None if self.access is None else len(self.dataset)
+
+    def locks(self) -> list[threading.Lock]:
+        """One for each object that only one thread may call, in an order that cannot deadlock."""
+        numbers = sorted(map(id, self.access.unsafe if self.access else ()))
+        with _locks_lock:
+            return [_locks.setdefault(number, threading.Lock()) for number in numbers]
+
+
+def open_source(dataset: Any, options: Options) -> Source:
+    data = sys.modules.get("torch.utils.data")
+    is_torch = data is not None and isinstance(dataset, data.Dataset)
+    _check_ranks(dataset, options)
+    per_rank = 1 if options.batch_sampler is not None else options.batch_size or 1
+    dealer = Dealer(options.shard or Shard(0, 1), per_rank, options.drop_last)
+    if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
+        return Source(dataset, _stream_order(dataset, dealer, options), None, None, is_torch)
+    readers = access(dataset)
+    order, sampler = _indexed_order(dataset, dealer, options)
+    return Source(dataset, order, readers, sampler, is_torch)
+
+
+def _is_stream(dataset: Any) -> bool:
+    if isinstance(dataset, str | os.PathLike) or is_indexed(dataset):
+        return False
+    if isinstance(dataset, Set):
+        raise OptionTypeError("A set has no fixed order. Pass sorted(dataset) or list(dataset).")
+    if isinstance(dataset, Iterable | AsyncIterable):
+        return True
+    hint = " Call it, and pass the result." if callable(dataset) else ""
+    raise OptionTypeError(
+        f"{type(dataset).__name__} is not a dataset: it needs __len__ with __getitem__ or "
+        f"get_batch, or else __iter__ or __aiter__.{hint}"
+    )
+
+
+def _stream_order(stream: Any, dealer: Dealer, options: Options) -> Order:
+    for name in ("shuffle", "sampler", "batch_sampler"):
+        if getattr(options, name) is not None and getattr(options, name) is not False:
+            raise OptionError(
+                f"{name} needs a dataset with __len__ and __getitem__, but "
+                f"{type(stream).__name__} is a stream, which has only its own order."
+            )
+    # Hugging Face's streams have both, and their __aiter__ is not meant for consumers.
+    is_async = not isinstance(stream, Iterable)
+    return StreamOrder(stream, dealer, options.seed, is_async=is_async)
+
+
+def _indexed_order(dataset: Any, dealer: Dealer, options: Options) -> tuple[Order, Any]:
+    length, seed = dataset.__len__, options.seed
+    batches = options.batch_sampler is not None
+    sampler = options.batch_sampler if batches else options.sampler
+    if sampler is None:
+        made = Random(len(dataset)) if options.shuffle else Sequential(len(dataset))
+        return IndexOrder(made, dealer, seed, length, follows_dataset=True), made
+    name = "batch_sampler" if batches else "sampler"
+    if not isinstance(sampler, Iterable) or isinstance(sampler, str | Mapping | Set):
+        raise OptionTypeError(f"{name} must be an iterable with a fixed order, not {sampler!r}.")
+    if isinstance(sampler, BatchSampler if not batches else IndexSampler):
+        other = "sampler" if batches else "batch_sampler"
+        raise OptionError(f"{type(sampler).__name__} goes in {other}=, not in {name}=.")
+    if isinstance(sampler, Sampler) and type(sampler).__iter__ is Sampler.__iter__:
+        if isinstance(sampler, BatchSampler):
+            return BatchOrder(sampler, dealer, seed, length), sampler
+        if isinstance(sampler, IndexSampler):
+            return IndexOrder(sampler, dealer, seed, length, follows_dataset=False), sampler
+    keys = options.batch_size is None and not batches
+    return SamplerOrder(sampler, dealer, length, batches=batches, keys=keys), sampler
+
+
+def _check_ranks(dataset: Any, options: Options) -> None:
+    samplers = (options.sampler, options.batch_sampler)
+    # torch's DistributedSampler, also inside a BatchSampler; Hugging Face's split_dataset_by_node.
+    suspects = (
+        *samplers,
+        getattr(samplers[1], "sampler", None),
+        _attribute(dataset, "_distributed"),
+    )
+    sharded = [
+        suspect
+        for suspect in suspects
+        if hasattr(suspect, "rank")
+        and any(getattr(suspect, name, 1) != 1 for name in ("num_replicas", "world_size"))
+    ]
+    if options.shard is not None and options.shard.world_size > 1 and sharded:
+        raise OptionError(
+            f"{type(sharded[0]).__name__} already gives each rank its part, and shard= would split "
+            "that again, leaving most samples unseen. Use one of the two."
+        )
+    ours = [sampler is None or isinstance(sampler, Sampler) for sampler in samplers]
+    if options.shard is None and all(ours) and not sharded and (ranks := launched_ranks()) > 1:
+        warnings.warn(
+            f"This job has {ranks} ranks, and each will get the same data: nothing else shards an "
+            "asyncloader. Pass shard=al.Shard.from_env(), or al.Shard(0, 1) if that is intended.",
+            stacklevel=5,
+        )
+
+
+def _attribute(thing: Any, name: str) -> Any:
+    return getattr(thing, "__dict__", {}).get(name)

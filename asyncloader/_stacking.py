@@ -1,0 +1,285 @@
+"""Turning samples into columns that know their size before any memory is allocated."""
+
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _dtypes, _tree
+from asyncloader._dtypes import Array, DType
+from asyncloader._errors import CastError, CollateError, DataError
+from asyncloader._layout import Field
+from asyncloader._tree import Path, Structure, field_name
+
+# A sample as messages name it, from its offset in the batch.
+NameOf = Callable[[int], str]
+
+_NUMBERS = (numbers.Number, np.bool_, np.number, np.datetime64, np.timedelta64)
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+
+
+class Column:
+    """One field of a batch to come: `write(out)` fills an array of `field`'s shape and dtype."""
+
+    __slots__ = ("field", "tensor", "write")
+
+    def __init__(self, field: Field, write: Callable[[Array], object], tensor: bool) -> None:
+        self.field = field
+        self.write = write
+        self.tensor = tensor  # whether the samples held torch tensors
+
+    @classmethod
+    def of(cls, array: Array, tensor: bool = False) -> "Column":
+        return cls(Field(array.shape, array.dtype), lambda out: np.copyto(out, array), tensor)
+
+
+# A batch to come. A leaf that is not a Column is final as it is.
+Columns = tuple[Structure, list[Any]]
+
+
+def by_offset(offset: int) -> str:
+    return f"sample {offset} of the batch"
+
+
+def stack(samples: Sequence[Any], name_of: NameOf) -> Columns:
+    """The default collate."""
+    structure, fields = transpose(samples, name_of)
+    return structure, [column(values, path, name_of) for path, values in fields]
+
+
+def build(columns: Columns, allocate: Callable[[Field], Array]) -> Any:
+    """Make the batch. If any field came from tensors, all that can be are tensors."""
+    structure, leaves = columns
+    tensors = any(isinstance(leaf, Column) and leaf.tensor for leaf in leaves)
+    built = []
+    for leaf in leaves:
+        if isinstance(leaf, Column):
+            out = allocate(leaf.field)
+            leaf.write(out)
+            leaf = _dtypes.to_tensor(out) if tensors and _dtypes.in_torch(out.dtype) else out
+        built.append(leaf)
+    return structure.build(built)
+
+
+def transpose(
+    samples: Sequence[Any], name_of: NameOf
+) -> tuple[Structure, list[tuple[Path, Sequence[Any]]]]:
+    """The samples' shared structure, and each field's path with its value in every sample."""
+    if not len(samples):
+        raise CollateError("There are no samples to collate.")
+    fields: list[tuple[Path, Sequence[Any]]] = []
+    return _transpose(samples, (), fields, name_of), fields
+
+
+def _transpose(
+    values: Sequence[Any], path: Path, fields: list[tuple[Path, Sequence[Any]]], name_of: NameOf
+) -> Structure:
+    first = values[0]
+    kind: type = type(first)
+    if not _tree.is_container(kind):
+        fields.append((path, values))
+        return _tree.LEAF
+    if len(path) == _tree.MAX_DEPTH:
+        raise DataError(f"{name_of(0)} is nested more than {_tree.MAX_DEPTH} levels deep.")
+    keys = _tree.keys_of(first)
+    children = _children(values, keys, kind)
+    if children is None:
+        offset = next(i for i, value in enumerate(values) if _outline(value) != _outline(first))
+        raise CollateError(
+            f"{field_name(path) if path else 'The sample'} is {_sketch(first)} in {name_of(0)} "
+            f"but {_sketch(values[offset])} in {name_of(offset)}. Give all samples the same "
+            "fields, or pass a collate_fn."
+        )
+    pairs = zip(keys, children, strict=True)
+    below = tuple(_transpose(child, (*path, key), fields, name_of) for key, child in pairs)
+    return Structure(kind, keys, below, getattr(first, "default_factory", None))
+
+
+def _children(values: Sequence[Any], keys: Path, kind: type) -> list[Sequence[Any]] | None:
+    kinds = set(map(type, values))
+    try:
+        if kinds == {kind} and issubclass(kind, tuple):
+            return list(zip(*values, strict=True))
+        if kinds == {dict} and set(map(len, values)) == {len(keys)}:
+            return [list(map(itemgetter(key), values)) for key in keys]
+    except (ValueError, KeyError):
+        return None
+    outline = _outline(values[0])
+    if any(_outline(value) != outline for value in values):
+        return None
+    return list(zip(*(_tree.values_of(value, keys) for value in values), strict=True))
+
+
+def _outline(value: Any) -> object:
+    if not _tree.is_container(type(value)):
+        return None
+    keys = _tree.keys_of(value)
+    return frozenset(keys) if isinstance(value, Mapping) else keys
+
+
+def _sketch(value: Any) -> str:
+    kind = type(value).__name__
+    if type(value) is tuple:
+        return f"a tuple of {len(value)}"
+    if _tree.is_container(type(value)):
+        return f"a {kind} of {list(_tree.keys_of(value))}"
+    return "None" if value is None else f"of type {kind}"
+
+
+def column(values: Sequence[Any], path: Path, name_of: NameOf) -> Any:
+    """A `Column` that stacks the values, or a list of them if they are not numeric."""
+    kinds = set(map(type, values))
+    first = values[0]
+    if len(kinds) == 1 and _dtypes.is_tensor(first):
+        if not _dtypes.is_host_tensor(first):
+            return list(values) if first.is_cpu else sys.modules["torch"].stack(list(values))
+        if len(set(map(_dtype, values))) == 1:
+            return _tensor_column(values, path, name_of)
+    if all(_is_number(kind) for kind in kinds):
+        return Column.of(_numbers(values, kinds, path, name_of))
+    arrays = values if kinds == {np.ndarray} else as_arrays(values, path, name_of)
+    dtype = None if arrays is None else common_dtype(arrays, path, name_of)
+    if arrays is None or dtype is None:
+        return list(values)
+    shape = _common_shape(arrays, path, name_of)
+
+    def write(out: Array) -> None:
+        if not shape:
+            out[...] = arrays
+        elif out.size:
+            np.concatenate(arrays, out=out.reshape(-1, *shape[1:]), casting="unsafe")
+
+    tensor = kinds != {np.ndarray} and any(map(_dtypes.is_tensor, values))
+    return Column(Field((len(values), *shape), dtype), write, tensor)
+
+
+def _is_number(kind: type) -> bool:
+    if issubclass(kind, np.generic):
+        return issubclass(kind, _NUMBERS) or kind.__module__ == "ml_dtypes"
+    return issubclass(kind, int | float | complex)
+
+
+def _numbers(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameOf) -> Array:
+    array = np.array(values)
+    whole = all(issubclass(kind, int | np.integer) for kind in kinds)
+    if array.dtype.kind == "O" or (whole and array.dtype.kind == "f"):
+        offset = max(range(len(values)), key=lambda i: abs(values[i]))
+        if not whole or not -(2**63) <= values[offset] < 2**63:
+            raise CastError(
+                f"{field_name(path)} is {values[offset]} in {name_of(offset)}, and no NumPy "
+                "dtype holds that together with the rest of the batch."
+            )
+        return np.array([int(value) for value in values], np.int64)
+    return array
+
+
+def _tensor_column(values: Sequence[Any], path: Path, name_of: NameOf) -> Column:
+    torch = sys.modules["torch"]
+
+    def write(out: Array) -> None:
+        try:
+            with torch.no_grad():
+                torch.stack(values, out=_dtypes.to_tensor(out))
+        except RuntimeError:
+            # Reading every tensor's shape costs as much as stacking, so torch finds the fault.
+            _common_shape(values, path, name_of)
+            raise
+
+    first = values[0]
+    return Column(Field((len(values), *first.shape), _dtypes.parse(first.dtype)), write, True)
+
+
+def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array] | None:
+    """Each value as an array, or None if they are not arrays, numbers or lists of numbers."""
+    arrays = [_as_array(value, path, name_of, i) for i, value in enumerate(values)]
+    found = [i for i, array in enumerate(arrays) if array is not None]
+    if len(found) == len(values):
+        return arrays  # type: ignore[return-value]
+    # An empty list fits among lists of text as well as among lists of numbers.
+    found = [i for i in found if not isinstance(values[i], list) or values[i]]
+    if found:
+        other = next(i for i, array in enumerate(arrays) if array is None)
+        raise CollateError(
+            f"{field_name(path)} is numeric in {name_of(found[0])} but "
+            f"{_sketch(values[other])} in {name_of(other)}. Fill it in a transform, "
+            "or pass a collate_fn."
+        )
+    return None
+
+
+def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise CollateError(
+            f"{field_name(path)} has masked values in {name_of(offset)}, and stacking would "
+            "expose them as data. Call .filled() in a transform."
+        )
+    if _dtypes.is_tensor(value):
+        return _dtypes.from_tensor(value) if _dtypes.is_host_tensor(value) else None
+    if isinstance(value, np.ndarray) or _is_number(type(value)) or _dtypes.is_jax(value):
+        return np.asarray(value)
+    inner, depth = value, 0
+    while isinstance(inner, list) and inner and depth < _tree.MAX_DEPTH:
+        inner, depth = inner[0], depth + 1
+    if not isinstance(value, list) or not (
+        inner == [] if type(inner) is list else _is_number(type(inner))
+    ):
+        return None
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    if _dtypes.category(array.dtype) == "other":
+        raise CollateError(
+            f"{field_name(path)} in {name_of(offset)} is a list that starts with numbers but is "
+            "ragged, or holds something else too. Fix it in a transform, or pass a collate_fn."
+        )
+    # NumPy takes an empty list for float64, which must not turn its integer neighbours to floats.
+    return array if array.size else array.astype(np.bool_)
+
+
+def common_dtype(arrays: Sequence[Array], path: Path, name_of: NameOf) -> DType | None:
+    """The promoted dtype, in native byte order. None if the arrays hold Python objects."""
+    dtypes = set(map(_dtype, arrays))
+    if any(dtype.hasobject for dtype in dtypes):
+        return None
+    try:
+        if len({_dtypes.category(dtype) == "other" for dtype in dtypes}) == 1:
+            return np.result_type(*dtypes)
+    except TypeError:
+        pass
+    offset = next(i for i, array in enumerate(arrays) if array.dtype != arrays[0].dtype)
+    raise CollateError(
+        f"{field_name(path)} is {arrays[0].dtype} in {name_of(0)} but {arrays[offset].dtype} in "
+        f"{name_of(offset)}, and no dtype holds both. Convert it in a transform."
+    )
+
+
+def _common_shape(arrays: Sequence[Any], path: Path, name_of: NameOf) -> tuple[int, ...]:
+    shape = tuple(arrays[0].shape)
+    if len(set(map(_shape, arrays))) > 1:
+        offset = next(i for i, array in enumerate(arrays) if array.shape != shape)
+        raise CollateError(
+            f"{field_name(path)} has shape {shape} in {name_of(0)} but "
+            f"{tuple(arrays[offset].shape)} in {name_of(offset)}. Resize in a transform, "
+            "or pass collate_fn=al.collate.Pad()."
+        )
+    return shape
+
+
+def unstack(batch: Any, count: int, source: str) -> list[Any]:
+    """The samples of a collated batch, as views of it."""
+    leaves, structure = _tree.flatten(batch)
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        sized = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+        if not sized or len(leaf) != count:
+            raise DataError(
+                f"{source} was given {count} samples, but {field_name(path)} of its result has "
+                f"{f'{len(leaf)} entries' if sized else 'no first axis'}."
+            )
+    rows = zip(*leaves, strict=True)
+    if structure.kind is tuple and all(child is _tree.LEAF for child in structure.children):
+        return list(rows)
+    return [structure.build(row) for row in rows]

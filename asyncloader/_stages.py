@@ -1,0 +1,326 @@
+"""A source and the options as the steps of an epoch, each given its lane."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from asyncloader import _dtypes, _stacking, _tree
+from asyncloader._calls import Calls, Stream
+from asyncloader._cores import usable_cores
+from asyncloader._engine.job import Job, Lane, Stage, Step
+from asyncloader._errors import DataError, OptionError
+from asyncloader._layout import Field
+from asyncloader._normalize import Normalize
+from asyncloader._options import Function, Options
+from asyncloader._order.base import Draw
+from asyncloader._pad import Pad
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.route import Route, empty
+from asyncloader._placement.steps import transfer_step
+from asyncloader._random import BATCH_TRANSFORM, COLLATE, READ, TRANSFORM
+from asyncloader._source import Source
+from asyncloader.datasets._access import Access, is_async, unsafe_of
+
+_LOOP_BYTES = 512 * 1024  # reading a smaller batch from RAM costs less than a hop to a thread
+_MAX_THREADS = 8
+_SAMPLE_CONCURRENCY, _BATCH_CONCURRENCY = 64, 4
+
+
+class Request(NamedTuple):
+    """What the sampler step leaves on a job."""
+
+    draw: Draw
+    step: int
+    through: int  # the steps after `step`, up to this one, were delivered before a resume
+
+
+class Stages:
+    """Decides once how a loader works. `steps` then lists the work that follows the sampler's."""
+
+    def __init__(self, source: Source, options: Options, placement: Placement) -> None:
+        self.source = source
+        self.options = options
+        self.access = source.access or Access()
+        if source.is_torch and source.access and options.num_workers and not options.executor:
+            raise OptionError(
+                "num_workers on a torch Dataset means worker processes, which this release lacks. "
+                'Pass executor="thread" if the dataset is thread-safe, or leave num_workers out.'
+            )
+        functions, normalizers = list(options.batch_transform), list[Normalize]()
+        while (
+            functions and isinstance(last := functions[-1], Normalize) and type(last) is Normalize
+        ):
+            normalizers.insert(0, last)
+            functions.pop()
+        self._batch_functions = functions
+        self.placement = placement.ending_with(normalizers)
+        access = self.access
+        self._by_samples = bool(
+            options.transform
+            or options.collate_fn is not None
+            or not options.batched
+            or not (access.read_into or access.get_batch)
+        )
+        # Our own readers are fastest a batch at a time, also when samples are wanted.
+        own_reader = access.read_into and not access.unsafe and options.batched
+        self.takes_lists = bool(  # whether the reader wants a list of ints, not an array
+            self._by_samples and not own_reader and (access.get_items or access.get_item)
+        )
+        self._locks = source.locks() if options.num_workers in (None, 1) else []
+        local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+        cores = usable_cores() // max(1, int(local_ranks) if local_ranks.isdecimal() else 1)
+        self.threads = options.num_workers or min(max(2, cores), _MAX_THREADS)
+        self._fields: list[Field] = []
+        self._small = False
+        if self.access.read_into:
+            self._fields, self._structure = _tree.flatten(self.access.schema)
+            nbytes = sum(field.nbytes for field in self._fields) * source.order.typical_size
+            self._small = self.access.in_memory and nbytes <= _LOOP_BYTES
+        self._on_loop = options.num_workers == 0 or (
+            self._small
+            and options.num_workers is None
+            and source.order.lane == "inline"
+            and not (self._by_samples or functions or placement.gpus)
+            and not placement.host_is_bounded
+            and "jax" not in placement.backends
+        )
+        self._routes: dict[int, Route] = {}
+
+    def lane(self, lane: Lane) -> Lane:
+        return "loop" if self._on_loop and lane == "threads" else lane
+
+    def prefetch(self, widths: list[tuple[Lane, int, bool]]) -> int:
+        """Enough batches in flight to keep segments of these lanes, widths and units busy."""
+        if self.options.prefetch:
+            return self.options.prefetch
+        size, needed = self.source.order.typical_size, 1
+        for lane, width, each in widths:
+            if lane == "async":
+                needed += 2 * math.ceil(width / size) if each else width
+            elif lane in ("threads", "copy"):
+                needed += width
+        return needed + (needed == 2)
+
+    def steps(self, calls: Calls) -> list[Step]:
+        access, options = self.access, self.options
+        if self._by_samples:
+            steps = [*self._fetch_samples(calls)]
+            for number, function in enumerate(options.transform):
+                steps.append(self._call(calls, "fetch", function, (TRANSFORM, number), each=True))
+            collate, placed = self._collate(calls)
+            steps += collate
+        elif access.read_into and not self._batch_functions:
+            steps, placed = self._read_into_slabs(calls), True
+        else:
+            steps, placed = self._fetch_batch(calls), False
+        for number, function in enumerate(self._batch_functions):
+            step = self._call(calls, "collate", function, (BATCH_TRANSFORM, number))
+            steps += self._secured(steps, step)
+        if not placed:
+            steps += self._secured(steps, self._allocating(self._adopt))
+        return [*steps, transfer_step(self.placement)]
+
+    def name_sample(self, job: Job, offset: int) -> str:
+        draw: Draw = job.request.draw
+        if self.source.access is None:
+            return f"sample {draw.position + offset * draw.stride} of the stream"
+        index = draw.items[offset].tolist()
+        file = self.access.locate(index) if isinstance(index, int) else None
+        return f"sample {index}" + (f" ({file!r})" if file else "")
+
+    def _own(self, stage: Stage, run: Callable[[Job], None], width: int | None = None) -> Step:
+        """A step of our own code, which any thread may run."""
+        return Step(stage, run, self.lane("threads"), width)
+
+    def _allocating(self, run: Callable[[Job], None], stage: Stage = "collate") -> Step:
+        """A step that takes the batch's slabs before it changes anything."""
+        bounded = self.placement.host_is_bounded
+        return replace(self._own(stage, run, 1 if bounded else None), awaits_memory=bounded)
+
+    def _call(
+        self, calls: Calls, stage: Stage, function: Function, stream: Stream, *, each: bool = False
+    ) -> Step:
+        width = self.options.num_workers or (1 if unsafe_of(function) else None)
+        return self._user(calls, stage, function, stream, each, is_async(function), width)
+
+    def _user(
+        self,
+        calls: Calls,
+        stage: Stage,
+        function: Function,
+        stream: Stream,
+        each: bool,
+        awaited: bool,
+        width: int | None,
+    ) -> Step:
+        if awaited:
+            run = (calls.each_async if each else calls.whole_async)(function, stream)
+            default = _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
+            return Step(stage, run, "async", self.options.concurrency or default, each)
+        return self._own(stage, (calls.each if each else calls.whole)(function, stream), width)
+
+    def _read(self, calls: Calls, reader: Function, *, each: bool = False) -> Step:
+        width = self.options.num_workers or (
+            1 if self.access.unsafe else None if self._small else self.threads
+        )
+        step = self._user(calls, "fetch", reader, (READ, 0), each, self.access.is_async, width)
+        return replace(step, run=self._guarded(step.run)) if step.lane == "threads" else step
+
+    def _guarded(self, run: Callable[[Job], None]) -> Callable[[Job], None]:
+        if not self._locks:
+            return run
+
+        def guarded(job: Job) -> None:
+            with contextlib.ExitStack() as held:
+                for lock in self._locks:
+                    held.enter_context(lock)
+                run(job)
+
+        return guarded
+
+    def _secured(self, earlier: list[Step], step: Step) -> list[Step]:
+        """`step`, after a copy if the function before it could run again and reuse its buffers."""
+        workers = [other for other in earlier if other.lane != "inline"]
+        before = (
+            workers[-1] if workers else Step("fetch", len, self.lane(self.source.order.lane), 1)
+        )
+        fused = step.lane == before.lane and step.width in (None, before.width)
+        if before.lane == "async" or (fused and not step.awaits_memory):
+            return [step]
+
+        def secure(job: Job) -> None:
+            job.value = self.placement.secure(job.value)
+
+        return [Step(earlier[-1].stage, secure, "inline"), step]
+
+    def _fetch_samples(self, calls: Calls) -> Iterator[Step]:
+        """Steps that turn indices into a list of samples."""
+        access = self.access
+        if self.source.access is None:
+            return
+        if not self.takes_lists:
+            yield from self._fetch_batch(calls)
+            yield Step("fetch", _unstack, "inline")
+        elif access.get_items and (self.options.batched or not access.get_item):
+            yield self._read(calls, access.get_items)
+            yield Step("fetch", _check_samples, "inline")
+        elif access.get_item:
+            keyed = not self.options.batched and self.options.sampler is not None
+            yield self._read(calls, self._by_key if keyed else access.get_item, each=True)
+
+    def _by_key(self, key: Any) -> Any:
+        assert self.access.get_item is not None
+        return self.source.dataset[key] if isinstance(key, list) else self.access.get_item(key)
+
+    def _fetch_batch(self, calls: Calls) -> list[Step]:
+        """Steps that turn indices into a collated batch that user code may see."""
+        access = self.access
+        if access.read_into is None:
+            assert access.get_batch is not None
+            return [self._read(calls, access.get_batch), Step("fetch", _check_batch, "inline")]
+        read_into = access.read_into
+
+        def read(indices: Any) -> Any:
+            rows, scratch = len(indices), self.placement.scratch
+            arrays = [empty(scratch, field.batched(rows)) for field in self._fields]
+            read_into(indices, self._structure.build(arrays))
+            return self._structure.build(
+                map(_dtypes.to_tensor, arrays) if access.tensors else arrays
+            )
+
+        return [self._read(calls, read)]
+
+    def _read_into_slabs(self, calls: Calls) -> list[Step]:
+        """The tuned path: each sample is written once, where it will be delivered from."""
+        read_into, build = self.access.read_into, self._structure.build
+        assert read_into is not None
+        blanks, routes = [None] * len(self._fields), self._routes
+
+        def reserve(job: Job) -> None:
+            route = routes.get(job.size) or self._route(job.size)
+            job.value = (job.value, route.allocate(blanks))
+
+        def read(work: Any) -> Any:
+            indices, staged = work
+            inputs = staged.route.inputs(staged)
+            read_into(indices, build(inputs))
+            return inputs, staged
+
+        def convert(job: Job) -> None:
+            inputs, job.value = job.value
+            job.value.route.convert(inputs, job.value)
+
+        return [
+            self._allocating(reserve, "fetch"),
+            self._read(calls, read),
+            self._own("collate", convert),
+        ]
+
+    def _route(self, rows: int) -> Route:
+        kind = "torch" if self.access.tensors else "numpy"
+        origins = tuple((field.batched(rows), kind) for field in self._fields)
+        if len(self._routes) > 512:
+            self._routes.clear()
+        route = self._routes[rows] = self.placement.route(self._structure, origins)
+        return route
+
+    def _collate(self, calls: Calls) -> tuple[list[Step], bool]:
+        """Steps that turn a list of samples into a batch, and whether they leave it staged."""
+        function = self.options.collate_fn
+        steps = [] if self.options.batched else [Step("collate", _only_sample, "inline")]
+        if function is not None and (type(function) is not Pad or not self.options.batched):
+            return [*steps, self._call(calls, "collate", function, (COLLATE, 0))], False
+        if steps:
+            return steps, False
+        columns = function._columns if isinstance(function, Pad) else _stacking.stack
+        placement = self.placement
+
+        def collate(job: Job) -> None:
+            made = columns(job.value, lambda offset: self.name_sample(job, offset))
+            if self._batch_functions:
+                job.value = _stacking.build(made, lambda field: empty(placement.scratch, field))
+            else:
+                job.value = placement.assemble(made)
+
+        if self._batch_functions:
+            return [self._own("collate", collate)], False
+        return [self._allocating(collate)], True
+
+    def _adopt(self, job: Job) -> None:
+        job.value = self.placement.adopt(job.value, numbers=not self.options.batched)
+
+
+def _only_sample(job: Job) -> None:
+    (job.value,) = job.value
+
+
+def _unstack(job: Job) -> None:
+    job.value = _stacking.unstack(job.value, job.size, "The dataset")
+
+
+def _check_batch(job: Job) -> None:
+    """A batch may be packed or time-major, but if no axis fits, rows were lost or added."""
+    shapes = [
+        (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
+        for leaf in _tree.flatten(job.value, open_list=_dtypes.holds_arrays)[0]
+    ]
+    rows = {shape[0] for shape in shapes if shape}
+    fits = any(job.size in shape for shape in shapes) or isinstance(job.value, list)
+    if job.value is None or (len(rows) == 1 and not fits):
+        got = f"{rows.pop()} rows" if rows else "None"
+        raise DataError(f"get_batch was given {job.size} indices but returned {got}.")
+
+
+def _check_samples(job: Job) -> None:
+    if not isinstance(job.value, list | tuple) or len(job.value) != job.size:
+        got = (
+            f"{len(job.value)} samples" if isinstance(job.value, list) else type(job.value).__name__
+        )
+        raise DataError(
+            f"__getitems__ was given {job.size} indices and must return a list of as many "
+            f"samples, but returned {got}."
+        )
+    job.value = list(job.value)

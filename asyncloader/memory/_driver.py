@@ -1,0 +1,174 @@
+"""Every call that we make to CUDA, through CuPy. The tests put a simulator in its place."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncloader._errors import DeviceError, MissingPackageError, OutOfMemory
+from asyncloader._layout import Field
+
+Kind = Literal["pinned", "device", "managed"]
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_THREADS_PER_BLOCK = 256
+_MAX_BLOCKS = 8192
+
+
+class Driver:
+    """Streams are objects with a `ptr`. Calls that touch a device belong inside `on(device)`."""
+
+    def __init__(self) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            raise MissingPackageError(
+                f"A GPU needs CuPy, which cannot be imported ({error}). Run: pip install "
+                "'asyncloader[cuda13]', or 'asyncloader[cuda12]' if nvidia-smi shows CUDA 12."
+            ) from error
+        self._cupy = cupy
+        self._runtime = cupy.cuda.runtime
+        self._kernels: dict[tuple[int, str], Any] = {}
+        self._exchange_capture_mode: Any = None
+        with contextlib.suppress(OSError):  # CuPy does not wrap this call
+            self._exchange_capture_mode = ctypes.PyDLL(
+                "libcuda.so.1"
+            ).cuThreadExchangeStreamCaptureMode
+
+    def device_count(self) -> int:
+        try:
+            return int(self._runtime.getDeviceCount())
+        except self._runtime.CUDARuntimeError as error:
+            raise DeviceError(
+                f"No CUDA GPU can be used ({error}). Check that nvidia-smi shows a card and a "
+                "driver as new as CuPy's CUDA, and that CUDA_VISIBLE_DEVICES does not hide it; "
+                'or pass device="cpu".'
+            ) from error
+
+    def current_device(self) -> int:
+        return int(self._runtime.getDevice())
+
+    @contextlib.contextmanager
+    def on(self, device: int) -> Iterator[None]:
+        """Make `device` current on this thread, and keep out of other threads' graph captures."""
+        # Restoring the context, not the device: selecting device 0 again on a new thread would
+        # cost every rank a context there.
+        previous = self._cupy.cuda.driver.ctxGetCurrent()
+        self._runtime.setDevice(device)
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        if exchange := self._exchange_capture_mode:
+            exchange(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            if exchange:
+                exchange(ctypes.byref(mode))
+            if previous:
+                self._cupy.cuda.driver.ctxSetCurrent(previous)
+
+    def allocate(self, kind: Kind, nbytes: int) -> int:
+        runtime = self._runtime
+        try:
+            if kind == "pinned":
+                return int(runtime.hostAlloc(nbytes, runtime.hostAllocPortable))
+            return int((runtime.malloc if kind == "device" else runtime.mallocManaged)(nbytes))
+        except runtime.CUDARuntimeError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemory(str(error)) from error
+            raise
+
+    def free(self, kind: Kind, ptr: int) -> None:
+        (self._runtime.freeHost if kind == "pinned" else self._runtime.free)(ptr)
+
+    def stream(self) -> Any:
+        """A stream that does not synchronise with stream 0, where frameworks run by default."""
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def current_stream(self, device: int) -> Any:
+        """CuPy's, on this thread."""
+        return self._cupy.cuda.get_current_stream(device)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: Any) -> None:
+        """Queue a copy between any two kinds of memory."""
+        self._runtime.memcpyAsync(target, source, nbytes, self._runtime.memcpyDefault, stream.ptr)
+
+    def compile(self, code: str, capability: str) -> bytes:
+        """Machine code for a compute capability such as "90". Needs NVRTC, but no driver."""
+        # Not RawKernel: it compiles with -ftz=true, and tiny values would differ from the CPU's.
+        nvrtc = self._cupy.cuda.nvrtc
+        try:
+            program = nvrtc.createProgram(code, "asyncloader.cu", [], [])
+        except RuntimeError as error:
+            raise DeviceError(
+                f"Converting on the GPU needs NVRTC ({error}). Run: pip install "
+                "'asyncloader[cuda13]', or 'asyncloader[cuda12]' for CUDA 12."
+            ) from error
+        try:
+            nvrtc.compileProgram(program, [f"-arch=sm_{capability}", "--fmad=false"])
+            return bytes(nvrtc.getCUBIN(program))
+        except nvrtc.NVRTCError as error:
+            log = nvrtc.getProgramLog(program)
+            raise DeviceError(f"NVRTC cannot compile for sm_{capability}: {log}") from error
+        finally:
+            nvrtc.destroyProgram(program)
+
+    def load(self, code: str, device: int) -> Any:
+        """The kernel `convert` of this source, ready to launch."""
+        if (device, code) not in self._kernels:
+            module = self._cupy.cuda.Module()
+            module.load(self.compile(code, self._cupy.cuda.Device(device).compute_capability))
+            self._kernels.setdefault((device, code), module.get_function("convert"))
+        return self._kernels[device, code]
+
+    def launch(self, kernel: Any, arguments: tuple[int, ...], count: int, stream: Any) -> None:
+        """Queue a kernel of 64-bit arguments, whose threads stride over `count` elements."""
+        blocks = min(_MAX_BLOCKS, -(-count // _THREADS_PER_BLOCK))
+        kernel((blocks,), (_THREADS_PER_BLOCK,), tuple(map(np.uint64, arguments)), stream=stream)
+
+    def record(self, stream_handle: int) -> Any:
+        """An event that completes after the work now queued on a stream."""
+        event = self._cupy.cuda.Event(block=True, disable_timing=True)  # waiting must not spin
+        self._runtime.eventRecord(event.ptr, stream_handle)
+        return event
+
+    def is_done(self, event: Any) -> bool:
+        """A CUDA error reads as False, so never loop on this. `wait` raises it."""
+        return bool(event.done)
+
+    def wait(self, event: Any) -> None:
+        event.synchronize()
+
+    def synchronize(self) -> None:
+        self._runtime.deviceSynchronize()
+
+    def has_bfloat16(self) -> bool:
+        return int(self._cupy.__version__.split(".")[0]) >= 14
+
+    def view(self, ptr: int, field: Field, owner: object, device: int) -> Any:
+        """A CuPy array on device memory. `owner` lives until the last view or export dies."""
+        cuda = self._cupy.cuda
+        memory = cuda.UnownedMemory(ptr, field.nbytes, owner, device_id=device)
+        return self._cupy.ndarray(field.shape, field.dtype, cuda.MemoryPointer(memory, 0))
+
+
+_driver: Driver | None = None
+
+
+def cuda() -> Driver:
+    """The driver. The first call imports CuPy."""
+    global _driver
+    if _driver is None:
+        _driver = Driver()
+    return _driver
+
+
+def current_device() -> int:
+    """The caller's current GPU. torch selects one lazily, so it is asked first."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return int(torch.cuda.current_device())
+    return cuda().current_device()

@@ -1,0 +1,88 @@
+"""Slabs leased to batches: the memory goes back when the last view of it dies."""
+
+import sys
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from asyncloader._dtypes import Array
+from asyncloader._errors import UsageError
+from asyncloader._layout import ALIGNMENT
+from asyncloader.memory._resource import Buffer, MemoryResource
+
+# A collection can run a lease's finalizer in the middle of a call to its own resource, whose lock
+# may not be re-entrant. For each thread that is in such a call: the returns that wait for its end.
+_postponed: dict[int, list[tuple[MemoryResource, Buffer, Any]]] = {}
+
+
+def borrow(resource: MemoryResource, nbytes: int, stream: Any = None) -> Buffer:
+    """Allocate a slab, and check that the resource kept its side of the contract."""
+    thread = get_ident()
+    outer = thread not in _postponed
+    if outer:
+        _postponed[thread] = []
+    try:
+        buffer = resource.allocate(nbytes, alignment=ALIGNMENT, stream=stream)
+    finally:
+        if outer:
+            _catch_up(thread)
+    if buffer.nbytes < nbytes or buffer.ptr % ALIGNMENT or not buffer.ptr:
+        give_back(resource, buffer, stream)
+        raise UsageError(
+            f"{resource!r} was asked for {nbytes} bytes at a multiple of {ALIGNMENT}, "
+            f"but gave {buffer.nbytes} at {buffer.ptr:#x}."
+        )
+    return buffer
+
+
+def give_back(resource: MemoryResource, buffer: Buffer, stream: Any = None) -> None:
+    """Deallocate a slab. Safe in a finalizer."""
+    thread = get_ident()
+    if thread in _postponed:
+        _postponed[thread].append((resource, buffer, stream))
+        return
+    _postponed[thread] = []
+    try:
+        resource.deallocate(buffer, stream=stream)
+    finally:
+        _catch_up(thread)
+
+
+def _catch_up(thread: int) -> None:
+    for resource, buffer, stream in _postponed.pop(thread):
+        give_back(resource, buffer, stream)
+
+
+class Lease:
+    """The base of every view of one host slab."""
+
+    __slots__ = ("__array_interface__", "buffer", "resource")
+
+    def __init__(self, resource: MemoryResource, buffer: Buffer, nbytes: int) -> None:
+        self.resource = resource
+        self.buffer = buffer
+        self.__array_interface__ = {
+            "data": (buffer.ptr, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    # The defaults outlive this module's globals at exit.
+    def __del__(self, give_back: Any = give_back, finalizing: Any = sys.is_finalizing) -> None:
+        if not finalizing():
+            give_back(self.resource, self.buffer)
+
+
+def lease(resource: MemoryResource, nbytes: int) -> Array:
+    """A slab of host memory as bytes."""
+    if not nbytes:
+        return np.empty(0, np.uint8)
+    return np.asarray(Lease(resource, borrow(resource, nbytes), nbytes))
+
+
+def is_leased(array: Array, resource: MemoryResource) -> bool:
+    """Whether `array` is a view of a slab from `resource`."""
+    owner = getattr(array.base, "base", None)
+    return type(owner) is Lease and owner.resource is resource
