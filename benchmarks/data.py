@@ -68,7 +68,7 @@ def drop_from_page_cache(path):
         )
     # A virtual machine hands free memory back to its host, and getting it again can take longer
     # than the read. Touch some now, so that the page cache is not charged for that.
-    np.ones(os.path.getsize(path), np.uint8)
+    np.ones(2 * os.path.getsize(path), np.uint8)
 
 
 def _cached_share(path):

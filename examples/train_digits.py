@@ -88,22 +88,23 @@ async def train(train_set, test_set, epochs):
 
 
 def write_digits(folder):
-    """Save scikit-learn's digits in `folder`, and return datasets that read them back."""
+    """Save scikit-learn's digits in `folder`, in MNIST's format, with every fifth kept to test."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    images = (digits.images[:, None] * (255 / 16)).astype(np.uint8)
-    held_out = np.arange(len(images)) % 5 == 0
-    datasets = []
-    for name, rows in [("train.npz", ~held_out), ("test.npz", held_out)]:
-        np.savez(folder / name, image=images[rows], label=digits.target[rows])
-        stored = al.datasets.NpyDataset(folder / name)
-        datasets.append(stored.map(lambda sample: (sample["image"], sample["label"])))
-    return datasets
+    fields = {"images-idx3": digits.images * (255 / 16), "labels-idx1": digits.target}
+    held_out = np.arange(len(digits.target)) % 5 == 0
+    for split, rows in [("train", ~held_out), ("t10k", held_out)]:
+        for name, field in fields.items():
+            array = field[rows].astype(np.uint8)
+            header = np.array([0x800 + array.ndim, *array.shape], ">u4")  # 0x08 means uint8
+            (folder / f"{split}-{name}-ubyte").write_bytes(header.tobytes() + array.tobytes())
 
 
 def open_mnist(folder):
     """Return the training and test sets in `folder`, or exit with one line that says why not."""
+    if not folder.is_dir():
+        sys.exit(f"{str(folder)!r} is not a folder. Give one that holds MNIST or Fashion-MNIST.")
     faults = []
     for kind in (al.datasets.MNIST, al.datasets.FashionMNIST):
         try:
@@ -129,12 +130,9 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         if options.folder is None:
-            name, (train_set, test_set) = "scikit-learn's digits", write_digits(Path(scratch))
-        elif options.folder.expanduser().is_dir():
-            train_set, test_set = open_mnist(options.folder.expanduser())
-            name = type(train_set).__name__
-        else:
-            sys.exit(f"{str(options.folder)!r} is not a folder. Give one with MNIST's files in it.")
+            write_digits(Path(scratch))
+        train_set, test_set = open_mnist((options.folder or Path(scratch)).expanduser())
+        name = type(train_set).__name__ if options.folder else "scikit-learn's digits"
         print(f"{name}: {len(train_set):,} images to train on, {len(test_set):,} to test")
         asyncio.run(train(train_set, test_set, options.epochs))
 

@@ -103,7 +103,7 @@ def on_shared_loop(load):
     return lambda indices: asyncio.run_coroutine_threadsafe(load(indices), loop).result()
 
 
-def _peers(size, batches_ahead):
+def _peers(size, batches_ahead, slow_tail):
     def torch_best(store):
         load = batch_function(store)
         workers = CONCURRENCY // BATCH
@@ -137,7 +137,8 @@ def _peers(size, batches_ahead):
             lambda s: peers.grain_samples(BlockingStore(s), BATCH, num_threads=CONCURRENCY),
             samples=size // 4,
         ),
-        Contestant("torch best", torch_best),
+        # A worker has one batch in hand at a time, so each slow read idles it.
+        Contestant("torch best", torch_best, samples=size // 4 if slow_tail else None),
         Contestant("torchdata best", threaded(peers.nodes_batches)),
         Contestant(
             "SPDL best",
@@ -164,7 +165,7 @@ def cases(settings):
             [
                 Contestant(BOUND, Bare, asynchronous=True),
                 Contestant(OURS, ours, asynchronous=True),
-                *_peers(size, options.get("prefetch", 2 * CONCURRENCY // BATCH)),
+                *_peers(size, options.get("prefetch", 2 * CONCURRENCY // BATCH), bool(slow_every)),
             ],
             [faster(f"at least {limit} of the bound", limit, [BOUND])],
         )

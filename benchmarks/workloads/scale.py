@@ -9,12 +9,12 @@ LARGE = ", ten times"
 MEMORY_SLACK_MB = 2
 
 
-def scaled(case, small):
-    """Turn `case` into one that runs ours and the bound on `small` and on ten times as many."""
+def scaled(case, small, names=(BOUND, OURS)):
+    """Turn `case` into one that runs `names` on `small` samples and on ten times as many."""
     contestants = [
         replace(contestant, name=contestant.name + suffix, samples=size)
         for contestant in case.contestants
-        if contestant.name in (BOUND, OURS)
+        if contestant.name in names
         for suffix, size in [("", small), (LARGE, 10 * small)]
     ]
     pair = [OURS, OURS + LARGE]
@@ -46,9 +46,10 @@ def cases(settings):
     (stepping,) = overlap.cases(settings)
     return [
         scaled(in_ram, in_ram.samples),
-        scaled(by_sample, by_sample.samples // 2),
+        scaled(by_sample, by_sample.samples // 3),
         scaled(cold, cold.samples // 10),
         scaled(warm, warm.samples // 10),
-        scaled(waiting, waiting.samples // 8),
-        scaled(stepping, stepping.samples // 4),
+        # These bounds are set by fixed waits, whatever the size.
+        scaled(waiting, waiting.samples // 8, [OURS]),
+        scaled(stepping, stepping.samples // 4, [OURS]),
     ]
