@@ -1,6 +1,6 @@
 """Feed models with `async for`."""
 
-from asyncloader import collate, datasets, memory, samplers, transforms
+from asyncloader import collate, datasets, memory, samplers, testing, transforms
 from asyncloader._cuda.leases import record_stream
 from asyncloader._errors import LoaderError, OutOfMemory
 from asyncloader._loader import DataLoader
@@ -20,5 +20,6 @@ __all__ = [
     "record_stream",
     "rng",
     "samplers",
+    "testing",
     "transforms",
 ]

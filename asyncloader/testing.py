@@ -1,0 +1,291 @@
+"""Contract checks for classes of your own. They need no test framework."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from asyncloader._engine.threads import join
+from asyncloader._errors import LoaderError, OptionTypeError
+from asyncloader._layout import ALIGNMENT
+from asyncloader.memory import Buffer, Device, MemoryResource
+from asyncloader.memory._driver import Driver, cuda
+
+__all__ = ["check_memory_resource"]
+
+_SIZES = (1, 255, 256, 257, 1000, 1000, 4097, 70_001)
+_THREADS = 4
+_ROUNDS = 25
+_PATIENCE = 60.0  # seconds before threads count as deadlocked
+
+
+class _ContractError(LoaderError, AssertionError):
+    """A class breaks a rule of its contract."""
+
+
+def check_memory_resource(resource: MemoryResource) -> None:
+    """Raise an `AssertionError` that names the first rule that `resource` breaks.
+
+    The rules are: attributes, size, alignment, zero bytes, no overlap, access, contents, other
+    threads and concurrent use. The check holds less than 256 KiB at a time, and gives it all back.
+    A resource that is `device_accessible` needs its GPU.
+    """
+    if not isinstance(resource, MemoryResource):
+        raise OptionTypeError(
+            f"resource must be an instance of al.memory.MemoryResource, not {resource!r}."
+        )
+    with _rule(resource, "attributes"):
+        _check_attributes(resource)
+    subject = _Subject(resource)
+    for name, check in _RULES.items():
+        with _rule(resource, name):
+            check(subject)
+
+
+class _Breach(Exception):
+    """What was found. `_rule` adds the resource and the rule."""
+
+
+def _require(condition: bool, finding: str) -> None:
+    if not condition:
+        raise _Breach(finding)
+
+
+@contextlib.contextmanager
+def _rule(resource: MemoryResource, name: str) -> Iterator[None]:
+    start = f'{resource!r} breaks the rule "{name}"'
+    try:
+        yield
+    except _Breach as breach:
+        raise _ContractError(f"{start}: {breach}.") from None
+    except Exception as error:
+        raise _ContractError(f"{start}: it raised {error!r}.") from error
+
+
+@functools.cache
+def _stream(driver: Driver, device: int) -> Any:
+    """Never destroyed, because a resource may keep blocks for the stream that asked for them."""
+    with driver.on(device):
+        return driver.stream()
+
+
+class _Subject:
+    """A resource, called as a loader calls it, and the ways to reach its memory."""
+
+    def __init__(self, resource: MemoryResource) -> None:
+        self.resource = resource
+        self.routes: dict[str, tuple[Callable[[Buffer, bytes], None], Callable[[Buffer], bytes]]]
+        self.routes = {"the host": (_host_write, _host_read)} if resource.host_accessible else {}
+        self.on_gpu: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        self.stream: Any = None  # a loader names a stream only for device memory
+        if resource.device_accessible:
+            self._driver = driver = cuda()
+            driver.device_count()  # says why, if there is no GPU
+            gpu = resource.device.index
+            gpu = driver.current_device() if gpu is None else gpu
+            self._copies = _stream(driver, gpu)
+            self.on_gpu = functools.partial(driver.on, gpu)
+            self.routes["the GPU"] = (self._gpu_write, self._gpu_read)
+            if resource.device.type == "cuda":
+                self.stream = self._copies
+        self.write, self.read = next(iter(self.routes.values()))
+
+    def allocate(self, nbytes: int, alignment: int = ALIGNMENT) -> Buffer:
+        with self.on_gpu():
+            return self.resource.allocate(nbytes, alignment=alignment, stream=self.stream)
+
+    def deallocate(self, buffer: Buffer) -> None:
+        with self.on_gpu():
+            self.resource.deallocate(buffer, stream=self.stream)
+
+    @contextlib.contextmanager
+    def holding(self, *sizes: int, alignment: int = ALIGNMENT) -> Iterator[list[Buffer]]:
+        """Buffers that are given back at the end, unless they have been taken off the list."""
+        buffers: list[Buffer] = []
+        try:
+            for nbytes in sizes:
+                buffer = self.allocate(nbytes, alignment)
+                _require(isinstance(buffer, Buffer), f"allocate returned {buffer!r}, not a Buffer")
+                buffers.append(buffer)
+                _require(
+                    isinstance(buffer.ptr, int) and (buffer.ptr > 0 or not nbytes),
+                    f"ptr is {buffer.ptr!r}, not an address",
+                )
+                _require(
+                    buffer.nbytes == nbytes,
+                    f"asked for {nbytes} bytes, it gave nbytes={buffer.nbytes!r}",
+                )
+            yield buffers
+        finally:
+            for buffer in buffers:
+                self.deallocate(buffer)
+
+    def _gpu_write(self, buffer: Buffer, data: bytes) -> None:
+        source = np.frombuffer(data, np.uint8)
+        self._copy(buffer.ptr, source.ctypes.data, buffer.nbytes)
+
+    def _gpu_read(self, buffer: Buffer) -> bytes:
+        target = np.empty(buffer.nbytes, np.uint8)
+        self._copy(target.ctypes.data, buffer.ptr, buffer.nbytes)
+        return target.tobytes()
+
+    def _copy(self, target: int, source: int, nbytes: int) -> None:
+        with self.on_gpu():
+            self._driver.copy(target, source, nbytes, self._copies)
+            self._driver.wait(self._driver.record(self._copies.ptr))
+
+
+# Both go through a file, so that a bad address is an OSError and not a crash.
+def _host_write(buffer: Buffer, data: bytes) -> None:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(data)
+        file.seek(0)
+        count = file.readinto((ctypes.c_char * buffer.nbytes).from_address(buffer.ptr))
+    _require(count == buffer.nbytes, f"the host can write only {count} bytes of {buffer!r}")
+
+
+def _host_read(buffer: Buffer) -> bytes:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write((ctypes.c_char * buffer.nbytes).from_address(buffer.ptr))
+        file.seek(0)
+        return file.read()
+
+
+def _pattern(buffer: Buffer, seed: int) -> bytes:
+    return np.random.default_rng(seed).bytes(buffer.nbytes)
+
+
+def _require_apart(buffers: list[Buffer]) -> None:
+    for low, high in itertools.pairwise(sorted(buffers, key=lambda buffer: buffer.ptr)):
+        _require(low.ptr + low.nbytes <= high.ptr, f"{low!r} and {high!r} are in use, and overlap")
+
+
+def _in_threads(*calls: Callable[[], object]) -> None:
+    errors: list[Exception] = []
+
+    def run(call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
+    for thread in threads:
+        thread.start()
+    join(threads, _PATIENCE)
+    if errors:
+        raise errors[0]
+    _require(
+        not any(thread.is_alive() for thread in threads),
+        f"a call has not returned after {_PATIENCE:g} s",
+    )
+
+
+def _check_attributes(resource: MemoryResource) -> None:
+    device: Any = getattr(resource, "device", None)
+    _require(isinstance(device, Device), f"device is {device!r}, not an al.memory.Device")
+    for name in ("host_accessible", "device_accessible"):
+        flag = getattr(resource, name, None)
+        _require(isinstance(flag, bool), f"{name} is {flag!r}, not True or False")
+    name = "host_accessible" if device.type == "cpu" else "device_accessible"
+    _require(getattr(resource, name), f"memory on {device} must be {name}")
+
+
+def _check_size(subject: _Subject) -> None:
+    for nbytes in _SIZES:
+        with subject.holding(nbytes):
+            pass
+
+
+def _check_alignment(subject: _Subject) -> None:
+    for alignment in (1, 64, ALIGNMENT, 4096):
+        with subject.holding(*_SIZES, alignment=alignment) as buffers:
+            for buffer in buffers:
+                _require(
+                    buffer.ptr % alignment == 0,
+                    f"asked for a multiple of {alignment}, it gave {buffer!r}",
+                )
+
+
+def _check_zero_bytes(subject: _Subject) -> None:
+    with subject.holding(0, 0, 1):
+        pass
+
+
+def _check_no_overlap(subject: _Subject) -> None:
+    with subject.holding(*_SIZES) as buffers:
+        _require_apart(buffers)
+        for nbytes in reversed(_SIZES):
+            subject.deallocate(buffers.pop(len(buffers) // 2))
+            buffers.append(subject.allocate(nbytes))
+            _require_apart(buffers)
+
+
+def _check_access(subject: _Subject) -> None:
+    pairs = itertools.product(subject.routes.items(), repeat=2)
+    for seed, ((writer, (write, _)), (reader, (_, read))) in enumerate(pairs):
+        with subject.holding(_SIZES[-1]) as (buffer,):
+            write(buffer, data := _pattern(buffer, seed))
+            _require(read(buffer) == data, f"{reader} does not read what {writer} wrote")
+
+
+def _check_contents(subject: _Subject) -> None:
+    with subject.holding(*_SIZES) as buffers:
+        written = {buffer: _pattern(buffer, seed) for seed, buffer in enumerate(buffers)}
+        for buffer, data in written.items():
+            subject.write(buffer, data)
+        while buffers:
+            with subject.holding(3000) as (other,):
+                subject.write(other, _pattern(other, len(_SIZES)))
+            for buffer in buffers:
+                _require(
+                    subject.read(buffer) == written[buffer],
+                    f"{buffer!r} changed while other buffers came and went",
+                )
+            subject.deallocate(buffers.pop(len(buffers) // 2))
+
+
+def _check_other_threads(subject: _Subject) -> None:
+    theirs: list[Buffer] = []
+    _in_threads(functools.partial(subject.deallocate, subject.allocate(1000)))
+    _in_threads(lambda: theirs.append(subject.allocate(1000)))
+    subject.deallocate(theirs[0])
+
+
+def _check_concurrent_use(subject: _Subject) -> None:
+    barrier = threading.Barrier(_THREADS)
+    held: dict[int, list[Buffer]] = {}
+
+    def work(number: int) -> None:
+        try:
+            for turn in range(_ROUNDS):
+                barrier.wait()
+                with subject.holding(1000, 500 + 300 * (turn % 5)) as held[number]:
+                    barrier.wait()
+                    _require_apart([buffer for buffers in held.values() for buffer in buffers])
+                    barrier.wait()
+        except threading.BrokenBarrierError:
+            pass  # another thread has the error to report
+        except BaseException:
+            barrier.abort()
+            raise
+
+    _in_threads(*(functools.partial(work, number) for number in range(_THREADS)))
+
+
+_RULES = {
+    "size": _check_size,
+    "alignment": _check_alignment,
+    "zero bytes": _check_zero_bytes,
+    "no overlap": _check_no_overlap,
+    "access": _check_access,
+    "contents": _check_contents,
+    "other threads": _check_other_threads,
+    "concurrent use": _check_concurrent_use,
+}
