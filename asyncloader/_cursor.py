@@ -60,7 +60,7 @@ class Cursor:
     def settle(self) -> None:
         """No loop is live, so an epoch that was chosen during one becomes the present."""
         planned = self._planned
-        if planned and (planned.epoch, planned.position) != (self.epoch, self.position):
+        if planned and (planned.epoch, planned.batches) != (self.epoch, self.batches):
             self.move(planned)
 
     def here(self) -> Start:

@@ -97,7 +97,13 @@ class _State:
             current = self._pass or self._begin(None, StopIteration)
             if current.run.loop is not None:
                 self._check_host(current)
-            job = current.run.next_blocking(self._interrupt)
+            try:
+                job = current.run.next_blocking(self._interrupt)
+            except KeyboardInterrupt:
+                # It can strike between any two instructions, so the run cannot be trusted.
+                if current is self._runtime.current:
+                    self._runtime.end("it was interrupted; loop over the loader again")
+                raise
             if job is None and current.run.exhausted:
                 self._conclude(current)
             return self._deliver(current, job, StopIteration)

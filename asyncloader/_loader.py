@@ -198,11 +198,13 @@ class DataLoader:
         Batches already delivered stay valid. A call that is stuck is abandoned after a second,
         with a warning. Safe to call twice; a later loop starts what it needs again.
         """
-        self._runtime.lanes.close(self._runtime.release, self._runtime.stop())
+        self._runtime.stop()
+        self._runtime.lanes.close(self._runtime.release)
 
     async def aclose(self) -> None:
         """`close` that does not block the loop. Safe to call from a cancelled task."""
-        await self._runtime.lanes.aclose(self._runtime.release, self._runtime.stop())
+        self._runtime.stop()
+        await self._runtime.lanes.aclose(self._runtime.release)
 
     def __enter__(self) -> Self:
         return self

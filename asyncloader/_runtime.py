@@ -1,6 +1,7 @@
 """A loader's working parts. They hold no reference to the loader, so dropping it ends them."""
 
 import asyncio
+import functools
 import threading
 from dataclasses import replace
 from typing import Any
@@ -52,13 +53,16 @@ class Runtime:
             device_memory=options.device_memory,
         )
         self.stages = Stages(self.source, options, placement)
+        self._explain = functools.partial(_explain, self.stages)
         self.options = options
         self._taped = isinstance(self.order, TapedOrder)
         self.cursor = Cursor()
         self.counters = Counters()
         self.lanes = Lanes()
+        if isinstance(self.order, TapedOrder):
+            self.order.passes = self.lanes.streams
         self.current: Pass | None = None
-        self._parked: tuple[Start, Reader] | None = None  # begun by peek, for the next loop
+        self._parked: Tape | None = None  # begun by peek, for the next loop
         self._peeks: set[Run] = set()
         first = Step(self.order.stage, len, self.stages.lane(self.order.lane), 1)
         self._segments = self._plan(first, 0, Flow(self.counters, self._explain, True))
@@ -155,13 +159,15 @@ class Runtime:
         else:
             start, host, step = self.settled().upcoming(), self._host(caller), 0
             reader = self._reader(start, host)
-            self._parked = (start, reader)
+            self._parked = reader if isinstance(reader, Tape) else None
         flow = Flow(Counters(), self._explain, True)
         run = self._run(_sampling.peek_step(self.stages, reader, step, size), start, flow, host, 1)
         self._peeks.add(run)
         try:
             run.start(on_loop=host is caller)
             job = await run.next()
+            if live and reader is live.reader and live.run.flow.stopped and not flow.stopped:
+                return await self.peek(size)  # the loop ended meanwhile, and its pass with it
             if job is None:
                 raise UsageError(
                     "The loader was closed during peek()."
@@ -171,21 +177,16 @@ class Runtime:
             if job.error is not None:
                 raise job.error
             return receive(job)
-        except BaseException:
-            self._parked = None
-            raise
         finally:
             run.stop()
             self._peeks.discard(run)
 
-    def stop(self) -> str:
-        """Stop all work, and say where the oldest job was."""
-        doing = self.current.run.doing() if self.current else ""
+    def stop(self) -> None:
+        """Stop all work, without waiting."""
         self.end("the loader was closed")
         for run in list(self._peeks):
             run.stop()
-        self._parked = None
-        return doing
+        self._close_parked()
 
     def release(self) -> list[threading.Thread]:
         """Let go of files and idle memory. Returns threads for joining."""
@@ -208,15 +209,31 @@ class Runtime:
         return caller
 
     def _reader(self, start: Start, host: asyncio.AbstractEventLoop | None) -> Reader:
-        if self._parked and self._parked[0] == start and isinstance(tape := self._parked[1], Tape):
-            if tape.loop in (None, host):
+        """A pass from `start`: the one that peek began, if that can serve."""
+        if tape := self._parked:
+            elsewhere = tape.pump is not None and tape.pump.loop is not host
+            if tape.order.one_shot and start.mark == tape.start.mark:
+                # What peek drew from an iterator cannot be drawn again, whichever epoch this is.
+                if elsewhere:
+                    raise UsageError(
+                        "peek() took samples from this async iterator on another event loop. "
+                        "Iterate on that loop, or pass background=True."
+                    )
+                tape.start = start
                 return tape
-            if tape.order.one_shot:
-                raise UsageError(
-                    "peek() took samples from this async iterator on another event loop. "
-                    "Iterate on that loop, or pass background=True."
-                )
+            if tape.start == start and not elsewhere and not tape.failed:
+                return tape
+            self._close_parked()
         return self.order.reader(start)
+
+    def _close_parked(self) -> None:
+        tape, self._parked = self._parked, None
+        if tape is None:
+            return
+        if (segment := self._segments[0]).lane == "threads":
+            self.lanes.pool(segment.name, 0, 1).post(tape.close)
+        else:
+            tape.close()
 
     def _run(
         self,
@@ -236,17 +253,16 @@ class Runtime:
             limit=limit,
         )
 
-    def _explain(self, job: Job, step: Step, offset: int | None) -> str:
-        place = f"in the {step.stage} stage"
-        if job.request is None:
-            scope = job.progress.scope if isinstance(job.progress, Tape) else None
-            if scope is None:
-                return f"{place}, drawing batch {job.number} of this loop"
-            return (
-                f"{place}, at sample {scope.position + scope.offset * scope.stride} of the stream"
-            )
-        if offset is not None or job.size == 1:
-            return f"{place}, at {self.stages.name_sample(job, offset or 0)}"
-        names = [self.stages.name_sample(job, i) for i in range(min(job.size, _SHOWN))]
-        more = f" and {job.size - _SHOWN} more" if job.size > _SHOWN else ""
-        return f"{place}, in the batch of {', '.join(names)}{more}"
+
+def _explain(stages: Stages, job: Job, step: Step, offset: int | None) -> str:
+    place = f"in the {step.stage} stage"
+    if job.request is None:
+        scope = job.progress.scope if isinstance(job.progress, Tape) else None
+        if scope is None:
+            return f"{place}, drawing batch {job.number} of this loop"
+        return f"{place}, at sample {scope.position + scope.offset * scope.stride} of the stream"
+    if offset is not None or job.size == 1:
+        return f"{place}, at {stages.name_sample(job, offset or 0)}"
+    names = [stages.name_sample(job, i) for i in range(min(job.size, _SHOWN))]
+    more = f" and {job.size - _SHOWN} more" if job.size > _SHOWN else ""
+    return f"{place}, in the batch of {', '.join(names)}{more}"

@@ -48,8 +48,9 @@ class Shard:
             return cls(distributed.get_rank(), distributed.get_world_size(), uneven)
         for rank_name, size_name in _LAUNCHERS:
             if size_name in os.environ:
-                size = _from_environment(size_name)
-                return cls(_from_environment(rank_name) if size != 1 else 0, size, uneven)
+                size = _checks.integer(size_name, _from_environment(size_name), minimum=1)
+                rank = _from_environment(rank_name) if size != 1 else 0
+                return cls(_checks.integer(rank_name, rank, maximum=size - 1), size, uneven)
         return cls(0, 1, uneven)
 
 

@@ -16,7 +16,7 @@ from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.custom import SamplerOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._shard import Dealer, Shard, launched_ranks
-from asyncloader.datasets._access import Access, access, is_indexed
+from asyncloader.datasets._access import Access, access, is_indexed, unsafe_of
 from asyncloader.samplers import Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
 
@@ -38,9 +38,12 @@ class Source:
 
     def locks(self) -> list[threading.Lock]:
         """One for each object that only one thread may call, in an order that cannot deadlock."""
-        numbers = sorted(map(id, self.access.unsafe if self.access else ()))
-        with _locks_lock:
-            return [_locks.setdefault(number, threading.Lock()) for number in numbers]
+        return [_lock(user) for user in sorted(self.access.unsafe if self.access else (), key=id)]
+
+
+def _lock(user: object) -> threading.Lock:
+    with _locks_lock:
+        return _locks.setdefault(id(user), threading.Lock())
 
 
 def open_source(dataset: Any, options: Options) -> Source:
@@ -79,7 +82,10 @@ def _stream_order(stream: Any, dealer: Dealer, options: Options) -> Order:
             )
     # Hugging Face's streams have both, and their __aiter__ is not meant for consumers.
     is_async = not isinstance(stream, Iterable)
-    return StreamOrder(stream, dealer, options.seed, is_async=is_async)
+    order = StreamOrder(stream, dealer, options.seed, is_async=is_async)
+    if unsafe_of(order.source):
+        order.turn = _lock(order.source)
+    return order
 
 
 def _indexed_order(dataset: Any, dealer: Dealer, options: Options) -> tuple[Order, Any]:

@@ -1,6 +1,8 @@
 """What the stations of one run share."""
 
+import asyncio
 import math
+import threading
 from collections.abc import Callable
 
 from asyncloader._engine.counters import Counters
@@ -11,7 +13,7 @@ Explain = Callable[[Job, Step, int | None], str]
 
 
 class Flow:
-    __slots__ = ("counters", "explain", "failed_at", "in_order", "stopped", "waiters")
+    __slots__ = ("_lock", "counters", "explain", "failed_at", "in_order", "stopped", "waiters")
 
     def __init__(self, counters: Counters, explain: Explain, in_order: bool) -> None:
         self.counters = counters
@@ -20,6 +22,7 @@ class Flow:
         self.stopped = False
         self.failed_at: float = math.inf  # no job after this number will be delivered
         self.waiters: list[Callable[[], object]] = []
+        self._lock = threading.Lock()
 
     def wanted(self, job: Job) -> bool:
         """Whether further steps should work on the job."""
@@ -27,13 +30,14 @@ class Flow:
 
     def fail(self, job: Job, step: Step, offset: int | None, error: BaseException) -> None:
         """Make `error` the job's outcome."""
-        if isinstance(error, StopIteration | StopAsyncIteration):
-            # Passed on as it is, it would look like the end of the data.
+        if isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
+            # It would look like the end of the data, or like the consumer's own cancellation.
             cause = error
             error = RuntimeError(f"User code raised {type(cause).__name__} while loading a batch.")
             error.__cause__ = cause
         job.error = error
-        self.failed_at = min(self.failed_at, job.number)
+        with self._lock:
+            self.failed_at = min(self.failed_at, job.number)
         note = f"asyncloader: raised {self.explain(job, step, offset)}"
         if note not in getattr(error, "__notes__", ()):
             # Not add_note: a frozen dataclass exception refuses it.

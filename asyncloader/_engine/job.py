@@ -19,6 +19,7 @@ class Job:
     """Belongs to one station at a time, so its fields need no lock."""
 
     __slots__ = (
+        "__weakref__",
         "at",
         "end",
         "error",

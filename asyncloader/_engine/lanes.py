@@ -1,13 +1,16 @@
 """The threads of one loader. They outlive its epochs, so one-at-a-time holds across epochs."""
 
 import asyncio
+import os
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 
 import anyio
 
+from asyncloader._engine.job import Job
 from asyncloader._engine.threads import Threads, join
 from asyncloader._engine.wakeup import wake
 
@@ -18,6 +21,7 @@ class _BackgroundLoop:
     """A private event loop in a thread."""
 
     def __init__(self) -> None:
+        self.process = os.getpid()
         self.loop = asyncio.new_event_loop()
         self._dismissed: asyncio.Future[None] = self.loop.create_future()
         self.thread = threading.Thread(target=self._host, name="asyncloader.loop", daemon=True)
@@ -29,7 +33,7 @@ class _BackgroundLoop:
 
     async def _serve(self) -> None:
         await self._dismissed
-        ours = [t for t in asyncio.all_tasks() if t.get_name() == "asyncloader.supervisor"]
+        ours = [t for t in asyncio.all_tasks() if t.get_name().startswith("asyncloader.")]
         if ours:
             await asyncio.wait(ours)
 
@@ -45,6 +49,9 @@ class Lanes:
         self._pools: dict[tuple[str, int], Threads] = {}
         self._background: _BackgroundLoop | None = None
         self.supervisors: set[asyncio.Task[None]] = set()
+        self.streams: set[asyncio.Task[None]] = set()  # they can outlast the run that began them
+        # The jobs of stopped runs that a call still holds, and how to say where each is.
+        self.strays = weakref.WeakKeyDictionary[Job, Callable[[Job], str]]()
 
     def pool(self, name: str, first_step: int, width: int) -> Threads:
         """The threads of the segment that starts at a step."""
@@ -55,7 +62,7 @@ class Lanes:
         return self._pools[key]
 
     def background_loop(self) -> asyncio.AbstractEventLoop:
-        if self._background is None:
+        if self._background is None or self._background.process != os.getpid():
             self._background = _BackgroundLoop()
         return self._background.loop
 
@@ -65,7 +72,7 @@ class Lanes:
         background, self._background = self._background, None
         return [*threads, background.dismiss()] if background else threads
 
-    def close(self, release: Callable[[], list[threading.Thread]], doing: str) -> None:
+    def close(self, release: Callable[[], list[threading.Thread]]) -> None:
         """End the threads of stopped runs, then `release` what their calls were using."""
         deadline = time.monotonic() + GRACE
         threads: list[threading.Thread] = []
@@ -73,14 +80,18 @@ class Lanes:
         for _ in range(2):
             threads += self.dismiss() + release()
             join(threads, deadline - time.monotonic())
-        _warn_abandoned([t.name for t in threads if _is_other_and_alive(t)], doing)
+        self._warn_abandoned([t.name for t in threads if _is_other_and_alive(t)])
 
-    async def aclose(self, release: Callable[[], list[threading.Thread]], doing: str) -> None:
-        """`close` that leaves the loop running, and also waits for our tasks on it."""
+    async def aclose(self, release: Callable[[], list[threading.Thread]]) -> None:
+        """`close` that leaves the loop running, and also waits for our tasks on it.
+
+        A cancellation that comes meanwhile is raised at the end.
+        """
         loop = asyncio.get_running_loop()
         deadline = time.monotonic() + GRACE
-        tasks = [task for task in self.supervisors.copy() if task.get_loop() is loop]
+        tasks = [task for task in self.supervisors | self.streams if task.get_loop() is loop]
         threads: list[threading.Thread] = []
+        cancellation = None
 
         def unfinished() -> list[str]:
             names = [thread.name for thread in threads if _is_other_and_alive(thread)]
@@ -92,20 +103,26 @@ class Lanes:
                 pause = 0.0
                 # The end of a thread cannot be awaited without another thread to join it.
                 while unfinished() and time.monotonic() < deadline:
-                    await asyncio.sleep(pause)
+                    try:
+                        await asyncio.sleep(pause)
+                    except asyncio.CancelledError as error:
+                        cancellation = error
                     pause = min(0.02, 2 * pause + 0.0001)
-        _warn_abandoned(unfinished(), doing)
+        self._warn_abandoned(unfinished())
+        if cancellation:
+            raise cancellation
+
+    def _warn_abandoned(self, names: list[str]) -> None:
+        if names:
+            places = (where(job) for job, where in list(self.strays.items()))
+            doing = next(filter(None, places), "")
+            warnings.warn(
+                f"asyncloader closed, but abandoned a call that was still running after "
+                f"{GRACE:g} s ({', '.join(names)}){f': {doing}' if doing else ''}.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
 
 def _is_other_and_alive(thread: threading.Thread) -> bool:
     return thread.is_alive() and thread is not threading.current_thread()
-
-
-def _warn_abandoned(names: list[str], doing: str) -> None:
-    if names:
-        warnings.warn(
-            f"asyncloader closed, but abandoned a call that was still running after {GRACE:g} s "
-            f"({', '.join(names)}){f': {doing}' if doing else ''}.",
-            RuntimeWarning,
-            stacklevel=5,
-        )

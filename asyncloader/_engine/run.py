@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from asyncloader._engine.flow import Flow
-from asyncloader._engine.job import Job, Stage
+from asyncloader._engine.flow import Explain, Flow
+from asyncloader._engine.job import Job, Stage, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.station import LoopBench, Station, Workbench
@@ -24,6 +24,13 @@ _SIGNAL_CHECK = 0.05  # seconds between looks at a blocked task's pending cancel
 
 def _nobody() -> None:
     pass
+
+
+def _where(explain: Explain, steps: Sequence[Step], job: Job) -> str:
+    """The step and the sample that a job is at. Empty for one that is through."""
+    if (at := job.at) >= len(steps) or job.error is not None:
+        return ""
+    return explain(job, steps[at], getattr(job.progress, "offset", None))
 
 
 class Run:
@@ -57,6 +64,7 @@ class Run:
         self._jobs: dict[int, Job] = {}  # in flight, oldest first
         self._ready: dict[int, Job] = {}
         self._steps = [step for segment in segments for step in segment.steps]
+        self._strays = lanes.strays
         self._supervisor = Supervisor(loop, lanes.supervisors) if loop else None
         self._stations = self._build(segments, lanes)
         self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
@@ -66,6 +74,8 @@ class Run:
             if isinstance(station, Workbench)
             and any(step.awaits_memory for step in station.segment.steps)
         ]
+        for station in self._hungry:
+            station.strays = lanes.strays
 
     def _build(self, segments: Sequence[Segment], lanes: Lanes) -> list[Station]:
         stations: list[Station] = []
@@ -113,9 +123,9 @@ class Run:
         if self.flow.stopped:
             return
         self.flow.stopped = True
-        for job in list(self._ready.values()):
-            job.value = None
         self._ready.clear()
+        where = functools.partial(_where, self.flow.explain, self._steps)
+        self._strays.update(dict.fromkeys(list(self._jobs.values()), where))
         self._jobs.clear()
         for station in self._stations:
             station.stop()
@@ -175,11 +185,8 @@ class Run:
 
     def doing(self) -> str:
         """Where the oldest unfinished job is."""
-        for job in list(self._jobs.values()):
-            if (at := job.at) < len(self._steps):
-                offset = getattr(job.progress, "offset", None)
-                return self.flow.explain(job, self._steps[at], offset)
-        return ""
+        places = (_where(self.flow.explain, self._steps, job) for job in list(self._jobs.values()))
+        return next(filter(None, places), "")
 
     def _issue(self) -> None:
         flow, put = self.flow, self._stations[0].put
@@ -199,7 +206,7 @@ class Run:
         if job.end:
             if job.number < self._total:
                 self._total, self._total_is_exact = job.number, False
-        elif job.number <= flow.failed_at:
+        elif job.number <= flow.failed_at and not flow.stopped:
             if job.last and job.error is None:
                 self._total, self._total_is_exact = job.number + 1, True
             self._ready[job.number] = job
@@ -257,8 +264,9 @@ class Run:
                 break
         return job
 
-    def _hand_over(self, job: Job, asked: float) -> Job:
-        self._ready.pop(job.number, None)
+    def _hand_over(self, job: Job, asked: float) -> Job | None:
+        if self._ready.pop(job.number, None) is None:
+            return None  # another thread has just stopped the run
         self._jobs.pop(job.number, None)
         if job.error is None:
             self._delivered += 1

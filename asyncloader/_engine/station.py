@@ -4,10 +4,13 @@ import gc
 import threading
 from collections.abc import Callable
 from itertools import pairwise
-from time import perf_counter
+from time import perf_counter, sleep
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job
+from asyncloader._engine.lanes import GRACE
 from asyncloader._engine.plan import Segment
 from asyncloader._errors import OutOfMemory
 
@@ -50,6 +53,7 @@ class Station:
 
     def stop(self) -> None:
         """Drop the queue. May be called from a finalizer, so it takes no lock."""
+        self._onward = _discard  # opens the cycle through the run, so it is freed at once
         self.queue.clear()
         self.stalled = None
 
@@ -63,7 +67,10 @@ class Station:
             self._counter.peak_depth = len(self.queue)
 
     def _dequeue(self) -> Job | None:
-        number = self._next if self._ordered else next(iter(self.queue), -1)
+        try:
+            number = self._next if self._ordered else next(iter(self.queue), -1)
+        except RuntimeError:  # `stop` cleared it meanwhile
+            return None
         job = self.queue.pop(number, None)
         if job is not None:
             self._next += 1
@@ -74,6 +81,7 @@ class Workbench(Station):
     """Runs plain functions. `summon(drain)` gets a worker in the segment's lane to call `drain`."""
 
     summon: Callable[[Callable[[], None]], None]
+    strays: WeakKeyDictionary[Job, Any]  # of stopped runs; set where a step awaits memory
 
     def put(self, job: Job) -> None:
         with self._lock:
@@ -127,11 +135,23 @@ class Workbench(Station):
         self._flow.ring()
         return False
 
+    def _reclaim(self, step: int) -> None:
+        """Free what no consumer holds, before a job's last try for memory at this step."""
+        deadline = perf_counter() + GRACE
+        # The calls of a loop that was left have their memory until they return.
+        while perf_counter() < deadline and self._has_strays_past(step):
+            sleep(0.001)
+        gc.collect()  # a dropped batch may be lying in a dead cycle
+
+    def _has_strays_past(self, step: int) -> bool:
+        strays = (reference() for reference in self.strays.keyrefs())
+        return any(job and job.at > step and job.error is None for job in strays)
+
     def _work(self, job: Job) -> bool:
         """Run the job's remaining steps here. False means that it must wait for memory."""
         flow = self._flow
         if job.last_try:
-            gc.collect()  # a dropped batch may be lying in a dead cycle
+            self._reclaim(job.at)
         began = perf_counter()
         self._counter.waited += began - job.queued
         for step, counter, ends_stage in self._steps[job.at - self.first :]:
@@ -204,6 +224,10 @@ class LoopBench(Workbench):
 
     async def finish(self) -> None:
         self._close()
+
+
+def _discard(job: Job) -> None:
+    pass
 
 
 def _on_main_thread() -> bool:

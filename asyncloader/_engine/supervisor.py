@@ -18,6 +18,7 @@ class Supervisor:
         self.task: asyncio.Task[None] | None = None
         self.bells = {stage: Bell() for stage in STAGES}
         self._tasks = tasks  # the loop itself holds tasks only weakly
+        self._ending = False
         self._stopped: asyncio.Future[None] = loop.create_future()
 
     def start(self, stations: Sequence[Station], stop_run: Callable[[], None]) -> None:
@@ -41,14 +42,17 @@ class Supervisor:
                 await self._stopped
             finally:
                 stop_run()
-                group.cancel_scope.cancel()
+                # Told, not cancelled: a cancellation's traceback would tie the run into a cycle.
+                self._ending = True
+                for bell in self.bells.values():
+                    bell.ring()
 
     async def _serve(
         self, stage: Stage, stations: Sequence[Station], stop_run: Callable[[], None]
     ) -> None:
         bell, loop = self.bells[stage], self.loop
         try:
-            while True:
+            while not self._ending:
                 for station in stations:
                     station.attend()
                 await bell.wait(loop)

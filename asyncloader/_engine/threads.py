@@ -6,6 +6,7 @@ loop's default executor is shared with the user's web server.
 
 import atexit
 import functools
+import os
 import queue
 import threading
 import time
@@ -107,6 +108,17 @@ def join(threads: Iterable[threading.Thread], grace: float) -> None:
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _forget_threads() -> None:
+    """A forked child has none of the parent's threads, and would wait for them for ever."""
+    for pool in list(_pools):
+        pool._lock = threading.RLock()
+        pool._recruit()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 @atexit.register

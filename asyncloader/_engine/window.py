@@ -99,7 +99,7 @@ class Window(Station):
                     if offset < tally.failed:
                         tally.failed = offset
                         at = offset if each else getattr(job.progress, "offset", None)
-                        flow.fail(job, step, at, _own_error(error))
+                        flow.fail(job, step, at, error)
                 counter.busy += perf_counter() - began
             tally.running.discard(offset)
             if limiter:
@@ -118,12 +118,3 @@ class Window(Station):
         job.progress = None
         job.at = self.after
         self._onward(job)
-
-
-def _own_error(error: BaseException) -> BaseException:
-    """A cancellation that we did not ask for must not look like the consumer's own."""
-    if not isinstance(error, asyncio.CancelledError):
-        return error
-    replacement = RuntimeError("User code was cancelled while loading a batch.")
-    replacement.__cause__ = error
-    return replacement

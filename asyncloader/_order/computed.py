@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._dtypes import Array
-from asyncloader._errors import SampleIndexError
+from asyncloader._errors import SampleIndexError, StateError
 from asyncloader._order.base import Draw, Order, Reader, Start
 from asyncloader._shard import Dealer
 from asyncloader.samplers._base import BatchSampler, IndexSampler
@@ -79,6 +79,13 @@ class IndexOrder(_Computed):
         self._follow()
         self.check_size()
         return _IndexReader(self, start)
+
+    def check_resumable(self, start: Start) -> None:
+        if start.position > len(self.sampler):
+            raise StateError(
+                f"The state is damaged: its position is {start.position}, "
+                f"but an epoch has {len(self.sampler)} samples."
+            )
 
 
 class _IndexReader(Reader):

@@ -4,6 +4,7 @@ So `peek` can look at a step without taking it from the loop that follows.
 """
 
 import asyncio
+import contextlib
 import copy
 import inspect
 import logging
@@ -13,6 +14,7 @@ from typing import Any
 
 from asyncloader._errors import OptionTypeError, UsageError
 from asyncloader._order.base import Draw, Mark, Order, Reader, Start
+from asyncloader._order.pump import Pump
 from asyncloader._random import Scope, current_scope
 from asyncloader._shard import Dealer
 
@@ -32,6 +34,8 @@ class TapedOrder(Order):
         self.stateful = all(hasattr(source, m) for m in ("state_dict", "load_state_dict"))
         self.one_shot = isinstance(source, Iterator | AsyncIterator)
         self.has_yielded = False
+        self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
+        self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
 
     def __len__(self) -> int:
         if not isinstance(self.source, Sized):
@@ -53,7 +57,7 @@ class Tape(Reader):
         self.start = start
         self.position = start.position
         self.limit: int | None = None  # steps that the loop will ask for
-        self.loop: asyncio.AbstractEventLoop | None = None  # that an async pass has begun on
+        self.pump: Pump | None = None  # once an async pass has begun
         self.scope: Scope | None = None
         self._iterator: Any = None
         self._draws: dict[int, Draw] = {}
@@ -61,7 +65,6 @@ class Tape(Reader):
         self._ended = False
         self._error: BaseException | None = None
         self._length: int | None = None
-        self._lock = asyncio.Lock()
         # A state saved at an epoch's end may leave the object at the end of that pass.
         self._may_restart = start.position == 0 and start.mark is not None
 
@@ -83,10 +86,15 @@ class Tape(Reader):
         """How many of the source's units are behind, if that is known."""
         return self.position
 
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
     def get(self, step: int) -> Draw | None:
         if self.order.lane != "async":
             while self._wants(step):
-                self._pull()
+                with self.order.turn:
+                    self._pull()
         draw = self._draws.get(step)
         if draw is None and self._error is not None:
             raise self._error
@@ -95,31 +103,48 @@ class Tape(Reader):
         return draw
 
     async def fill(self, step: int) -> None:
-        async with self._lock:
-            while self._wants(step):
-                await self._pull_async()
+        while self._wants(step):
+            if self.pump is None:
+                self.pump = Pump(self._wants, self._pull_async, self._finish, self.order.passes)
+            elif self.pump.task.done():
+                raise asyncio.CancelledError  # as the task was, before it had begun
+            await self.pump.ask(step)
 
     def forget(self, step: int) -> None:
         self._draws.pop(step, None)
 
     def close(self) -> None:
-        """Run the `finally` blocks of a generator that we made."""
+        """Run the `finally` blocks of a generator that we made. An async one is only told to."""
         iterator, self._ended = self._iterator, True
         self._draws.clear()
-        if inspect.isgenerator(iterator) and iterator is not self.order.source:
+        if self.pump:
+            self.pump.stop()
+        elif inspect.isgenerator(iterator) and iterator is not self.order.source:
             try:
                 iterator.close()
             except Exception as error:
                 _report(error)
 
     async def aclose(self) -> None:
-        iterator, self._ended = self._iterator, True
-        self._draws.clear()
+        self.close()
+        if self.pump:
+            await asyncio.wait([self.pump.task])
+
+    async def _finish(self, cancellation: asyncio.CancelledError | None) -> None:
+        """The pump's last call. A cancellation that is not ours comes from the stream's scopes."""
+        iterator = self._iterator
+        error: BaseException | None = None
         if inspect.isasyncgen(iterator) and iterator is not self.order.source:
             try:
                 await iterator.aclose()
-            except Exception as error:
-                _report(error)
+            except BaseExceptionGroup as group:  # a task group wraps the GeneratorExit too
+                error = group.split(GeneratorExit)[1]
+            except Exception as raised:
+                error = raised
+        if not self._ended:
+            self._error, self._ended = error or cancellation, True
+        elif error:
+            _report(error)
 
     def _wants(self, step: int) -> bool:
         if self._ended or self._drawn > step + 1:
@@ -172,14 +197,13 @@ class Tape(Reader):
         finally:
             current_scope.reset(token)
 
-    async def _pull_async(self) -> None:
+    async def _pull_async(self) -> bool:
         chunk: list[Any] = []
         scope = self.scope = self.begin_chunk()
         current_scope.set(scope)
         try:
             if self._iterator is None:
                 self._prepare()
-                self.loop = asyncio.get_running_loop()
                 self._iterator = aiter(self.order.source)
             for offset in range(self.order.dealer.per_step):
                 if scope:
@@ -191,10 +215,12 @@ class Tape(Reader):
                 self._iterator = aiter(self.order.source)
             else:
                 self._record(chunk)
+        except GeneratorExit:
+            raise
         except BaseException as error:
-            self._error, self._ended = error, True
-            if not isinstance(error, Exception):
-                raise
+            if not self._ended:
+                self._error, self._ended = error, True
+        return not self._ended
 
     def _restarts(self, chunk: list[Any]) -> bool:
         restart, self._may_restart = self._may_restart and not chunk, False
@@ -218,5 +244,5 @@ class Tape(Reader):
             self._ended = True
 
 
-def _report(error: Exception) -> None:
+def _report(error: BaseException) -> None:
     logging.getLogger("asyncloader").error("Closing an iterator failed.", exc_info=error)
