@@ -13,8 +13,12 @@ from tests.loader.support import PATIENCE
 ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import asyncio, signal, sys, threading, time
+import anyio
 import asyncloader as al
 
+# Load anyio's backend now. If a thread is still importing it at exit, Python forgets the signal
+# and exits with status 1.
+anyio.run(anyio.sleep, 0)
 front, queues = sys.argv[1:]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
