@@ -1,8 +1,11 @@
 """What each framework can hold, and host arrays as its own."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from asyncloader import _dtypes
 from asyncloader._dtypes import Array, DType
@@ -13,13 +16,31 @@ def held_as(backend: str, dtype: DType, name: str) -> DType:
     """The dtype in which `backend` holds such values."""
     if backend == "jax":
         jax = require("jax", purpose='backend="jax"', install="jax")
-        canonical: DType = jax.dtypes.canonicalize_dtype(dtype)
+        try:
+            canonical: DType = jax.dtypes.canonicalize_dtype(dtype)
+            _jax_holds(canonical)
+        except (TypeError, RuntimeError):
+            raise OptionError(f'{name} is {dtype}, which backend="jax" does not have.') from None
         return canonical
     if backend == "torch":
         require("torch", purpose='backend="torch"', install="torch")
         if not _dtypes.in_torch(dtype):
             raise OptionError(f'{name} is {dtype}, which backend="torch" does not have.')
     return dtype
+
+
+@functools.cache
+def _jax_holds(dtype: DType) -> None:
+    """JAX lists dtypes that its runtime refuses, so only trying tells."""
+    if _dtypes.is_extended(dtype) or dtype.type in (np.longdouble, np.clongdouble):
+        jax = sys.modules["jax"]
+        _to_jax(jax, jax.local_devices(backend="cpu")[0], np.zeros(1, dtype))
+
+
+def jax_is_wide() -> bool:
+    """Whether JAX holds 64 bits at present."""
+    config = getattr(sys.modules.get("jax"), "config", None)
+    return config is not None and bool(config.jax_enable_x64)
 
 
 def on_host(backend: str) -> Callable[[Array], Any] | None:

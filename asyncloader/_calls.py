@@ -1,13 +1,14 @@
-"""Steps that call the user's functions, each under its own `al.rng()`."""
+"""Calling the user's functions, each under its own `al.rng()`, and checking their results."""
 
 import inspect
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
+from asyncloader import _dtypes, _tree
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job
-from asyncloader._errors import OptionTypeError
+from asyncloader._errors import DataError, OptionTypeError
 from asyncloader._random import Scope, current_scope
 
 Stream = tuple[int, int]
@@ -75,6 +76,31 @@ class Calls:
             job.value = await function(job.value)
 
         return run
+
+
+def check_batch(job: Job) -> None:
+    """A batch may be packed or time-major, but if no axis fits, rows were lost or added."""
+    shapes = [
+        (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
+        for leaf in _tree.flatten(job.value, open_list=_dtypes.holds_arrays)[0]
+    ]
+    rows = {shape[0] for shape in shapes if shape}
+    fits = any(job.size in shape for shape in shapes) or isinstance(job.value, list)
+    if job.value is None or (len(rows) == 1 and not fits):
+        got = f"{rows.pop()} rows" if rows else "None"
+        raise DataError(f"get_batch was given {job.size} indices but returned {got}.")
+
+
+def check_samples(job: Job) -> None:
+    if not isinstance(job.value, list | tuple) or len(job.value) != job.size:
+        got = (
+            f"{len(job.value)} samples" if isinstance(job.value, list) else type(job.value).__name__
+        )
+        raise DataError(
+            f"__getitems__ was given {job.size} indices and must return a list of as many "
+            f"samples, but returned {got}."
+        )
+    job.value = list(job.value)
 
 
 def _unawaited(function: Any, results: list[Any]) -> OptionTypeError:

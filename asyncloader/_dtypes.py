@@ -23,6 +23,8 @@ _SHORT_NAMES = {
     "fp8_e5m2": "float8_e5m2",
     "fp4_e2m1": "float4_e2m1fn",
 }
+# Names that torch and NumPy read differently, and what torch means by them.
+_TORCH_NAMES = {"float": "float32", "int": "int32", "cfloat": "complex64"}
 
 
 def parse(value: Any) -> DType:
@@ -37,15 +39,18 @@ def parse(value: Any) -> DType:
                 "dtype FP4_E3M0 has no counterpart in NumPy or ml_dtypes. "
                 "The 4-bit float that they have is FP4_E2M1 (float4_e2m1fn)."
             )
-        if name == "float":
+        if name != spelled:
+            name = _TORCH_NAMES.get(name, name)
+        elif (bare := name.lower()) in ("float", "int"):
             raise OptionError(
-                'dtype "float" means 32 bits in torch and 64 in NumPy. Say "float32" or "float64".'
+                f'dtype "{bare}" means 32 bits in torch and 64 in NumPy. '
+                f'Say "{bare}32" or "{bare}64".'
             )
         # Type codes such as "U2" and "u2" differ by case; longer names do not.
         spelled = _SHORT_NAMES.get(name.lower(), name.lower()) if len(name) > 3 else name
     try:
         dtype: DType = np.dtype(spelled)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise OptionError(
             f"dtype {value!r} is unknown. Give a NumPy, ml_dtypes or torch dtype, "
             'or a name such as "float32", "bfloat16" or "int64".'
@@ -97,6 +102,8 @@ def check_fits(values: Array, target: DType, name: str, advice: str) -> None:
     if values.size == 0:
         return
     floor, ceiling = _limits(target)
+    if is_extended(values.dtype):
+        values = values.astype(np.float32)  # exact; their own min and max warn of a NaN
     for value in (values.min().item(), values.max().item()):
         if not floor - 1 < value < ceiling + 1:
             raise CastError(
@@ -125,6 +132,10 @@ def from_tensor(tensor: Any) -> Array:
 def to_tensor(array: Array) -> Any:
     """A torch view of an array, also for bfloat16 and float8. torch must be imported."""
     torch = sys.modules["torch"]
+    if torch.is_inference_mode_enabled():
+        # An evaluation that shares our thread must not make batches that refuse a backward pass.
+        with torch.inference_mode(False):
+            return to_tensor(array)
     if not is_extended(array.dtype):
         return torch.from_numpy(array)
     carrier = array.view(f"i{array.dtype.itemsize}")

@@ -1,6 +1,7 @@
 """Scaling and standardising one field of a batch."""
 
 import math
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -95,16 +96,23 @@ class Normalize:
             raise OptionError(f"Normalize needs a floating dtype, not {self._dtype}.")
 
     def __call__(self, batch: Any) -> Any:
-        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays)
+        shells: list[Any] = []
+        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
         for number in self._leaves(structure):
-            leaf = leaves[number]
-            tensor = _dtypes.is_tensor(leaf)
-            source = _dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
             name = _tree.field_name(structure.paths()[number])
-            out = np.empty(source.shape, self._dtype)
-            self._affine(Field(source.shape, source.dtype), name).apply(source, out)
-            leaves[number] = _dtypes.to_tensor(out) if tensor else out
-        return structure.build(leaves)
+            leaves[number] = self._apply(leaves[number], name)
+        return structure.build(leaves, shells)
+
+    def _apply(self, leaf: Any, name: str) -> Any:
+        tensor = _dtypes.is_tensor(leaf)
+        if tensor and not _dtypes.in_torch(self._dtype):
+            raise OptionError(f"{name} is a tensor, and torch does not have {self._dtype}.")
+        source = _dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
+        out = np.empty(source.shape, self._dtype)
+        self._affine(Field(source.shape, source.dtype), name).apply(source, out)
+        if tensor:
+            return _dtypes.to_tensor(out).to(leaf.device)
+        return sys.modules["jax"].numpy.asarray(out) if _dtypes.is_jax(leaf) else out
 
     def _leaves(self, structure: _tree.Structure) -> list[int]:
         return _tree.select(structure, self._field, "Normalize(field=)")

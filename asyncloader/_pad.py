@@ -1,7 +1,9 @@
 """Collating samples of different sizes."""
 
+import cmath
+import math
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -38,12 +40,16 @@ class Pad:
         mask: bool = False,
     ) -> None:
         for number in value.values() if isinstance(value, Mapping) else (value,):
-            if not isinstance(number, numbers.Number | np.bool_):
-                raise OptionTypeError(f"Pad's value must be a number, not {number!r}.")
+            if not isinstance(number, numbers.Real | np.bool_):
+                raise OptionTypeError(f"Pad's value must be a real number, not {number!r}.")
         if side not in ("right", "left"):
             raise OptionError(f'side must be "right" or "left", not {side!r}.')
-        self._value = value
-        self._fields = [fields] if isinstance(fields, str | int) else fields
+        if isinstance(fields, str | int):
+            fields = [fields]
+        if not isinstance(fields, Iterable | None):
+            raise OptionTypeError(f"fields must be a list of keys or positions, not {fields!r}.")
+        self._value = dict(value) if isinstance(value, Mapping) else value
+        self._fields = None if fields is None else list(fields)
         self._axis = _checks.integer("axis", axis, minimum=-_tree.MAX_DEPTH)
         self._left = side == "left"
         self._multiple = _checks.integer("multiple_of", multiple_of, minimum=1)
@@ -59,10 +65,11 @@ class Pad:
         fills = self._fills(structure, len(fields))
         groups = []
         for leaf, (path, values) in enumerate(fields):
-            arrays = _stacking.as_arrays(values, path, name_of) if leaf in fills else None
+            padded = leaf in fills and not isinstance(values[0], numbers.Number | str)
+            arrays = _stacking.as_arrays(values, path, name_of) if padded else None
             dtype = _stacking.common_dtype(arrays, path, name_of) if arrays else None
             if arrays and dtype is not None and any(array.ndim for array in arrays):
-                tensor = _dtypes.is_tensor(values[0])
+                tensor = any(map(_dtypes.is_tensor, values))
                 groups.append(self._pad(arrays, dtype, fills[leaf], tensor, path, name_of))
             else:
                 groups.append([_stacking.column(values, path, name_of)])
@@ -132,9 +139,15 @@ class Pad:
 def _filling(value: Any, dtype: DType, name: str) -> Array:
     if _dtypes.category(dtype) == "other":
         return np.zeros((), dtype)
+    huge = isinstance(value, int) and not -(2**63) <= value < 2**64
     with np.errstate(all="ignore"):
-        filling = np.array(value).astype(dtype)
-    if _dtypes.category(dtype) in ("integer", "boolean") and filling.item() != value:
+        filling = np.array(float(value) if huge else value).astype(dtype)
+    held = filling.item()
+    if _dtypes.category(dtype) in ("integer", "boolean"):
+        fits = held == value
+    else:  # rounding is fine
+        fits = cmath.isnan(held) == math.isnan(value) and cmath.isinf(held) == math.isinf(value)
+    if not fits:
         raise CastError(
             f"Pad's value {value!r} does not fit {name}, which is {dtype}. "
             "Give each field its own, as in Pad({'labels': -100})."

@@ -1,5 +1,6 @@
 """Turning samples into columns that know their size before any memory is allocated."""
 
+import itertools
 import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -87,15 +88,20 @@ def _transpose(
     keys = _tree.keys_of(first)
     children = _children(values, keys, kind)
     if children is None:
-        offset = next(i for i, value in enumerate(values) if _outline(value) != _outline(first))
-        raise CollateError(
-            f"{field_name(path) if path else 'The sample'} is {_sketch(first)} in {name_of(0)} "
-            f"but {_sketch(values[offset])} in {name_of(offset)}. Give all samples the same "
-            "fields, or pass a collate_fn."
-        )
+        raise _mismatch(values, path, name_of)
     pairs = zip(keys, children, strict=True)
     below = tuple(_transpose(child, (*path, key), fields, name_of) for key, child in pairs)
-    return Structure(kind, keys, below, getattr(first, "default_factory", None))
+    return Structure(kind, keys, below, _tree.factory_of(first))
+
+
+def _mismatch(values: Sequence[Any], path: Path, name_of: NameOf) -> CollateError:
+    first = values[0]
+    offset = next(i for i, value in enumerate(values) if _outline(value) != _outline(first))
+    return CollateError(
+        f"{field_name(path) if path else 'The sample'} is {_sketch(first)} in {name_of(0)} "
+        f"but {_sketch(values[offset])} in {name_of(offset)}. Give all samples the same "
+        "fields, or pass a collate_fn."
+    )
 
 
 def _children(values: Sequence[Any], keys: Path, kind: type) -> list[Sequence[Any]] | None:
@@ -138,8 +144,10 @@ def column(values: Sequence[Any], path: Path, name_of: NameOf) -> Any:
             return list(values) if first.is_cpu else sys.modules["torch"].stack(list(values))
         if len(set(map(_dtype, values))) == 1:
             return _tensor_column(values, path, name_of)
-    if all(_is_number(kind) for kind in kinds):
+    if all(map(_is_number, kinds)):
         return Column.of(_numbers(values, kinds, path, name_of))
+    if len(kinds) > 1 and any(map(_tree.is_container, kinds)):
+        raise _mismatch(values, path, name_of)
     arrays = values if kinds == {np.ndarray} else as_arrays(values, path, name_of)
     dtype = None if arrays is None else common_dtype(arrays, path, name_of)
     if arrays is None or dtype is None:
@@ -164,16 +172,34 @@ def _is_number(kind: type) -> bool:
 
 def _numbers(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameOf) -> Array:
     array = np.array(values)
-    whole = all(issubclass(kind, int | np.integer) for kind in kinds)
-    if array.dtype.kind == "O" or (whole and array.dtype.kind == "f"):
-        offset = max(range(len(values)), key=lambda i: abs(values[i]))
-        if not whole or not -(2**63) <= values[offset] < 2**63:
-            raise CastError(
-                f"{field_name(path)} is {values[offset]} in {name_of(offset)}, and no NumPy "
-                "dtype holds that together with the rest of the batch."
-            )
-        return np.array([int(value) for value in values], np.int64)
+    whole = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
+    if whole and array.dtype.kind in "fO":
+        return _wide_integers(values, path, name_of)
+    if array.dtype.kind == "O" or (len(kinds) > 1 and array.dtype.kind in "mM"):
+        arrays = list(map(np.asarray, values))
+        if (dtype := common_dtype(arrays, path, name_of)) is None:
+            offset = next(i for i, one in enumerate(arrays) if one.dtype.hasobject)
+            raise _too_wide(values[offset], path, name_of(offset))
+        return np.array(arrays, dtype)
     return array
+
+
+def _wide_integers(values: Sequence[Any], path: Path, name_of: NameOf) -> Array:
+    """Integers that NumPy would round to floats, such as 64-bit hashes among small numbers."""
+    exact = list(map(int, values))
+    low, high = min(exact), max(exact)
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return np.array(exact, dtype)
+    worst = max(low, high, key=abs)
+    raise _too_wide(worst, path, name_of(exact.index(worst)))
+
+
+def _too_wide(value: int, path: Path, sample: str) -> CastError:
+    return CastError(
+        f"{field_name(path)} is {value} in {sample}, and no NumPy dtype holds that together with "
+        "the rest of the batch. Turn it into a float or a text in a transform."
+    )
 
 
 def _tensor_column(values: Sequence[Any], path: Path, name_of: NameOf) -> Column:
@@ -197,7 +223,7 @@ def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array]
     arrays = [_as_array(value, path, name_of, i) for i, value in enumerate(values)]
     found = [i for i, array in enumerate(arrays) if array is not None]
     if len(found) == len(values):
-        return arrays  # type: ignore[return-value]
+        return _adapt_empty(arrays)  # type: ignore[arg-type]
     # An empty list fits among lists of text as well as among lists of numbers.
     found = [i for i in found if not isinstance(values[i], list) or values[i]]
     if found:
@@ -208,6 +234,14 @@ def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array]
             "or pass a collate_fn."
         )
     return None
+
+
+def _adapt_empty(arrays: list[Array]) -> list[Array]:
+    """`np.array([])` and `torch.tensor([])` are floats, which must not spread to integers."""
+    model = next((array for array in arrays if array.size), None)
+    if model is None:
+        return arrays
+    return [array if array.size else np.empty(array.shape, model.dtype) for array in arrays]
 
 
 def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | None:
@@ -236,8 +270,8 @@ def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | N
             f"{field_name(path)} in {name_of(offset)} is a list that starts with numbers but is "
             "ragged, or holds something else too. Fix it in a transform, or pass a collate_fn."
         )
-    # NumPy takes an empty list for float64, which must not turn its integer neighbours to floats.
-    return array if array.size else array.astype(np.bool_)
+    # A batch of nothing but empty lists most likely stands for tokens or labels.
+    return array if array.size else array.astype(np.int64)
 
 
 def common_dtype(arrays: Sequence[Array], path: Path, name_of: NameOf) -> DType | None:
@@ -245,16 +279,27 @@ def common_dtype(arrays: Sequence[Array], path: Path, name_of: NameOf) -> DType 
     dtypes = set(map(_dtype, arrays))
     if any(dtype.hasobject for dtype in dtypes):
         return None
-    try:
-        if len({_dtypes.category(dtype) == "other" for dtype in dtypes}) == 1:
-            return np.result_type(*dtypes)
-    except TypeError:
-        pass
-    offset = next(i for i, array in enumerate(arrays) if array.dtype != arrays[0].dtype)
+    if (promoted := _promote(*dtypes)) is not None:
+        return promoted
+    firsts: dict[DType, int] = {}
+    for offset, array in enumerate(arrays):
+        firsts.setdefault(array.dtype, offset)
+    pairs = list(itertools.combinations(firsts, 2))
+    one, other = next((pair for pair in pairs if _promote(*pair) is None), pairs[-1])
     raise CollateError(
-        f"{field_name(path)} is {arrays[0].dtype} in {name_of(0)} but {arrays[offset].dtype} in "
-        f"{name_of(offset)}, and no dtype holds both. Convert it in a transform."
+        f"{field_name(path)} is {one} in {name_of(firsts[one])} but {other} in "
+        f"{name_of(firsts[other])}, and no dtype holds both. Convert it in a transform."
     )
+
+
+def _promote(*dtypes: DType) -> DType | None:
+    """As NumPy does, except that numbers never become text or dates."""
+    if len({_dtypes.category(dtype) == "other" for dtype in dtypes}) > 1:
+        return None
+    try:
+        return np.result_type(*dtypes)
+    except TypeError:
+        return None
 
 
 def _common_shape(arrays: Sequence[Any], path: Path, name_of: NameOf) -> tuple[int, ...]:

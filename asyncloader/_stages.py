@@ -8,15 +8,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from asyncloader import _dtypes, _stacking, _tree
-from asyncloader._calls import Calls, Stream
+from asyncloader._calls import Calls, Stream, check_batch, check_samples
 from asyncloader._cores import usable_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
-from asyncloader._errors import DataError, OptionError
+from asyncloader._errors import OptionError
 from asyncloader._layout import Field
 from asyncloader._normalize import Normalize
 from asyncloader._options import Function, Options
 from asyncloader._order.base import Draw
 from asyncloader._pad import Pad
+from asyncloader._placement.copies import Lender, copying, protected
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.route import Route, empty
 from asyncloader._placement.steps import transfer_step
@@ -87,7 +88,6 @@ class Stages:
             and not placement.host_is_bounded
             and "jax" not in placement.backends
         )
-        self._routes: dict[int, Route] = {}
 
     def lane(self, lane: Lane) -> Lane:
         return "loop" if self._on_loop and lane == "threads" else lane
@@ -106,6 +106,7 @@ class Stages:
 
     def steps(self, calls: Calls) -> list[Step]:
         access, options = self.access, self.options
+        self.placement.refresh()
         if self._by_samples:
             steps = [*self._fetch_samples(calls)]
             for number, function in enumerate(options.transform):
@@ -117,10 +118,12 @@ class Stages:
         else:
             steps, placed = self._fetch_batch(calls), False
         for number, function in enumerate(self._batch_functions):
-            step = self._call(calls, "collate", function, (BATCH_TRANSFORM, number))
-            steps += self._secured(steps, step)
+            steps.append(self._call(calls, "collate", function, (BATCH_TRANSFORM, number)))
         if not placed:
-            steps += self._secured(steps, self._allocating(self._adopt))
+            steps.append(self._allocating(self._adopt))
+        if any(isinstance(step, Lender) for step in steps):
+            first = Step("sampler", len, self.lane(self.source.order.lane), 1)
+            steps = protected(first, steps, self.placement.scratch)
         return [*steps, transfer_step(self.placement)]
 
     def name_sample(self, job: Job, offset: int) -> str:
@@ -144,7 +147,8 @@ class Stages:
         self, calls: Calls, stage: Stage, function: Function, stream: Stream, *, each: bool = False
     ) -> Step:
         width = self.options.num_workers or (1 if unsafe_of(function) else None)
-        return self._user(calls, stage, function, stream, each, is_async(function), width)
+        step = self._user(calls, stage, function, stream, each, is_async(function), width)
+        return step if each and self.options.batched else Lender.of(step)
 
     def _user(
         self,
@@ -162,16 +166,17 @@ class Stages:
             return Step(stage, run, "async", self.options.concurrency or default, each)
         return self._own(stage, (calls.each if each else calls.whole)(function, stream), width)
 
-    def _read(self, calls: Calls, reader: Function, *, each: bool = False) -> Step:
+    def _read(
+        self, calls: Calls, reader: Function, *, each: bool = False, lends: bool = False
+    ) -> Step:
         width = self.options.num_workers or (
             1 if self.access.unsafe else None if self._small else self.threads
         )
         step = self._user(calls, "fetch", reader, (READ, 0), each, self.access.is_async, width)
-        return replace(step, run=self._guarded(step.run)) if step.lane == "threads" else step
-
-    def _guarded(self, run: Callable[[Job], None]) -> Callable[[Job], None]:
-        if not self._locks:
-            return run
+        if step.lane != "threads" or not self._locks:
+            return Lender.of(step) if lends else step
+        # Another loader may call the dataset as soon as its lock is free.
+        run = (copying(step, self.placement.scratch) if lends else step).run
 
         def guarded(job: Job) -> None:
             with contextlib.ExitStack() as held:
@@ -179,22 +184,7 @@ class Stages:
                     held.enter_context(lock)
                 run(job)
 
-        return guarded
-
-    def _secured(self, earlier: list[Step], step: Step) -> list[Step]:
-        """`step`, after a copy if the function before it could run again and reuse its buffers."""
-        workers = [other for other in earlier if other.lane != "inline"]
-        before = (
-            workers[-1] if workers else Step("fetch", len, self.lane(self.source.order.lane), 1)
-        )
-        fused = step.lane == before.lane and step.width in (None, before.width)
-        if before.lane == "async" or (fused and not step.awaits_memory):
-            return [step]
-
-        def secure(job: Job) -> None:
-            job.value = self.placement.secure(job.value)
-
-        return [Step(earlier[-1].stage, secure, "inline"), step]
+        return replace(step, run=guarded)
 
     def _fetch_samples(self, calls: Calls) -> Iterator[Step]:
         """Steps that turn indices into a list of samples."""
@@ -206,10 +196,11 @@ class Stages:
             yield Step("fetch", _unstack, "inline")
         elif access.get_items and (self.options.batched or not access.get_item):
             yield self._read(calls, access.get_items)
-            yield Step("fetch", _check_samples, "inline")
+            yield Step("fetch", check_samples, "inline")
         elif access.get_item:
             keyed = not self.options.batched and self.options.sampler is not None
-            yield self._read(calls, self._by_key if keyed else access.get_item, each=True)
+            reader = self._by_key if keyed else access.get_item
+            yield self._read(calls, reader, each=True, lends=not self.options.batched)
 
     def _by_key(self, key: Any) -> Any:
         assert self.access.get_item is not None
@@ -220,7 +211,8 @@ class Stages:
         access = self.access
         if access.read_into is None:
             assert access.get_batch is not None
-            return [self._read(calls, access.get_batch), Step("fetch", _check_batch, "inline")]
+            fetch = self._read(calls, access.get_batch, lends=True)
+            return [fetch, Step("fetch", check_batch, "inline")]
         read_into = access.read_into
 
         def read(indices: Any) -> Any:
@@ -237,10 +229,10 @@ class Stages:
         """The tuned path: each sample is written once, where it will be delivered from."""
         read_into, build = self.access.read_into, self._structure.build
         assert read_into is not None
-        blanks, routes = [None] * len(self._fields), self._routes
+        blanks, routes = [None] * len(self._fields), dict[int, Route]()
 
         def reserve(job: Job) -> None:
-            route = routes.get(job.size) or self._route(job.size)
+            route = routes.get(job.size) or self._route(job.size, routes)
             job.value = (job.value, route.allocate(blanks))
 
         def read(work: Any) -> Any:
@@ -259,18 +251,21 @@ class Stages:
             self._own("collate", convert),
         ]
 
-    def _route(self, rows: int) -> Route:
+    def _route(self, rows: int, routes: dict[int, Route]) -> Route:
         kind = "torch" if self.access.tensors else "numpy"
         origins = tuple((field.batched(rows), kind) for field in self._fields)
-        if len(self._routes) > 512:
-            self._routes.clear()
-        route = self._routes[rows] = self.placement.route(self._structure, origins)
+        if len(routes) > 512:
+            routes.clear()
+        route = routes[rows] = self.placement.route(self._structure, origins)
         return route
 
     def _collate(self, calls: Calls) -> tuple[list[Step], bool]:
         """Steps that turn a list of samples into a batch, and whether they leave it staged."""
         function = self.options.collate_fn
-        steps = [] if self.options.batched else [Step("collate", _only_sample, "inline")]
+        kind = Lender if self.source.access is None else Step
+        steps: list[Step] = (
+            [] if self.options.batched else [kind("collate", _only_sample, "inline")]
+        )
         if function is not None and (type(function) is not Pad or not self.options.batched):
             return [*steps, self._call(calls, "collate", function, (COLLATE, 0))], False
         if steps:
@@ -299,28 +294,3 @@ def _only_sample(job: Job) -> None:
 
 def _unstack(job: Job) -> None:
     job.value = _stacking.unstack(job.value, job.size, "The dataset")
-
-
-def _check_batch(job: Job) -> None:
-    """A batch may be packed or time-major, but if no axis fits, rows were lost or added."""
-    shapes = [
-        (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
-        for leaf in _tree.flatten(job.value, open_list=_dtypes.holds_arrays)[0]
-    ]
-    rows = {shape[0] for shape in shapes if shape}
-    fits = any(job.size in shape for shape in shapes) or isinstance(job.value, list)
-    if job.value is None or (len(rows) == 1 and not fits):
-        got = f"{rows.pop()} rows" if rows else "None"
-        raise DataError(f"get_batch was given {job.size} indices but returned {got}.")
-
-
-def _check_samples(job: Job) -> None:
-    if not isinstance(job.value, list | tuple) or len(job.value) != job.size:
-        got = (
-            f"{len(job.value)} samples" if isinstance(job.value, list) else type(job.value).__name__
-        )
-        raise DataError(
-            f"__getitems__ was given {job.size} indices and must return a list of as many "
-            f"samples, but returned {got}."
-        )
-    job.value = list(job.value)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
-from collections import defaultdict
+import operator
+from collections import UserDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -23,9 +26,12 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...] = ()
     factory: Any = None  # of a defaultdict
 
-    def build(self, leaves: Iterable[Any]) -> Any:
-        """Make the tree that has these leaves, in the order that `flatten` gave them."""
-        return self._build(iter(leaves))
+    def build(self, leaves: Iterable[Any], shells: list[Any] | None = None) -> Any:
+        """Make the tree that has these leaves, in the order that `flatten` gave them.
+
+        `shells`, also from `flatten`, are filled in place of new branches.
+        """
+        return self._build(iter(leaves), iter(shells) if shells else None)
 
     def paths(self) -> list[Path]:
         """The keys that lead to each leaf."""
@@ -34,22 +40,25 @@ class Structure(NamedTuple):
         pairs = zip(self.keys, self.children, strict=True)
         return [(key, *rest) for key, child in pairs for rest in child.paths()]
 
-    def _build(self, leaves: Iterator[Any]) -> Any:
+    def _build(self, leaves: Iterator[Any], shells: Iterator[Any] | None) -> Any:
         kind = self.kind
         if kind is None:
             return next(leaves)
-        values = [next(leaves) if c is LEAF else c._build(leaves) for c in self.children]
+        values = [next(leaves) if c is LEAF else c._build(leaves, shells) for c in self.children]
         if kind is tuple:
             return tuple(values)
-        if issubclass(kind, tuple | list):
-            return kind(*values) if hasattr(kind, "_fields") else kind(values)
+        if kind is list:
+            return values
+        if issubclass(kind, tuple):
+            return _tuple(kind, values)
         items = dict(zip(self.keys, values, strict=True))
         if kind is dict:
             return items
+        shell = next(shells) if shells else None
         if issubclass(kind, Mapping):
-            return _mapping(kind, items, self.factory)
+            return _mapping(kind, items, self.factory, shell)
         # __post_init__ checks or converts one sample; it must not run again on a batch.
-        instance = object.__new__(kind)
+        instance = object.__new__(kind) if shell is None else shell
         for name, value in items.items():
             object.__setattr__(instance, str(name), value)
         return instance
@@ -58,17 +67,50 @@ class Structure(NamedTuple):
 LEAF = Structure()
 
 
-def _mapping(kind: Any, items: dict[Any, Any], factory: Any) -> Any:
-    if issubclass(kind, defaultdict):
-        return kind(factory, items)
-    for by_keyword in (False, True):
-        try:
-            made = kind(**items) if by_keyword else kind(items)
-        except TypeError:
-            continue
-        if len(made) == len(items) and all(made.get(k) is v for k, v in items.items()):
+def _tuple(kind: Any, values: list[Any]) -> Any:
+    if hasattr(kind, "_fields"):
+        return tuple.__new__(kind, values)  # its own __new__ checks or converts one sample
+    with contextlib.suppress(Exception):
+        made = kind(values)
+        if len(made) == len(values) and all(map(operator.is_, made, values)):
             return made
+    return tuple(values)  # its constructor wants something else, as torch.Size does
+
+
+def _mapping(kind: Any, items: dict[Any, Any], factory: Any, shell: Any) -> Any:
+    makers: list[Callable[[], Any]] = [
+        lambda: kind(items),
+        lambda: kind(**items),
+        lambda: _fill(kind(), items),
+    ]
+    if issubclass(kind, defaultdict):
+        makers.insert(0, lambda: kind(factory, items))
+    if shell is not None:
+        makers.insert(0, lambda: _fill(shell, items))
+    for make in makers:
+        with contextlib.suppress(Exception):  # a guess at a constructor can fail in any way
+            made = make()
+            if len(made) == len(items) and all(made[k] is v for k, v in items.items()):
+                return made
     return items  # its constructor wants something else
+
+
+def _fill(mapping: Any, items: dict[Any, Any]) -> Any:
+    attributes = getattr(mapping, "__dict__", {})
+    for key, value in items.items():
+        # Some mappings show their entries as attributes too.
+        if key in attributes and key in mapping and attributes[key] is mapping[key]:
+            attributes[key] = value
+        mapping[key] = value
+    return mapping
+
+
+def _shell(node: Any) -> Any:
+    """A copy of a branch with its other attributes, if filling it cannot change the original."""
+    if isinstance(node, dict | UserDict) or not isinstance(node, Mapping):
+        with contextlib.suppress(Exception):
+            return copy.copy(node)
+    return None
 
 
 def _is_container(kind: type) -> bool:
@@ -98,18 +140,26 @@ def values_of(node: Any, keys: tuple[Hashable, ...]) -> Iterable[Any]:
 
 
 def flatten(
-    tree: Any, *, open_list: Callable[[list[Any]], bool] | None = None
+    tree: Any,
+    *,
+    open_list: Callable[[list[Any]], bool] | None = None,
+    shells: list[Any] | None = None,
 ) -> tuple[list[Any], Structure]:
     """Split a tree into its leaves and its structure.
 
-    A list is a leaf, unless `open_list` says that it is a branch.
+    A list is a leaf, unless `open_list` says that it is a branch. `shells` collects what `build`
+    needs to keep the attributes that a mapping or a dataclass has besides its fields.
     """
     leaves: list[Any] = []
-    return leaves, _flatten(tree, leaves, open_list, 0)
+    return leaves, _flatten(tree, leaves, open_list, shells, 0)
 
 
 def _flatten(
-    node: Any, leaves: list[Any], open_list: Callable[[list[Any]], bool] | None, depth: int
+    node: Any,
+    leaves: list[Any],
+    open_list: Callable[[list[Any]], bool] | None,
+    shells: list[Any] | None,
+    depth: int,
 ) -> Structure:
     kind: type = type(node)
     if not (is_container(kind) or (kind is list and open_list and open_list(node))):
@@ -118,9 +168,17 @@ def _flatten(
     if depth == MAX_DEPTH:
         raise DataError(f"A sample is nested more than {MAX_DEPTH} levels deep, or holds itself.")
     keys = keys_of(node)
-    children = tuple(_flatten(v, leaves, open_list, depth + 1) for v in values_of(node, keys))
-    factory = node.default_factory if isinstance(node, defaultdict) else None
-    return Structure(kind, keys, children, factory)
+    children = [_flatten(v, leaves, open_list, shells, depth + 1) for v in values_of(node, keys)]
+    if kind is dict or isinstance(node, tuple | list):
+        return Structure(kind, keys, tuple(children))
+    if shells is not None:
+        shells.append(_shell(node))
+    return Structure(kind, keys, tuple(children), factory_of(node))
+
+
+def factory_of(node: Any) -> Any:
+    """The `Structure.factory` of a branch."""
+    return node.default_factory if isinstance(node, defaultdict) else None
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -141,15 +199,16 @@ def field_name(path: Path) -> str:
 def select(structure: Structure, selector: Any, option: str) -> list[int]:
     """The numbers of the leaves at or below a key, a position, "a/b" or a tuple of keys."""
     if structure.kind is None:
-        if selector == 0:
+        if selector in (0, -1):
             return [0]
     elif isinstance(selector, str) and selector not in structure.keys:
         selector = tuple(int(p) if p.isdecimal() else p for p in selector.split("/"))
     node, prefix = structure, []
     for key in selector if isinstance(selector, tuple) else (selector,):
+        count = len(node.keys)
         if key not in node.keys and str(key) in node.keys:
             key = str(key)
-        elif key not in node.keys and type(key) is int and 0 <= key < len(node.keys):
+        elif key not in node.keys and type(key) is int and -count <= key < count:
             key = node.keys[key]
         if key not in node.keys:
             fields = ", ".join(map(field_name, structure.paths()))

@@ -74,8 +74,9 @@ class Run:
             if isinstance(station, Workbench)
             and any(step.awaits_memory for step in station.segment.steps)
         ]
-        for station in self._hungry:
-            station.strays = lanes.strays
+        for station in self._stations:
+            if isinstance(station, Workbench):
+                station.strays = lanes.strays
 
     def _build(self, segments: Sequence[Segment], lanes: Lanes) -> list[Station]:
         stations: list[Station] = []

@@ -81,7 +81,7 @@ class Workbench(Station):
     """Runs plain functions. `summon(drain)` gets a worker in the segment's lane to call `drain`."""
 
     summon: Callable[[Callable[[], None]], None]
-    strays: WeakKeyDictionary[Job, Any]  # of stopped runs; set where a step awaits memory
+    strays: WeakKeyDictionary[Job, Any]  # the jobs of stopped runs that a call still holds
 
     def put(self, job: Job) -> None:
         with self._lock:
@@ -150,7 +150,8 @@ class Workbench(Station):
     def _work(self, job: Job) -> bool:
         """Run the job's remaining steps here. False means that it must wait for memory."""
         flow = self._flow
-        if job.last_try:
+        last_try, job.last_try = job.last_try, False
+        if last_try:
             self._reclaim(job.at)
         began = perf_counter()
         self._counter.waited += began - job.queued
@@ -160,7 +161,7 @@ class Workbench(Station):
             try:
                 step.run(job)
             except BaseException as error:
-                if step.awaits_memory and isinstance(error, OutOfMemory) and not job.last_try:
+                if step.awaits_memory and isinstance(error, OutOfMemory) and not last_try:
                     job.queued = perf_counter()
                     return False
                 flow.fail(job, step, getattr(job.progress, "offset", None), error)
@@ -175,7 +176,6 @@ class Workbench(Station):
                 counter.items += job.size
                 counter.batches += 1
             job.progress = None
-            job.last_try = False
             job.at += 1
         return True
 

@@ -10,23 +10,18 @@ import numpy as np
 from asyncloader import _backends, _dtypes, _tree
 from asyncloader._cuda import frameworks
 from asyncloader._cuda.transfer import Courier
-from asyncloader._dtypes import DType
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._layout import Field
-from asyncloader._normalize import Affine, Normalize
-from asyncloader._placement import specs
-from asyncloader._placement.route import Move, Route, Staged, empty
-from asyncloader._stacking import Column, Columns
+from asyncloader._normalize import Normalize
+from asyncloader._placement import copies, specs
+from asyncloader._placement.moves import CPU, Choices, Origin, check_pair, decide
+from asyncloader._placement.route import Route, Staged, empty
+from asyncloader._stacking import Column, Columns, build
 from asyncloader._tree import Structure, field_name
-from asyncloader.memory import Device, HostMemory, MemoryResource, PinnedMemory, Pooled
-from asyncloader.memory._lease import is_leased
+from asyncloader.memory import HostMemory, MemoryResource, PinnedMemory, Pooled
 from asyncloader.memory._resolve import resolve_device
 
-CPU = Device("cpu")
 _MAX_ROUTES = 512
-
-# An array as a route sees it: its field, and the backend that it came from. None for the rest.
-Origin = tuple[Field, str] | None
 
 
 class Placement:
@@ -48,13 +43,16 @@ class Placement:
         self._check(memory, device_memory)
         self.normalizers: Sequence[Normalize] = ()
         self.scratch = Pooled(HostMemory())
-        self.host = memory or self.scratch
-        self.pinned = (memory or Pooled(PinnedMemory(self.gpus[0]))) if self.gpus else None
+        self.host = self.scratch if memory is None else memory
+        self.pinned: MemoryResource | None = None
+        if self.gpus:
+            self.pinned = Pooled(PinnedMemory(self.gpus[0])) if memory is None else memory
         self.couriers = {index: Courier(index, device_memory) for index in self.gpus}
         # A resource of the user's may run out, so batches must ask for it in their order.
         self.host_is_bounded = memory is not None
         self.device_is_bounded = device_memory is not None
         self._routes: dict[tuple[Structure, tuple[Origin, ...]], Route] = {}
+        self._wide_jax = False
 
     def _check(self, memory: Any, device_memory: Any) -> None:
         for name, resource in (("memory", memory), ("device_memory", device_memory)):
@@ -81,7 +79,7 @@ class Placement:
                     f'Pass device="{place}".'
                 )
         if isinstance(self.backend, str) and not isinstance(self.device, tuple | dict):
-            _check_pair(self.backend, self.device or CPU, "the batch")
+            check_pair(self.backend, self.device or CPU, "the batch")
         for index in self.gpus:
             for backend in self.backends - {"numpy"}:
                 frameworks.check_sees(backend, index)
@@ -91,6 +89,12 @@ class Placement:
         other = copy.copy(self)
         other.normalizers, other._routes = normalizers, {}
         return other
+
+    def refresh(self) -> None:
+        """Forget routes that no longer hold. Call it before each epoch."""
+        if (wide := _backends.jax_is_wide()) != self._wide_jax:
+            self._wide_jax = wide
+            self._routes.clear()
 
     def release(self) -> list[threading.Thread]:
         """Give back idle memory. What waits for a GPU is done on the thread that is returned."""
@@ -113,7 +117,8 @@ class Placement:
         if route is None:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
-            moves = self._moves(structure, origins)
+            choices = Choices(self.dtype, self.device, self.backend)
+            moves = decide(choices, self.normalizers, structure, origins)
             route = Route(structure, moves, self.host, self.pinned, self.scratch)
             self._routes[structure, origins] = route
         return route
@@ -121,6 +126,9 @@ class Placement:
     def assemble(self, columns: Columns) -> Staged:
         """Write collated columns straight into their slabs."""
         structure, leaves = columns
+        if self.asks and any(type(c) is list and _dtypes.holds_arrays(c) for c in leaves):
+            # The options also reach arrays that were gathered into lists.
+            return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
         origins = tuple((c.field, kind) if isinstance(c, Column) else None for c in leaves)
         self._refuse_unreachable(leaves, structure)
@@ -134,43 +142,31 @@ class Placement:
 
     def adopt(self, batch: Any, *, numbers: bool = False) -> Staged:
         """Stage a batch that user code made. With `numbers`, plain numbers count as arrays."""
-        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays)
+        shells: list[Any] = []
+        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
         origins: list[Origin] = []
         for number, leaf in enumerate(leaves):
             array, kind = self._as_array(leaf, numbers)
             origins.append(None if array is None else (Field(array.shape, array.dtype), kind))
-            leaves[number] = leaf if array is None else array
+            leaves[number] = copies.detached(leaf) if array is None else array
         self._refuse_unreachable(leaves, structure)
-        return self.route(structure, tuple(origins)).adopt(leaves)
-
-    def secure(self, batch: Any) -> Any:
-        """A batch whose host arrays are ours, for when user code runs again before `adopt`."""
-
-        def own(leaf: Any) -> Any:
-            array, kind = self._as_array(leaf, False)
-            if array is None or kind == "jax" or not array.ndim or is_leased(array, self.scratch):
-                return leaf
-            out = empty(self.scratch, Field(array.shape, array.dtype))
-            np.copyto(out, array)
-            return _dtypes.to_tensor(out) if kind == "torch" else out
-
-        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays)
-        return structure.build(map(own, leaves))
+        staged = self.route(structure, tuple(origins)).adopt(leaves)
+        staged.shells = shells
+        return staged
 
     def _as_array(self, leaf: Any, numbers: bool) -> tuple[Any, str]:
         """A leaf that we place, as a NumPy array with its backend; None for one that we leave."""
         active = self.asks or bool(self.normalizers)
         if isinstance(leaf, np.ndarray):
-            plain = type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject
-            return (np.asarray(leaf) if plain else None), "numpy"
+            return (np.asarray(leaf) if copies.is_plain_array(leaf) else None), "numpy"
         if _dtypes.is_tensor(leaf):
-            plain = type(leaf).__name__ == "Tensor" and not leaf.requires_grad
-            movable = _dtypes.is_host_tensor(leaf) and (plain or active)
+            movable = _dtypes.is_host_tensor(leaf) if active else copies.is_plain_tensor(leaf)
             return (_dtypes.from_tensor(leaf) if movable else None), "torch"
         if active and _dtypes.is_jax(leaf):
             return np.asarray(leaf), "jax"
         if active and isinstance(leaf, (np.number, np.bool_, *((int, float) if numbers else ()))):
-            return np.asarray(leaf), "numpy"
+            array = np.asarray(leaf)  # of objects, for an integer past 64 bits
+            return (None if array.dtype.hasobject else array), "numpy"
         return None, ""
 
     def _refuse_unreachable(self, leaves: list[Any], structure: Structure) -> None:
@@ -186,85 +182,3 @@ class Placement:
                             f"{field_name(structure.paths()[number])} is a "
                             f"{type(leaf).__name__} that is not one. Give None for that field."
                         )
-
-    def _moves(self, structure: Structure, origins: tuple[Origin, ...]) -> list[Move]:
-        names = [field_name(path) for path in structure.paths()]
-        affines: list[list[Affine]] = [[] for _ in origins]
-        fields = [origin[0] if origin else None for origin in origins]
-        for normalize in self.normalizers:
-            for leaf in normalize._leaves(structure):
-                field = fields[leaf]
-                affines[leaf].append(affine := normalize._affine(field, names[leaf]))
-                fields[leaf] = field and Field(field.shape, affine.dtype)
-        dtypes = self._dtypes(structure, fields, names)
-        devices = _spread("device", self.device, structure, len(fields))
-        backends = _spread("backend", self.backend, structure, len(fields))
-        moves = []
-        for leaf, (origin, dtype) in enumerate(zip(origins, dtypes, strict=True)):
-            if origin is None or dtype is None:
-                continue
-            device, backend = devices[leaf] or CPU, backends[leaf] or origin[1]
-            if _dtypes.category(dtype) == "other":  # text, dates and records stay as they are
-                device, backend = CPU, "numpy"
-            elif backends[leaf] is None and backend == "numpy" and device != CPU:
-                backend = "cupy"
-            elif backend == "cupy" and device == CPU and self.gpus and self.backend == "cupy":
-                backend = "numpy"  # one backend for a batch that is partly on the host
-            _check_pair(backend, device, names[leaf])
-            dtype = _backends.held_as(backend, dtype, names[leaf])
-            if device != CPU:
-                frameworks.check_sees(backend, device.index or 0)
-                frameworks.check_holds(backend, dtype, names[leaf])
-            moves.append(Move(leaf, names[leaf], origin[0], affines[leaf], dtype, device, backend))
-        if self.gpus and all(move.device == CPU for move in moves):
-            raise OptionError(
-                "device= names a GPU, but the batch has no numeric array to put there. Return "
-                "arrays or tensors, in tuples, lists, mappings or dataclasses."
-            )
-        return moves
-
-    def _dtypes(
-        self, structure: Structure, fields: list[Field | None], names: list[str]
-    ) -> list[DType | None]:
-        dtypes = [_native(field.dtype) if field else None for field in fields]
-        kinds = [_dtypes.category(field.dtype) if field else "other" for field in fields]
-        for dtype, span, named in specs.assign("dtype", self.dtype, structure):
-            kind = _dtypes.category(dtype)
-            chosen = [i for i in span if kinds[i] == kind or (named and kinds[i] != "other")]
-            if not chosen:
-                held = ", ".join(
-                    f"{names[i]} is {field.dtype if (field := fields[i]) else 'no array'}"
-                    for i in span
-                )
-                form = specs.example(structure, str(dtype))
-                raise OptionError(
-                    f"dtype {dtype} applies to no field: {held}."
-                    + f" One dtype converts only {kind} fields. Name the field: dtype={form}."
-                    * (not named)
-                )
-            for i in chosen:
-                if kinds[i] == "complex" != kind:
-                    raise OptionError(f"{names[i]} is complex, and {dtype} would lose a part.")
-                dtypes[i] = dtype
-        return dtypes
-
-
-def _native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
-def _spread(option: str, spec: Any, structure: Structure, count: int) -> list[Any]:
-    values: list[Any] = [None] * count
-    for value, span, _ in specs.assign(option, spec, structure):
-        values[span.start : span.stop] = [value] * len(span)
-    return values
-
-
-def _check_pair(backend: str, device: Device, name: str) -> None:
-    if backend == "cupy" and device == CPU:
-        raise OptionError(f'backend="cupy" needs a GPU, but {name} stays on the CPU. Set device=.')
-    if backend == "numpy" and device != CPU:
-        raise OptionError(
-            f'backend="numpy" holds host arrays, but {name} goes to {device}. '
-            'Choose "cupy", "torch" or "jax".'
-        )

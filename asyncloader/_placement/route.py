@@ -67,12 +67,13 @@ def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversio
 class Staged:
     """A batch in host slabs. `leaves` has None for an array that is yet to be given a place."""
 
-    __slots__ = ("leaves", "route", "slabs")
+    __slots__ = ("leaves", "route", "shells", "slabs")
 
     def __init__(self, route: "Route", leaves: list[Any], slabs: list[Array]) -> None:
         self.route = route
         self.leaves = leaves
         self.slabs = slabs  # one for each of the route's parcels
+        self.shells: list[Any] | None = None  # the branches of a batch that user code made
 
 
 class Route:
@@ -136,7 +137,7 @@ class Route:
             for move in self._staying
             if not move.on_host
             and is_leased(leaves[move.leaf], self._host)
-            and leaves[move.leaf].flags.c_contiguous
+            and leaves[move.leaf].flags.carray
         }
         others = [(move.leaf, move.staged) for move in self._staying if move.leaf not in kept]
         staged = self.allocate(leaves, pack(others) if kept else None)
@@ -150,7 +151,7 @@ class Route:
         leaves = staged.leaves
         for leaf, wrap in self._wraps:
             leaves[leaf] = wrap(leaves[leaf])
-        return self.structure.build(leaves)
+        return self.structure.build(leaves, staged.shells)
 
 
 def empty(resource: MemoryResource, field: Field) -> Array:

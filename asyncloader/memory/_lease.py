@@ -1,5 +1,6 @@
 """Slabs leased to batches: the memory goes back when the last view of it dies."""
 
+import gc
 import sys
 from threading import get_ident
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._dtypes import Array
-from asyncloader._errors import UsageError
+from asyncloader._errors import OutOfMemory, UsageError
 from asyncloader._layout import ALIGNMENT
 from asyncloader.memory._resource import Buffer, MemoryResource
 
@@ -79,7 +80,16 @@ def lease(resource: MemoryResource, nbytes: int) -> Array:
     """A slab of host memory as bytes."""
     if not nbytes:
         return np.empty(0, np.uint8)
-    return np.asarray(Lease(resource, borrow(resource, nbytes), nbytes))
+    try:
+        buffer = borrow(resource, nbytes)
+    except OutOfMemory:
+        if "jax" not in sys.modules:
+            raise
+        buffer = None
+    if buffer is None:
+        gc.collect(0)  # JAX lets go of a dropped array's memory when any collection starts
+        buffer = borrow(resource, nbytes)
+    return np.asarray(Lease(resource, buffer, nbytes))
 
 
 def is_leased(array: Array, resource: MemoryResource) -> bool:
