@@ -20,6 +20,8 @@ def _for(stage: Stage, segment: Segment, *, first: bool) -> str:
         return "drawing indices is slowest; use one of al.samplers, or raise batch_size"
     if segment.lane == "copy":
         return "the copy is slowest; keep images uint8 and end batch_transform with Normalize"
+    if segment.lane == "delivery":
+        return "it runs as each small batch is taken; raise batch_size, or set prefetch for threads"
     if segment.lane in ("loop", "inline"):
         return "it runs on the loop; raise batch_size, or set num_workers for threads"
     if first and segment.steps[0].stage == stage:

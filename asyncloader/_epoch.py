@@ -82,7 +82,11 @@ class _State:
             current = self._pass or self._begin(loop, StopAsyncIteration)
             if current.run.loop is not loop:
                 self._check_host(current)
-            job = await current.run.next()
+            run = current.run
+            job = await run.next()
+            while run is not current.run or (job and job.parts and self._unbundled(current, job)):
+                run = current.run
+                job = await run.next()
             if job is None and current.run.exhausted:
                 self._conclude(current)
                 await self.wind_down()
@@ -99,6 +103,8 @@ class _State:
                 self._check_host(current)
             try:
                 job = current.run.next_blocking(self._interrupt)
+                if job and job.parts and self._unbundled(current, job):
+                    job = current.run.next_blocking(self._interrupt)
             except KeyboardInterrupt:
                 # It can strike between any two instructions, so the run cannot be trusted.
                 if current is self._runtime.current:
@@ -127,6 +133,11 @@ class _State:
                 "This iterator was started with `async for` or anext(), so its stages run on that "
                 "event loop. Go on awaiting it there, or pass background=True."
             )
+
+    def _unbundled(self, current: Pass, failed: Job) -> bool:
+        if retry := isinstance(failed.error, Exception):
+            self._runtime.unbundle(current)
+        return retry
 
     def _conclude(self, current: Pass) -> None:
         if not current.run.flow.stopped:

@@ -6,7 +6,7 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-from asyncloader import _sampling
+from asyncloader import _bundles, _sampling
 from asyncloader._advice import advise
 from asyncloader._calls import Calls
 from asyncloader._cursor import Cursor
@@ -33,8 +33,9 @@ _SHOWN = 8  # indices of a batch that a message lists
 class Pass:
     """One loop over the loader, from its first request on."""
 
-    def __init__(self, run: Run, reader: Reader, start: Start) -> None:
+    def __init__(self, run: Run, reader: Reader, start: Start, limit: int | None) -> None:
         self.run = run
+        self.limit = limit  # of batches
         self.reader = reader
         self.start = start
         self.finished = False
@@ -64,8 +65,9 @@ class Runtime:
         self.current: Pass | None = None
         self._parked: Tape | None = None  # begun by peek, for the next loop
         self._peeks: set[Run] = set()
-        first = Step(self.order.stage, len, self.stages.lane(self.order.lane), 1)
-        self._segments = self._plan(first, 0, Flow(self.counters, self._explain, True))
+        bundled = self.stages.bundle > 1
+        first = Step(self.order.stage, len, self.stages.first_lane(bundled), 1)
+        self._segments = self._plan(first, 0, Flow(self.counters, self._explain, True), bundled)
         self.needs_loop = options.background or any(s.lane == "async" for s in self._segments)
         self.options = self._resolved(options, placement)
 
@@ -75,21 +77,22 @@ class Runtime:
             for step in segment.steps:
                 counter = self.counters.stages[step.stage]
                 counter.width = max(counter.width, segment.width or 1)
+        self._credits, bundle = self.stages.prefetch(shapes), self.stages.bundle
         return replace(
             options,
             num_workers=max((w for lane, w, _ in shapes if lane == "threads"), default=0),
             concurrency=options.concurrency
             or max((w for lane, w, _ in shapes if lane == "async"), default=1),
             executor="thread",
-            prefetch=self.stages.prefetch(shapes),
+            prefetch=self._credits if bundle == 1 else (self._credits + 1) * bundle,
             dtype=placement.dtype,
             device=placement.device,
             backend=placement.backend,
             memory=placement.pinned or placement.host,
         )
 
-    def _plan(self, first: Step, epoch: int, flow: Flow) -> list[Segment]:
-        steps = [first, *self.stages.steps(Calls(self.options.seed, epoch, flow))]
+    def _plan(self, first: Step, epoch: int, flow: Flow, bundled: bool = False) -> list[Segment]:
+        steps = [first, *self.stages.steps(Calls(self.options.seed, epoch, flow), bundled=bundled)]
         return planning.plan(steps, self.stages.threads)
 
     @property
@@ -119,11 +122,27 @@ class Runtime:
         if isinstance(reader, Tape):
             reader.limit = None if limit is None else limit + len(start.done)
         flow = Flow(self.counters, self._explain, self.options.in_order)
-        first = _sampling.epoch_step(self.stages, reader, start.done)
-        self.current = current = Pass(self._run(first, start, flow, host, limit), reader, start)
+        if self.stages.bundle > 1:
+            draw = _bundles.drawer(reader, self.stages.bundle, limit)
+            first = Step("sampler", draw, self.stages.first_lane(True), 1)
+            run = self._run(first, start, flow, host, None, bundled=True)
+        else:
+            first = _sampling.epoch_step(self.stages, reader, start.done)
+            run = self._run(first, start, flow, host, limit)
+        self.current = current = Pass(run, reader, start, limit)
         self.cursor.begin(start)
         current.run.start(on_loop=host is caller)
         return current
+
+    def unbundle(self, current: Pass) -> None:
+        """A bundle failed. Go on batch by batch, so that the error comes at its own batch."""
+        failed, step = current.run, self.cursor.step
+        first = _sampling.epoch_step(self.stages, current.reader, frozenset(), step)
+        limit = None if current.limit is None else current.limit - step
+        flow = Flow(self.counters, self._explain, True)
+        current.run = self._run(first, current.start, flow, failed.loop, limit)
+        failed.stop()
+        current.run.start(on_loop=failed.on_callers_loop)
 
     def deliver(self, current: Pass, job: Job) -> Any:
         """Count a finished job as delivered, and return its batch."""
@@ -242,13 +261,15 @@ class Runtime:
         flow: Flow,
         host: asyncio.AbstractEventLoop | None,
         limit: int | None,
+        *,
+        bundled: bool = False,
     ) -> Run:
         return Run(
-            self._plan(first, start.epoch, flow),
+            self._plan(first, start.epoch, flow, bundled),
             flow,
             self.lanes,
             host,
-            prefetch=self.options.prefetch or 1,
+            prefetch=self._credits,
             timeout=self.options.timeout,
             limit=limit,
         )

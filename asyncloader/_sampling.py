@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from asyncloader._engine.job import Job, Step
-from asyncloader._order.base import Draw, Reader
+from asyncloader._order.base import Draw, Reader, Request
 from asyncloader._order.tape import Tape
-from asyncloader._stages import Request, Stages
+from asyncloader._stages import Stages
 
 
-def epoch_step(stages: Stages, reader: Reader, done: frozenset[int]) -> Step:
+def epoch_step(stages: Stages, reader: Reader, done: frozenset[int], step: int = 0) -> Step:
     """Draws step after step, passing over those in `done`."""
-    step = 0
     fill = _filler(stages)
     taped = isinstance(reader, Tape)
 

@@ -5,9 +5,9 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-from asyncloader import _dtypes, _stacking, _tree
+from asyncloader import _bundles, _dtypes, _stacking, _tree
 from asyncloader._calls import Calls, Stream, check_batch, check_samples
 from asyncloader._cores import usable_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
@@ -28,14 +28,6 @@ from asyncloader.datasets._access import Access, is_async, unsafe_of
 _LOOP_BYTES = 512 * 1024  # reading a smaller batch from RAM costs less than a hop to a thread
 _MAX_THREADS = 8
 _SAMPLE_CONCURRENCY, _BATCH_CONCURRENCY = 64, 4
-
-
-class Request(NamedTuple):
-    """What the sampler step leaves on a job."""
-
-    draw: Draw
-    step: int
-    through: int  # the steps after `step`, up to this one, were delivered before a resume
 
 
 class Stages:
@@ -76,24 +68,34 @@ class Stages:
         self.threads = options.num_workers or min(max(2, cores), _MAX_THREADS)
         self._fields: list[Field] = []
         self._small = False
+        self.bundle = 1  # batches in a job
         if self.access.read_into:
             self._fields, self._structure = _tree.flatten(self.access.schema)
             nbytes = sum(field.nbytes for field in self._fields) * source.order.typical_size
             self._small = self.access.in_memory and nbytes <= _LOOP_BYTES
-        self._on_loop = options.num_workers == 0 or (
-            self._small
-            and options.num_workers is None
+        only_ours = (
+            access.rowwise
             and source.order.lane == "inline"
             and not (self._by_samples or functions or placement.gpus)
             and not placement.host_is_bounded
             and "jax" not in placement.backends
         )
+        if only_ours and options.in_order and options.prefetch is options.num_workers is None:
+            self.bundle = _bundles.bundle_size(nbytes)
+        overlaps = self.bundle > 1 and cores > 1 and len(source.order) > 4 * self.bundle
+        self._on_loop = options.num_workers == 0 or (
+            only_ours and self._small and options.num_workers is None and not overlaps
+        )
+
+    def first_lane(self, bundled: bool) -> Lane:
+        """Where the order is drawn."""
+        return self.lane("threads" if bundled and self._small else self.source.order.lane)
 
     def lane(self, lane: Lane) -> Lane:
         return "loop" if self._on_loop and lane == "threads" else lane
 
     def prefetch(self, widths: list[tuple[Lane, int, bool]]) -> int:
-        """Enough batches in flight to keep segments of these lanes, widths and units busy."""
+        """Enough jobs in flight to keep segments of these lanes, widths and units busy."""
         if self.options.prefetch:
             return self.options.prefetch
         size, needed = self.source.order.typical_size, 1
@@ -104,9 +106,11 @@ class Stages:
                 needed += width
         return needed + (needed == 2)
 
-    def steps(self, calls: Calls) -> list[Step]:
+    def steps(self, calls: Calls, *, bundled: bool = False) -> list[Step]:
         access, options = self.access, self.options
         self.placement.refresh()
+        if bundled:
+            return self._bundled()
         if self._by_samples:
             steps = [*self._fetch_samples(calls)]
             for number, function in enumerate(options.transform):
@@ -249,6 +253,29 @@ class Stages:
             self._allocating(reserve, "fetch"),
             self._read(calls, read),
             self._own("collate", convert),
+        ]
+
+    def _bundled(self) -> list[Step]:
+        """Read several batches as they are stored, and finish each when it is taken."""
+        read_into, converters = self.access.read_into, dict[int, Callable[[Any], Any]]()
+        assert read_into is not None
+
+        def read(job: Job) -> None:
+            scratch = self.placement.scratch
+            arrays = [empty(scratch, field.batched(job.size)) for field in self._fields]
+            read_into(job.value, self._structure.build(arrays))
+            job.value = arrays
+            _bundles.split(job)
+
+        def convert(job: Job) -> None:
+            if job.size not in converters:
+                converters[job.size] = self._route(job.size, {}).converter()
+            job.value = converters[job.size](job.value)
+
+        return [
+            self._own("fetch", read, 1 if self._small else self.threads),
+            Step("collate", convert, "delivery", 1, close=converters.clear),
+            transfer_step(self.placement),
         ]
 
     def _route(self, rows: int, routes: dict[int, Route]) -> Route:

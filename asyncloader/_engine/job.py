@@ -1,6 +1,6 @@
 """One batch on its way through the stages, and the steps that work on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +12,8 @@ STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
 # threads: our own threads
 # async:   coroutines on the hosting loop
 # copy:    the threads that wait for a device, kept apart so that reads cannot take them all
-Lane = Literal["inline", "loop", "threads", "async", "copy"]
+# delivery: a plan's last steps, on each part of a bundle as the consumer takes it
+Lane = Literal["inline", "loop", "threads", "async", "copy", "delivery"]
 
 
 class Job:
@@ -26,6 +27,7 @@ class Job:
         "last",
         "last_try",
         "number",
+        "parts",
         "progress",
         "queued",
         "request",
@@ -37,6 +39,7 @@ class Job:
         self.number = number
         self.request: Any = None  # what the first step drew; opaque to the engine
         self.size = 0  # samples
+        self.parts: Sequence[Job] = ()  # if it is a bundle: the jobs to deliver in its place
         self.value: Any = None
         self.error: BaseException | None = None
         self.end = False  # the source had nothing left for it

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
@@ -20,6 +21,7 @@ from asyncloader._engine.window import Window
 from asyncloader._errors import BatchTimeoutError
 
 _SIGNAL_CHECK = 0.05  # seconds between looks at a blocked task's pending cancellation
+_QUANTUM = 0.0005  # seconds for which the parts of a bundle may follow each other without a turn
 
 
 def _nobody() -> None:
@@ -63,9 +65,13 @@ class Run:
         self._handed_at = 0.0
         self._jobs: dict[int, Job] = {}  # in flight, oldest first
         self._ready: dict[int, Job] = {}
+        self._parts: deque[Job] = deque()  # of the bundle being delivered
+        self._turn_due = 0.0
+        self._callbacks: object = True
         self._steps = [step for segment in segments for step in segment.steps]
         self._strays = lanes.strays
         self._supervisor = Supervisor(loop, lanes.supervisors) if loop else None
+        self._finisher: Workbench | None = None  # works on each part as it is taken
         self._stations = self._build(segments, lanes)
         self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
         self._hungry = [
@@ -85,12 +91,16 @@ class Run:
         widths = [segment.width or 1 for segment in segments if segment.lane == "async"]
         limiter = asyncio.Semaphore(max(widths)) if sum(w > 1 for w in widths) > 1 else None
         for segment in reversed(segments):
-            following = self._steps[first].stage if stations else None
+            following = self._steps[first].stage if first < len(self._steps) else None
             first -= len(segment.steps)
             parts = (segment, first, self.flow, segment.steps[-1].stage != following, onward)
             stage = segment.steps[0].stage
             ring = self._supervisor.bells[stage].ring if self._supervisor else _nobody
             station: Station
+            if segment.lane == "delivery":
+                self._finisher = Workbench(*parts)
+                self._finisher.summon = operator.call
+                continue
             if segment.lane == "async":
                 station = Window(*parts)
                 station.open()
@@ -114,6 +124,8 @@ class Run:
             launch = functools.partial(self._supervisor.start, self._stations, self.stop)
             self.on_callers_loop = on_loop
             if on_loop:
+                # What asyncio's own loop is about to run. Any other loop always gets its turn.
+                self._callbacks = getattr(self.loop, "_ready", True)
                 launch()
             else:
                 self._supervisor.loop.call_soon_threadsafe(launch)
@@ -125,11 +137,14 @@ class Run:
             return
         self.flow.stopped = True
         self._ready.clear()
+        self._parts.clear()
         where = functools.partial(_where, self.flow.explain, self._steps)
         self._strays.update(dict.fromkeys(list(self._jobs.values()), where))
         self._jobs.clear()
         for station in self._stations:
             station.stop()
+        if self._finisher:
+            self._finisher.stop()
         if self._supervisor:
             self._supervisor.stop()
         self.flow.ring()
@@ -142,26 +157,32 @@ class Run:
     @property
     def exhausted(self) -> bool:
         """Whether every job has been delivered."""
-        return self._delivered >= self._total
+        return self._delivered >= self._total and not self._parts
 
     @property
     def delivered_last(self) -> bool:
         """`exhausted`, where that was known from the last job itself and so not from timing."""
-        return self._total_is_exact and self._delivered >= self._total
+        return self._delivered >= self._total and self._total_is_exact and not self._parts
 
     async def next(self) -> Job | None:
         asked = self._ask()
-        await turn()
-        while (job := self._poll()) is None:
+        if not self._parts or self._callbacks or asked > self._turn_due:
+            await turn()
+            self._turn_due = perf_counter() + _QUANTUM
+        while not self._parts:
+            if (job := self._poll()) is not None:
+                return self._hand_over(job, asked)
             if self.flow.stopped or self.exhausted:
                 return None
             await self._wait(self._time_left(asked))
-        return self._hand_over(job, asked)
+        return self._next_part(asked)
 
     def next_blocking(self, interrupt: Callable[[], None]) -> Job | None:
         """`next` for a plain loop. `interrupt` is called now and then, and may raise."""
         asked = self._ask()
         interrupt()
+        if self._parts:
+            return self._next_part(asked)
         while (job := self._poll()) is None:
             if self.flow.stopped or self.exhausted:
                 return None
@@ -249,6 +270,7 @@ class Run:
     def _has_news(self) -> bool:
         return bool(
             self._deliverable()
+            or self._parts
             or self.flow.stopped
             or self.exhausted
             or self._starving()
@@ -269,16 +291,31 @@ class Run:
         if self._ready.pop(job.number, None) is None:
             return None  # another thread has just stopped the run
         self._jobs.pop(job.number, None)
-        if job.error is None:
-            self._delivered += 1
-            self._issue()  # now, because the consumer's step may block the loop
-            counters = self.flow.counters
-            counters.items += job.size
-            counters.batches += 1
-            self._handed_at = perf_counter()
-            counters.consumer_waited += self._handed_at - asked
-            if self.flow.waiters:
-                self.flow.ring()
+        if job.error is not None:
+            return job
+        self._parts.extend(job.parts or (job,))
+        job.parts = ()
+        self._delivered += 1
+        self._issue()  # now, because the consumer's step may block the loop
+        if self.flow.waiters:
+            self.flow.ring()
+        return self._next_part(asked)
+
+    def _next_part(self, asked: float) -> Job | None:
+        try:
+            job = self._parts.popleft()
+        except IndexError:
+            return None  # another thread has just stopped the run
+        if finisher := self._finisher:
+            job.at, job.queued = finisher.first, asked
+            finisher.work(job)
+            if self.flow.stopped or job.error is not None:
+                return None if self.flow.stopped else job
+        counters = self.flow.counters
+        counters.items += job.size
+        counters.batches += 1
+        self._handed_at = now = perf_counter()
+        counters.consumer_waited += now - asked
         return job
 
     def _time_left(self, asked: float) -> float:

@@ -125,7 +125,7 @@ class Workbench(Station):
             if job is None or self._flow.stopped:
                 self._active -= 1
                 return False
-        if self._work(job):
+        if self.work(job):
             job.at = self.after
             self._onward(job)
             return True
@@ -147,7 +147,7 @@ class Workbench(Station):
         strays = (reference() for reference in self.strays.keyrefs())
         return any(job and job.at > step and job.error is None for job in strays)
 
-    def _work(self, job: Job) -> bool:
+    def work(self, job: Job) -> bool:
         """Run the job's remaining steps here. False means that it must wait for memory."""
         flow = self._flow
         last_try, job.last_try = job.last_try, False
@@ -174,7 +174,7 @@ class Workbench(Station):
             began = ended
             if ends_stage and not job.end:
                 counter.items += job.size
-                counter.batches += 1
+                counter.batches += len(job.parts) or 1
             job.progress = None
             job.at += 1
         return True

@@ -1,6 +1,8 @@
 """The tasks of a run: one for each stage, owned by one detached supervisor."""
 
 import asyncio
+import contextlib
+import importlib
 from collections.abc import Callable, Sequence
 
 import anyio
@@ -8,6 +10,10 @@ import anyio
 from asyncloader._engine.job import STAGES, Stage
 from asyncloader._engine.station import Station
 from asyncloader._engine.wakeup import Bell, wake
+
+# anyio imports this on first use, which would stall the loop in the first epoch.
+with contextlib.suppress(ImportError):
+    importlib.import_module("anyio._backends._asyncio")
 
 
 class Supervisor:

@@ -30,6 +30,14 @@ class Draw(NamedTuple):
     mark: Mark = None
 
 
+class Request(NamedTuple):
+    """What the sampler step leaves on a job."""
+
+    draw: Draw
+    step: int
+    through: int  # the steps after `step`, up to this one, were delivered before a resume
+
+
 class Reader(ABC):
     """One pass. Steps count from its start, and one thread at a time asks for them."""
 

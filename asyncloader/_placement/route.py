@@ -14,7 +14,7 @@ from asyncloader._layout import Field, SlabLayout, pack
 from asyncloader._normalize import Affine
 from asyncloader._tree import Structure
 from asyncloader.memory import Device, MemoryResource
-from asyncloader.memory._lease import is_leased, lease
+from asyncloader.memory._lease import Rota, is_leased, lease
 
 
 @dataclass
@@ -145,6 +145,18 @@ class Route:
             if move.leaf not in kept:
                 move.convert(leaves[move.leaf], staged.leaves[move.leaf])
         return staged
+
+    def converter(self) -> Callable[[list[Any]], Staged]:
+        """Stages arrays that lie in our own slabs already and stay on the host. For one thread."""
+        work = [(m.leaf, m.convert, Rota(self._host, m.staged).take) for m in self._converted]
+
+        def convert(leaves: list[Any]) -> Staged:
+            for leaf, write, take in work:
+                source, leaves[leaf] = leaves[leaf], take()
+                write(source, leaves[leaf])
+            return Staged(self, leaves, [])
+
+        return convert
 
     def finish(self, staged: Staged) -> Any:
         """The batch, once every parcel has been shipped."""

@@ -51,6 +51,8 @@ class Access:
     schema: Any = None  # with read_into: a tree of `Field`, shaped like one sample
     is_async: bool = False  # every reader that is set returns an awaitable
     in_memory: bool = False  # read_into is our own code on RAM, so it may run on the event loop
+    # read_into is our own code and a row depends on its index alone, so batches may be merged.
+    rowwise: bool = False
     tensors: bool = False  # the arrays that read_into fills stand for torch tensors
     # The user's objects behind the readers that only one thread at a time may call.
     unsafe: tuple[object, ...] = ()
@@ -112,6 +114,7 @@ def table_access(table: Table) -> Access:
         schema=table.schema if table.fills_slabs else None,
         get_batch=table.batch if table.collates else None,
         get_item=table.row,
+        rowwise=table.fills_slabs,
         in_memory=table.fills_slabs and all(column.in_memory for column in table.columns),
         tensors=all(column.tensor for column in table.columns),
         locate=table.locate,

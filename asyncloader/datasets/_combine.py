@@ -254,6 +254,7 @@ def concatenated(parts: Sequence[Access], starts: list[int]) -> Access:
         get_items=get_items if len(lists) == len(parts) else None,
         get_item=get_item,
         is_async=asynchronous,
+        rowwise=alike and all(part.rowwise for part in parts),
         in_memory=alike and all(part.in_memory for part in parts),
         tensors=all(part.tensors for part in parts),
         unsafe=distinct(part.unsafe for part in parts),

@@ -1,7 +1,10 @@
 """Slabs leased to batches: the memory goes back when the last view of it dies."""
 
+import ctypes
 import gc
 import sys
+import weakref
+from collections import deque
 from threading import get_ident
 from typing import Any
 
@@ -9,7 +12,7 @@ import numpy as np
 
 from asyncloader._dtypes import Array
 from asyncloader._errors import OutOfMemory, UsageError
-from asyncloader._layout import ALIGNMENT
+from asyncloader._layout import ALIGNMENT, Field
 from asyncloader.memory._resource import Buffer, MemoryResource
 
 # A collection can run a lease's finalizer in the middle of a call to its own resource, whose lock
@@ -90,6 +93,33 @@ def lease(resource: MemoryResource, nbytes: int) -> Array:
         gc.collect(0)  # JAX lets go of a dropped array's memory when any collection starts
         buffer = borrow(resource, nbytes)
     return np.asarray(Lease(resource, buffer, nbytes))
+
+
+class Rota:
+    """Arrays of one shape, for one thread, at a fifth of the cost of a lease each.
+
+    It holds on to a few slabs, and uses one again once the array that it last gave has died.
+    """
+
+    _SLABS = 3
+
+    def __init__(self, resource: MemoryResource, field: Field) -> None:
+        self._resource = resource
+        self._field = field
+        self._turns: deque[list[Any]] = deque(maxlen=self._SLABS)  # memory, weak reference
+
+    def take(self) -> Array:
+        field = self._field
+        for turn in self._turns:
+            if turn[1]() is None:
+                break
+        else:
+            # Views lead back to the array that we give only if its own base is not an array.
+            slab = lease(self._resource, field.nbytes)
+            self._turns.append(turn := [(ctypes.c_char * field.nbytes).from_buffer(slab), None])
+        array: Array = np.ndarray(field.shape, field.dtype, turn[0])
+        turn[1] = weakref.ref(array)
+        return array
 
 
 def is_leased(array: Array, resource: MemoryResource) -> bool:

@@ -1,0 +1,58 @@
+"""Reading several small batches as one job.
+
+A batch of a few hundred short rows costs less to gather than a job costs to carry. So where only
+our own code runs, a job reads a bundle of batches at once. Each is cut from it, and converted if
+need be, as it is delivered: the random reads then overlap the conversion on another core, and the
+consumer finds the result in its own cache.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from asyncloader._engine.job import Job
+from asyncloader._order.base import Reader, Request
+
+# A batch that is kept keeps its bundle, so these also bound what that can waste.
+_MAX_BYTES = 2 << 20
+_MAX_BATCHES = 64
+
+
+def bundle_size(batch_bytes: int) -> int:
+    """How many batches of this stored size make a bundle."""
+    return max(1, min(_MAX_BATCHES, _MAX_BYTES // max(1, batch_bytes)))
+
+
+def drawer(reader: Reader, size: int, limit: int | None) -> Callable[[Job], None]:
+    """The sampler's step: up to `size` steps a job, and `limit` in all."""
+    step = 0
+
+    def run(job: Job) -> None:
+        nonlocal step
+        parts = []
+        while len(parts) < size and step != limit:
+            draw = reader.get(step)
+            if draw is None or not len(draw.items):
+                break
+            part = Job(job.number)
+            part.request, part.size = Request(draw, step, step), len(draw.items)
+            parts.append(part)
+            step += 1
+            job.last = draw.last or step == limit
+        if not parts:
+            job.end = True
+            return
+        job.value = np.concatenate([part.request.draw.items for part in parts])
+        first = parts[0].request
+        job.request = first._replace(draw=first.draw._replace(items=job.value))
+        job.parts, job.size = parts, len(job.value)
+
+    return run
+
+
+def split(job: Job) -> None:
+    """Give each part its rows of the job's arrays."""
+    arrays, job.value, first = job.value, None, 0
+    for part in job.parts:
+        rows = slice(first, first := first + part.size)
+        part.value = [array[rows] for array in arrays]
