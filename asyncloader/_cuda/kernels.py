@@ -90,8 +90,9 @@ class Conversion:
     @classmethod
     def cast(cls, source: DType, target: DType) -> "Conversion | None":
         """None if only the host can do it."""
-        # NumPy rounds float64 to float16 in one step; the kernel would take two.
-        if not _has_both(source, target) or (source.name, target.name) == ("float64", "float16"):
+        # The kernel narrows through float32, so it would round a wider value twice.
+        wide = source.itemsize > 2 and source != np.float32
+        if not _has_both(source, target) or (wide and target.name in _SMALL):
             return None
         return cls(source, target)
 

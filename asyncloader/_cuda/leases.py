@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections import deque
 from typing import Any
 
@@ -29,6 +30,7 @@ class Slot:
 
 
 _leased: set[Slot] = set()
+_desks: "set[weakref.ref[Returns]]" = set()
 
 
 class Returns:
@@ -41,6 +43,7 @@ class Returns:
         self._stream = stream
         self._dropped: deque[Slot] = deque()
         self._retired: deque[Slot] = deque()
+        _desks.add(weakref.ref(self, _desks.discard))
 
     def drop(self, slot: Slot) -> None:
         """Called from finalizers, so while attended it takes no lock and makes no CUDA call."""
@@ -60,7 +63,7 @@ class Returns:
             if _PER_THREAD_STREAM in slot.streams:
                 driver.synchronize()
             else:
-                slot.events = [driver.record(handle) for handle in list(slot.streams)]
+                slot.events = [self._record(*entry) for entry in slot.streams.copy().items()]
             self._retired.append(slot)
         while slot := _pop(self._retired):
             can_wait = self.attended and len(self._retired) < patience
@@ -80,6 +83,26 @@ class Returns:
                 self.collect(0)
 
     __del__ = drain
+
+    def drain_neighbours(self) -> None:
+        """Collect for every loader on this GPU: an idle one has no copy thread that would."""
+        for reference in _desks.copy():
+            other = reference()
+            if other and (other._driver, other._device) == (self._driver, self._device):
+                other.drain()
+
+    def _record(self, handle: int, stream: Any) -> Any:
+        device = _gpu_of(stream, self._device)
+        if device == self._device:
+            return self._driver.record(handle)
+        with self._driver.on(device):  # an event must belong to its stream's GPU
+            return self._driver.record(handle)
+
+
+def _gpu_of(stream: Any, default: Any) -> Any:
+    """The GPU of a CuPy or torch stream. Bare handles and default streams do not say."""
+    device = getattr(stream, "device_id", getattr(stream, "device_index", -1))
+    return device if device >= 0 and handle_of(stream) > _PER_THREAD_STREAM else default
 
 
 def _pop(slots: deque[Slot]) -> Slot | None:
@@ -120,7 +143,7 @@ def tell_torch(tensor: Any, stream: Any) -> None:
     """torch's `record_stream`, which covers its own memory and silently ignores ours."""
     cuda = sys.modules["torch"].cuda
     if not isinstance(stream, cuda.Stream):
-        handle, device = handle_of(stream), tensor.device
+        handle, device = handle_of(stream), _gpu_of(stream, tensor.device)
         stream = cuda.ExternalStream(handle, device) if handle > 1 else cuda.default_stream(device)
     tensor.record_stream(stream)
 

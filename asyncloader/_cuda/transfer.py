@@ -91,6 +91,7 @@ class Courier:
                     self._allocate(slabs)
                 except OutOfMemory:
                     returns.collect(0)
+                    returns.drain_neighbours()
                     self._allocate(slabs)
                 try:
                     for group in slabs:

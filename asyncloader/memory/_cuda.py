@@ -1,5 +1,6 @@
 """The three kinds of memory that the CUDA runtime allocates."""
 
+import contextlib
 from typing import Any, ClassVar
 
 from asyncloader._errors import OptionError, OutOfMemory
@@ -46,7 +47,8 @@ class _CudaMemory(MemoryResource):
         base = self._live.pop(buffer, None)
         if base is None:
             raise not_allocated(self, buffer)
-        with self._driver.on(self._gpu):
+        # After a CUDA error nothing can be freed, and every other call reports that error.
+        with contextlib.suppress(RuntimeError), self._driver.on(self._gpu):
             self._driver.free(self._kind, base)
 
     def __repr__(self) -> str:

@@ -30,7 +30,7 @@ class TorchMemory(MemoryResource):
             on_stream = torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, device))
         try:
             with on_stream:
-                tensor = torch.empty(size, dtype=torch.uint8, device=device)
+                tensor = torch.empty(min(size, 1 << 62), dtype=torch.uint8, device=device)
         except RuntimeError as error:
             if self.device_accessible and not isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
