@@ -83,6 +83,7 @@ class Stream:
 
     def __init__(self, simulator, ptr, device, copies=False):
         self.ptr, self.device, self.copies = ptr, device, copies
+        self.device_id = device
         self.queue = deque()
         self.clock = Counter()
         self.done = 0

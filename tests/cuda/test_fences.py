@@ -81,7 +81,7 @@ def ignore_record_stream(simulator, patch):
 
 
 def treat_the_per_thread_stream_as_any_other(simulator, patch):
-    patch.setattr(leases, "_PER_THREAD_STREAM", None)
+    patch.setattr(leases, "_PER_THREAD_STREAM", -1)
 
 
 def tell_torch_nothing(simulator, patch):

@@ -21,7 +21,7 @@ from tests.cuda.simulator import ThreadState
 class TorchStream:
     def __init__(self, stream):
         self.simulated = stream
-        self.cuda_stream = stream.ptr
+        self.cuda_stream, self.device_index = stream.ptr, stream.device
 
 
 class TorchCuda:
