@@ -77,3 +77,13 @@ def test_a_folder_that_lacks_a_file_is_one_line(stripes):
 def test_a_truncated_file_is_named_in_one_line(stripes):
     os.truncate(stripes / "train-images-idx3-ubyte", 5000)
     assert "train-images-idx3-ubyte" in complaint(demo(stripes))
+
+
+def test_the_custom_resource_is_checked_and_used():
+    command = [sys.executable, "-W", "error", ROOT / "examples" / "custom_memory.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "keeps the contract" in done.stdout
+    mappings = re.search(r"100 batches, summing to 1,638,400, took (\d+) mappings", done.stdout)
+    assert 1 <= int(mappings[1]) < 20
