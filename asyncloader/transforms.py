@@ -1,5 +1,6 @@
 """Functions for a loader's `transform` and `batch_transform`."""
 
 from asyncloader._normalize import Normalize
+from asyncloader._one_hot import OneHot
 
-__all__ = ["Normalize"]
+__all__ = ["Normalize", "OneHot"]

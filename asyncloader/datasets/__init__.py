@@ -1,13 +1,18 @@
 """Built-in datasets, and views of other datasets."""
 
 from asyncloader.datasets._array import ArrayDataset
+from asyncloader.datasets._cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
 from asyncloader.datasets._idx import IDXDataset
 from asyncloader.datasets._mnist import MNIST, FashionMNIST
 from asyncloader.datasets._npy import NpyDataset
+from asyncloader.datasets._text import TextDataset
+from asyncloader.datasets._tokens import TokenDataset
 
 __all__ = [
+    "CIFAR10",
+    "CIFAR100",
     "MNIST",
     "ArrayDataset",
     "Concat",
@@ -18,4 +23,6 @@ __all__ = [
     "IDXDataset",
     "NpyDataset",
     "Subset",
+    "TextDataset",
+    "TokenDataset",
 ]

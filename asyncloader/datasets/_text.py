@@ -1,0 +1,107 @@
+"""Windows over the characters of a text."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from asyncloader import _checks, _dtypes, _tree
+from asyncloader._dtypes import Array
+from asyncloader._errors import DataError, OptionError, OptionTypeError
+from asyncloader._layout import Field
+from asyncloader.datasets._columns import Column, Table
+from asyncloader.datasets._dataset import TableDataset
+
+
+class _Windows(Column):
+    """Overlapping windows of narrow ids, which are widened as they are read."""
+
+    in_memory = True
+
+    def __init__(self, ids: Array, seq_len: int, shift: int) -> None:
+        self._arguments = ids, seq_len, shift
+        self.length = len(ids) - seq_len
+        self.field = Field((seq_len,), np.dtype(np.int64))
+        self._windows = sliding_window_view(ids[shift:], seq_len)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments  # a pickled view would spell out every window
+
+    def read_into(self, indices: Array, out: Array) -> None:
+        out[...] = self._windows[indices]
+
+
+class TextDataset(TableDataset):
+    """`(input, target)` windows of `seq_len` int64 character ids, the target one character on.
+
+    A window starts at every character. An id is a position in `alphabet`: the sorted, distinct
+    characters of the text, or of the `alphabet` given, such as that of a training set.
+    """
+
+    def __init__(self, text: str, seq_len: int, *, alphabet: str | None = None) -> None:
+        self.seq_len = seq_len = _checks.integer("seq_len", seq_len, minimum=1)
+        if len(_checked("text", text)) <= seq_len:
+            raise OptionError(
+                f"The text has {len(text)} characters, but a window of seq_len={seq_len} and its "
+                f"target need {seq_len + 1}. Pass the text itself, not its path, or lower seq_len."
+            )
+        characters = text if alphabet is None else _checked("alphabet", alphabet)
+        self._alphabet = "".join(sorted(set(characters)))
+        ids = self._narrow_ids(text)
+        columns = [_Windows(ids, seq_len, shift) for shift in (0, 1)]
+        super().__init__(Table(_tree.flatten((None, None))[1], columns))
+
+    @property
+    def alphabet(self) -> str:
+        """Each character (Unicode code point) at the position of its id."""
+        return self._alphabet
+
+    def encode(self, text: str) -> Array:
+        """The int64 id of each character."""
+        return self._narrow_ids(_checked("text", text)).astype(np.int64)
+
+    def decode(self, ids: Any) -> str:
+        """The text of one id, or of one row of ids in a list, an array or a tensor."""
+        array = _dtypes.from_tensor(ids) if _dtypes.is_tensor(ids) else np.asarray(ids)
+        if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
+            raise OptionTypeError(
+                f"decode takes one row of integer ids, not {array.dtype}{list(array.shape)}. "
+                "Decode a batch row by row, and scores or one-hot rows after argmax(-1)."
+            )
+        numbers, size = array.ravel().tolist(), len(self._alphabet)
+        for position, number in enumerate(numbers):
+            if not 0 <= number < size:
+                raise DataError(
+                    f"The id {number} at position {position} is outside the alphabet of {size}."
+                )
+        return "".join(self._alphabet[number] for number in numbers)
+
+    def _narrow_ids(self, text: str) -> Array:
+        points, known = _code_points(text), _code_points(self._alphabet)
+        size = len(known)  # also the id of what is unknown
+        table = np.full(known.max(initial=0) + 2, size, np.min_scalar_type(size))
+        table[known] = np.arange(size)
+        ids = table.take(points, mode="clip")
+        if (unknown := ids == size).any():
+            position = int(unknown.argmax())
+            raise DataError(
+                f"The character {text[position]!r} at position {position} is not in the alphabet. "
+                "Make the dataset with an alphabet= that has it."
+            )
+        return ids
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), f"an alphabet of {len(self._alphabet)}"]
+
+
+def _checked(name: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise OptionTypeError(
+            f"{name} must be a str, not {type(text).__name__}. "
+            'Read a file with Path(path).read_text("utf-8-sig").'
+        )
+    return text
+
+
+def _code_points(text: str) -> Array:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
