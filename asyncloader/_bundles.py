@@ -16,11 +16,16 @@ from asyncloader._order.base import Reader, Request
 # A batch that is kept keeps its bundle, so these also bound what that can waste.
 _MAX_BYTES = 2 << 20
 _MAX_BATCHES = 64
+_MAX_LARGE_BYTES = 8 << 20
+_MAX_LARGE_BATCHES = 4
 
 
-def bundle_size(batch_bytes: int) -> int:
+def bundle_size(batch_bytes: int, *, converted: bool) -> int:
     """How many batches of this stored size make a bundle."""
-    return max(1, min(_MAX_BATCHES, _MAX_BYTES // max(1, batch_bytes)))
+    small = min(_MAX_BATCHES, _MAX_BYTES // max(1, batch_bytes))
+    if converted:  # in the consumer's time, so only where that is little
+        return small if small >= _MAX_LARGE_BATCHES else 1
+    return max(1, small, min(_MAX_LARGE_BATCHES, _MAX_LARGE_BYTES // max(1, batch_bytes)))
 
 
 def drawer(reader: Reader, size: int, limit: int | None) -> Callable[[Job], None]:
@@ -29,7 +34,7 @@ def drawer(reader: Reader, size: int, limit: int | None) -> Callable[[Job], None
 
     def run(job: Job) -> None:
         nonlocal step
-        parts = []
+        parts: list[Job] = []
         while len(parts) < size and step != limit:
             draw = reader.get(step)
             if draw is None or not len(draw.items):

@@ -81,7 +81,8 @@ class Stages:
             and "jax" not in placement.backends
         )
         if only_ours and options.in_order and options.prefetch is options.num_workers is None:
-            self.bundle = _bundles.bundle_size(nbytes)
+            converted = bool(normalizers) or placement.dtype is not None
+            self.bundle = _bundles.bundle_size(nbytes, converted=converted)
         overlaps = self.bundle > 1 and cores > 1 and len(source.order) > 4 * self.bundle
         self._on_loop = options.num_workers == 0 or (
             only_ours and self._small and options.num_workers is None and not overlaps

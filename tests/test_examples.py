@@ -87,3 +87,10 @@ def test_the_custom_resource_is_checked_and_used():
     assert "keeps the contract" in done.stdout
     mappings = re.search(r"100 batches, summing to 1,638,400, took (\d+) mappings", done.stdout)
     assert 1 <= int(mappings[1]) < 20
+
+
+def test_the_gpu_example_learns_on_the_cpu_too():
+    command = [sys.executable, ROOT / "examples" / "train_gpu.py", "--device", "cpu"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert accuracies(done)[-1] > 94

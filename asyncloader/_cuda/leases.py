@@ -30,6 +30,8 @@ class Slot:
 
 
 _leased: set[Slot] = set()
+# torch keeps only a foreign stream's handle, and uses it at a time that we cannot see.
+_lent_to_torch: dict[int, object] = {}
 _desks: "set[weakref.ref[Returns]]" = set()
 
 
@@ -144,6 +146,7 @@ def tell_torch(tensor: Any, stream: Any) -> None:
     cuda = sys.modules["torch"].cuda
     if not isinstance(stream, cuda.Stream):
         handle, device = handle_of(stream), _gpu_of(stream, tensor.device)
+        _lent_to_torch[handle] = stream
         stream = cuda.ExternalStream(handle, device) if handle > 1 else cuda.default_stream(device)
     tensor.record_stream(stream)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -100,6 +101,8 @@ class Driver:
         """Machine code for a compute capability such as "90". Needs NVRTC, but no driver."""
         # Not RawKernel: it compiles with -ftz=true, and tiny values would differ from the CPU's.
         nvrtc = self._cupy.cuda.nvrtc
+        with contextlib.suppress(ImportError, RuntimeError):  # CuPy 13 looks only in a toolkit
+            importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc")
         try:
             program = nvrtc.createProgram(code, "asyncloader.cu", [], [])
         except RuntimeError as error:

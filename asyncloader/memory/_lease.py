@@ -116,7 +116,9 @@ class Rota:
         else:
             # Views lead back to the array that we give only if its own base is not an array.
             slab = lease(self._resource, field.nbytes)
-            self._turns.append(turn := [(ctypes.c_char * field.nbytes).from_buffer(slab), None])
+            self._turns.append(
+                turn := [(ctypes.c_char * field.nbytes).from_buffer(slab.data), None]
+            )
         array: Array = np.ndarray(field.shape, field.dtype, turn[0])
         turn[1] = weakref.ref(array)
         return array

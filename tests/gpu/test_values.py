@@ -1,5 +1,6 @@
 """Kernels, resources and errors on a real card."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -135,3 +136,15 @@ def test_exit_in_the_middle_of_an_epoch_is_silent(card, backend):
         kept = next(batches)
     """)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+def test_the_training_example_learns(card):
+    pytest.importorskip("sklearn")
+    card.rig("torch")
+    done = run_script("""
+        import runpy, sys
+        sys.path.insert(0, "examples")
+        runpy.run_path("examples/train_gpu.py", run_name="__main__")
+    """)
+    assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 94, done.stderr
+    assert "transfer (cuda:0)" in done.stdout
