@@ -14,6 +14,8 @@ from asyncloader.memory import Buffer
 from asyncloader.memory._driver import Driver, cuda
 from asyncloader.memory._torch import check_torch_sees
 
+_DLPACK_MANAGED = 13
+
 
 def check_sees(backend: str, device: int) -> None:
     """Raise `DeviceError` unless the framework can use this GPU."""
@@ -54,9 +56,11 @@ def borrowed(
     dtype = getattr(torch, field.dtype.name)
     if not field.nbytes:
         return torch.empty(field.shape, dtype=dtype, device=f"cuda:{device}")
+    view = driver.view(ptr, _carrier(field), owner, device)
+    if _is_managed(view):
+        return torch.as_tensor(view, device=f"cuda:{device}").view(dtype)
     # The copy has ended, so there is no stream to order against.
-    capsule = driver.view(ptr, _carrier(field), owner, device).__dlpack__(stream=-1)
-    return torch.from_dlpack(capsule).view(dtype)
+    return torch.from_dlpack(view.__dlpack__(stream=-1)).view(dtype)
 
 
 def in_torch_storage(buffer: Buffer, offset: int, field: Field) -> Any:
@@ -78,10 +82,16 @@ def copied_to_jax(driver: Driver, ptr: int, field: Field, device: int) -> Any:
     jax = sys.modules["jax"]
     if not field.nbytes:
         return jax.device_put(np.empty(field.shape, field.dtype), _jax_device(device))
-    view = jax.dlpack.from_dlpack(driver.view(ptr, _carrier(field), None, device))
+    ours = driver.view(ptr, _carrier(field), None, device)
+    view = jax.numpy.asarray(ours) if _is_managed(ours) else jax.dlpack.from_dlpack(ours)
     extended = _dtypes.is_extended(field.dtype)
     array = jax.lax.bitcast_convert_type(view, field.dtype) if extended else jax.numpy.copy(view)
     return array.block_until_ready()
+
+
+def _is_managed(view: Any) -> bool:
+    """torch and JAX refuse managed memory by DLPack, but take it by the CUDA array interface."""
+    return bool(view.__dlpack_device__()[0] == _DLPACK_MANAGED)
 
 
 def _carrier(field: Field) -> Field:

@@ -91,6 +91,9 @@ class JaxRig:
         self.simulator = simulator
         self._array = jax.Array
         monkeypatch.setattr(frameworks, "_jax_device", lambda device: jax.devices("cpu")[0])
+        monkeypatch.setattr(
+            jax.numpy, "asarray", lambda array: jax.device_put(array.by_array_interface())
+        )
 
     def read(self, array):
         return np.asarray(array)

@@ -129,12 +129,18 @@ class DeviceArray:
 
     def __dlpack__(self, *, stream=None, **options):
         """Exported as host memory, which the CPU builds of torch and JAX accept."""
-        memory = (ctypes.c_uint8 * self.nbytes).from_address(self.data.ptr)
-        memory.owner = self._owner
-        return np.ndarray(self.shape, self.dtype, memory).__dlpack__(**options)
+        if self.__dlpack_device__()[0] == 13:
+            raise RuntimeError("Unsupported device_type: 13")  # as torch says of managed memory
+        return self.by_array_interface().__dlpack__(**options)
 
     def __dlpack_device__(self):
-        return (1, 0)
+        return (13 if self._simulator.block_at(self.data.ptr).kind == "managed" else 1, 0)
+
+    def by_array_interface(self):
+        """Stands in for `__cuda_array_interface__`."""
+        memory = (ctypes.c_uint8 * self.nbytes).from_address(self.data.ptr)
+        memory.owner = self._owner
+        return np.ndarray(self.shape, self.dtype, memory)
 
 
 class ThreadState(threading.local):

@@ -43,6 +43,9 @@ class TorchCuda:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(torch, "empty", self._empty)
+        monkeypatch.setattr(
+            torch, "as_tensor", lambda array, device: torch.from_numpy(array.by_array_interface())
+        )
         monkeypatch.setattr(torch.Tensor, "is_cuda", property(self._is_cuda))
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, s: self._record(t, s))
 
