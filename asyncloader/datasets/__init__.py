@@ -1,6 +1,7 @@
 """Built-in datasets, and views of other datasets."""
 
 from asyncloader.datasets._array import ArrayDataset
+from asyncloader.datasets._calibration import CalibrationDataset
 from asyncloader.datasets._cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
@@ -15,6 +16,7 @@ __all__ = [
     "CIFAR100",
     "MNIST",
     "ArrayDataset",
+    "CalibrationDataset",
     "Concat",
     "Dataset",
     "Enumerate",
