@@ -149,7 +149,7 @@ def _dtype(file: DataFile, name: str, kind: str, spelled: Any) -> DType:
     if category == "other":
         raise _unsupported(file, name, kind)
     # Models pack several such values into a byte, where ml_dtypes gives each its own.
-    info = {"integer": ml_dtypes.iinfo, "floating": ml_dtypes.finfo}.get(category)
+    info: Any = {"integer": ml_dtypes.iinfo, "floating": ml_dtypes.finfo}.get(category)
     if info is not None and info(dtype).bits < 8:
         raise _unsupported(file, name, kind)
     return dtype
