@@ -227,5 +227,6 @@ class DataLoader:
             for name in ("shuffle", "shard", "dtype", "device", "backend")
             if (value := getattr(options, name)) is not None and value is not False
         ]
+        notes += ["mixed precision"] * options.mixed_precision + ["pinned memory"] * options.pinned
         summary = f"{type(self.dataset).__name__}, {count} batches{size}"
         return f"DataLoader({', '.join([summary, *notes])})"

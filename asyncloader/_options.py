@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from asyncloader import _checks
 from asyncloader._errors import OptionError, OptionTypeError
+from asyncloader._placement import specs
 from asyncloader._shard import Shard
 from asyncloader.memory import MemoryResource
 
@@ -58,6 +59,17 @@ class Options:
     def batched(self) -> bool:
         """Whether samples are collated."""
         return self.batch_size is not None or self.batch_sampler is not None
+
+    @property
+    def mixed_precision(self) -> bool:
+        """Whether `dtype` names different dtypes for different fields."""
+        return len(set(specs.values(self.dtype))) > 1
+
+    @property
+    def pinned(self) -> bool:
+        """Whether batches are assembled in host memory that a GPU can read."""
+        memory = self.memory
+        return memory is not None and memory.device_accessible and memory.device.type == "cpu"
 
 
 def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:

@@ -15,7 +15,7 @@ from asyncloader.datasets._dataset import TableDataset
 from asyncloader.datasets._handles import DataFile
 from asyncloader.datasets._rows import LoadedRows
 
-_MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)
+_MIRRORS: tuple[str, ...] = ("https://www.cs.toronto.edu/~kriz/",)
 _MAX_BYTES = 256 << 20  # of an archive, packed or not; the real ones unpack to 185 MB
 _PIXELS = 3 * 32 * 32
 

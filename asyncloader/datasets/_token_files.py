@@ -11,7 +11,10 @@ from asyncloader.datasets import _formats, _npy
 from asyncloader.datasets._handles import DataFile
 
 _LLMC_SIZE = 1024  # 256 int32: the magic, the version, the count of tokens, and zeros
-_LLMC_DTYPES = {(20240520, 1): np.dtype("<u2"), (20240801, 7): np.dtype("<u4")}
+_LLMC_DTYPES: dict[tuple[int, int], DType] = {
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
 _LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
 _MILA_SIZE = 8  # a uint64: the count of the int32 ids that follow
 # Long enough that ids are unlikely to spell one by chance.
@@ -117,7 +120,7 @@ def _doubt(first: Array, count: int) -> str | None:
     if len(first) < 64:
         return None
     ids = np.abs(first.astype(np.float64))
-    if first.itemsize == 4 and ids[1] == 0 and ids[0] > max(count, ids[1:].max()):
+    if first.itemsize == 4 and ids[1] == 0 and ids[0] > max(count - 2, ids[1:].max()):
         return f"seems to be a truncated Mila file, whose header counts {first[0]} ids"
     # Padding is often the largest value of the dtype.
     ordinary = ids[first != np.iinfo(first.dtype).max]
