@@ -209,7 +209,11 @@ class Runtime:
 
     def release(self) -> list[threading.Thread]:
         """Let go of files and idle memory. Returns threads for joining."""
-        return [*self.stages.access.release(), *self.stages.placement.release()]
+        return [
+            *self.order.release(),
+            *self.stages.access.release(),
+            *self.stages.placement.release(),
+        ]
 
     def abandon(self) -> None:
         """The loader is gone."""
@@ -278,6 +282,8 @@ class Runtime:
 def _explain(stages: Stages, job: Job, step: Step, offset: int | None) -> str:
     place = f"in the {step.stage} stage"
     if job.request is None:
+        if isinstance(job.progress, Tape) and job.progress.doing:
+            return f"{place}, {job.progress.doing}"
         scope = job.progress.scope if isinstance(job.progress, Tape) else None
         if scope is None:
             return f"{place}, drawing batch {job.number} of this loop"

@@ -12,11 +12,13 @@ from typing import Any
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._options import Options
 from asyncloader._order.base import Order
+from asyncloader._order.chunks import ChunkOrder
 from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.custom import SamplerOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._shard import Dealer, Shard, launched_ranks
 from asyncloader.datasets._access import Access, access, is_indexed, unsafe_of
+from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.samplers import Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
 
@@ -52,6 +54,8 @@ def open_source(dataset: Any, options: Options) -> Source:
     _check_ranks(dataset, options)
     per_rank = 1 if options.batch_sampler is not None else options.batch_size or 1
     dealer = Dealer(options.shard or Shard(0, 1), per_rank, options.drop_last)
+    if isinstance(dataset, ChunkDataset):
+        return Source(dataset, _chunk_order(dataset, dealer, options), None, None, is_torch)
     if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
         return Source(dataset, _stream_order(dataset, dealer, options), None, None, is_torch)
     readers = access(dataset)
@@ -67,6 +71,8 @@ def _is_stream(dataset: Any) -> bool:
     if isinstance(dataset, Iterable | AsyncIterable):
         return True
     hint = " Call it, and pass the result." if callable(dataset) else ""
+    if hasattr(dataset, "read_chunk"):
+        hint = " Wrap a chunk reader in al.datasets.ChunkDataset."
     raise OptionTypeError(
         f"{type(dataset).__name__} is not a dataset: it needs __len__ with __getitem__ or "
         f"get_batch, or else __iter__ or __aiter__.{hint}"
@@ -85,6 +91,19 @@ def _stream_order(stream: Any, dealer: Dealer, options: Options) -> Order:
     order = StreamOrder(stream, dealer, options.seed, is_async=is_async)
     if unsafe_of(order.source):
         order.turn = _lock(order.source)
+    return order
+
+
+def _chunk_order(dataset: ChunkDataset, dealer: Dealer, options: Options) -> Order:
+    if options.sampler is not None or options.batch_sampler is not None:
+        raise OptionError(
+            "A ChunkDataset's samples have no indices for a sampler to choose. Pass shuffle=True, "
+            "or order the chunks in the reader."
+        )
+    shuffle, preload = bool(options.shuffle), options.num_workers != 0
+    order = ChunkOrder(dataset, dealer, options.seed, shuffle=shuffle, preload=preload)
+    if unsafe_of(dataset.reader) and dataset.preloaders == 1:
+        order.reading = _lock(dataset.reader)
     return order
 
 

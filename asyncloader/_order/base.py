@@ -1,5 +1,6 @@
 """What every kind of order offers to the loader."""
 
+import threading
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
@@ -74,6 +75,10 @@ class Order(ABC):
 
     def check_resumable(self, start: Start) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""
+
+    def release(self) -> list[threading.Thread]:
+        """Let threads of its own end. Returns them for joining."""
+        return []
 
     def steered(self) -> tuple[int, int] | None:
         """The epoch and position that the user has moved the sampler itself to since last asked."""

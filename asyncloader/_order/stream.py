@@ -27,7 +27,7 @@ class StreamOrder(TapedOrder):
             self.lane = "async"
 
     def reader(self, start: Start) -> Reader:
-        return _StreamTape(self, start)
+        return StreamTape(self, start)
 
     def check_resumable(self, start: Start) -> None:
         kind = type(self.source).__name__
@@ -48,7 +48,7 @@ def _own_shard(stream: Any, shard: Shard) -> Any:
     return stream if part is None else part
 
 
-class _StreamTape(Tape):
+class StreamTape(Tape):
     order: StreamOrder
 
     def __init__(self, order: StreamOrder, start: Start) -> None:

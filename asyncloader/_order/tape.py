@@ -51,6 +51,7 @@ class TapedOrder(Order):
 
 class Tape(Reader):
     looks_ahead = True  # by one step, to know the last batch when it is delivered
+    doing = ""  # for messages, if it can say more than a sample's position
 
     def __init__(self, order: TapedOrder, start: Start) -> None:
         self.order = order
@@ -71,6 +72,10 @@ class Tape(Reader):
     @abstractmethod
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
         """This rank's share of one step's units. Moves `position`."""
+
+    def units(self) -> Any:
+        """What this pass iterates over."""
+        return self.order.source
 
     def skip(self, iterator: Iterator[Any]) -> None:
         """Bring a new iterator over an object without state methods to `start`."""
@@ -178,7 +183,7 @@ class Tape(Reader):
         try:
             if self._iterator is None:
                 self._prepare()
-                self._iterator = iter(self.order.source)
+                self._iterator = iter(self.units())
                 if not self.order.stateful:
                     self.skip(self._iterator)
             iterator, keep = self._iterator, self.keep
@@ -189,7 +194,7 @@ class Tape(Reader):
                     break
                 keep(chunk, unit)
             if self._restarts(chunk):
-                self._iterator = iter(self.order.source)
+                self._iterator = iter(self.units())
             else:
                 self._record(chunk)
         except BaseException as error:
@@ -204,7 +209,7 @@ class Tape(Reader):
         try:
             if self._iterator is None:
                 self._prepare()
-                self._iterator = aiter(self.order.source)
+                self._iterator = aiter(self.units())
             for offset in range(self.order.dealer.per_step):
                 if scope:
                     scope.offset = offset
@@ -212,7 +217,7 @@ class Tape(Reader):
                     break
                 self.keep(chunk, unit)
             if self._restarts(chunk):
-                self._iterator = aiter(self.order.source)
+                self._iterator = aiter(self.units())
             else:
                 self._record(chunk)
         except GeneratorExit:

@@ -2,6 +2,7 @@
 
 from asyncloader.datasets._array import ArrayDataset
 from asyncloader.datasets._calibration import CalibrationDataset
+from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
@@ -17,6 +18,7 @@ __all__ = [
     "MNIST",
     "ArrayDataset",
     "CalibrationDataset",
+    "ChunkDataset",
     "Concat",
     "Dataset",
     "Enumerate",

@@ -1,0 +1,218 @@
+"""The order of a `ChunkDataset`: chunks read ahead, joined into windows and shuffled.
+
+The two permutations and the mark are part of the state format.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Set
+from concurrent.futures import Future
+from itertools import islice
+from typing import Any
+
+from asyncloader import _tree
+from asyncloader._engine.threads import Threads
+from asyncloader._errors import DataError, StateError
+from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order.stream import StreamOrder, StreamTape
+from asyncloader._permutation import Permutation
+from asyncloader._random import READ, Scope, current_scope
+from asyncloader._shard import Dealer
+from asyncloader.datasets._access import is_async
+from asyncloader.datasets._chunks import ChunkDataset
+from asyncloader.datasets._offload import Offload
+
+_BLOCK = 4096  # chunk numbers that are computed at once
+# The window in use, how many of its samples are behind, and how many it has (0 if none is behind).
+_PLACE = ("window", "offset", "size")
+
+
+class ChunkOrder(StreamOrder):
+    source: ChunkDataset
+    per_rank = False  # every rank reads the one global order
+
+    def __init__(
+        self, dataset: ChunkDataset, dealer: Dealer, seed: int, *, shuffle: bool, preload: bool
+    ) -> None:
+        """Without `preload`, a plain reader is called by whichever thread needs the chunk."""
+        super().__init__(dataset, dealer, seed, is_async=is_async(dataset.reader.read_chunk))
+        self.shuffle = shuffle
+        self.preload = preload
+        self.reading: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.threads = Threads("preload", dataset.preloaders)
+        self.offload = Offload("preprocess", 1)
+
+    def identity(self) -> dict[str, Any]:
+        chunks, window = len(self.source.reader), self.source.window
+        return {"kind": "chunks", "chunks": chunks, "window": window, "shuffle": self.shuffle}
+
+    def reader(self, start: Start) -> Reader:
+        return _ChunkTape(self, start)
+
+    def check_resumable(self, start: Start) -> None:
+        if not (start.position or start.mark):
+            return
+        window, offset, size = place = [(start.mark or {}).get(key, -1) for key in _PLACE]
+        windows = -(-len(self.source.reader) // self.source.window)
+        if set(map(type, place)) != {int} or not (
+            0 <= window <= windows and 0 <= offset < max(size, 1)
+        ):
+            raise StateError(f"The state is damaged: its mark is {start.mark!r}.")
+
+    def release(self) -> list[threading.Thread]:
+        return [*self.threads.dismiss(), *self.offload.release()]
+
+
+class _ChunkTape(StreamTape):
+    order: ChunkOrder
+
+    def __init__(self, order: ChunkOrder, start: Start) -> None:
+        super().__init__(order, start)
+        self.looks_ahead = True
+        self._dataset = order.source
+        self._window, self._offset, self._size = ((start.mark or {}).get(k, 0) for k in _PLACE)
+
+    def units(self) -> Any:
+        return self._samples_async() if self.order.lane == "async" else self._samples()
+
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+        mark = dict(zip(_PLACE, (self._window, self._offset, self._size), strict=True))
+        return super().cut(chunk, share)._replace(mark=mark)
+
+    def _samples(self) -> Iterator[Any]:
+        order, count = self.order, len(self._dataset.reader)
+        numbers = self._chunk_numbers(count)
+        reads = ((i, order.threads.submit(self._read, i)) for i in numbers)
+        cache = deque[tuple[int, Future[list[Any]]]]()
+
+        def take() -> tuple[int, list[Any]]:
+            if not order.preload:
+                number = self._awaits(next(numbers))
+                return number, self._read(number)
+            cache.extend(islice(reads, self._dataset.cache_chunks - len(cache)))
+            self._awaits(cache[0][0])
+            samples = cache[0][1].result()
+            number = cache.popleft()[0]
+            cache.extend(islice(reads, 1))
+            return number, samples
+
+        try:
+            while wanted := self._chunks_in_window(count):
+                yield from self._rest(self._arrange([take() for _ in range(wanted)]))
+        finally:
+            for _, read in cache:
+                read.cancel()
+
+    async def _samples_async(self) -> AsyncIterator[Any]:
+        count, slots = len(self._dataset.reader), asyncio.Semaphore(self._dataset.preloaders)
+        reads = (
+            (i, asyncio.create_task(self._read_async(i, slots), name="asyncloader.preload"))
+            for i in self._chunk_numbers(count)
+        )
+        cache = deque(islice(reads, self._dataset.cache_chunks))
+        arrange = self.order.offload.wrap(self._arrange)
+
+        async def take() -> tuple[int, list[Any]]:
+            self._awaits(cache[0][0])
+            samples = await cache[0][1]
+            number = cache.popleft()[0]
+            cache.extend(islice(reads, 1))
+            return number, samples
+
+        try:
+            while wanted := self._chunks_in_window(count):
+                chunks = [await take() for _ in range(wanted)]
+                rest = self._rest(
+                    await arrange(chunks) if self.order.preload else self._arrange(chunks)
+                )
+                del chunks
+                for sample in rest:
+                    yield sample
+        finally:
+            for _, read in cache:
+                read.cancel()
+            await asyncio.gather(*(read for _, read in cache), return_exceptions=True)
+
+    def _chunk_numbers(self, count: int) -> Iterator[int]:
+        """The chunks that are still to come, in the epoch's order."""
+        first = self._window * self._dataset.window
+        if not self.order.shuffle or first >= count:
+            yield from range(first, count)
+            return
+        permutation = Permutation(count, self.order.seed, self.start.epoch)
+        for begin in range(first, count, _BLOCK):
+            yield from permutation.take(begin, begin + _BLOCK).tolist()
+
+    def _chunks_in_window(self, count: int) -> int:
+        width = self._dataset.window
+        return max(0, min(width, count - self._window * width))
+
+    def _awaits(self, number: int) -> int:
+        self.doing = f"reading chunk {number}"
+        return number
+
+    def _read(self, number: int) -> list[Any]:
+        with self.order.reading:
+            return self._call(self._dataset.reader.read_chunk, number, "read_chunk", 0, number)
+
+    async def _read_async(self, number: int, slots: asyncio.Semaphore) -> list[Any]:
+        current_scope.set(self._scope(0, number))
+        async with slots:
+            return _listed(await self._dataset.reader.read_chunk(number), "read_chunk")
+
+    def _arrange(self, chunks: list[tuple[int, list[Any]]]) -> list[Any]:
+        """The present window's samples in their final order."""
+        numbers = ", ".join(str(number) for number, _ in chunks)
+        self.doing = f"preparing the window of chunk{'s' * (len(chunks) > 1)} {numbers}"
+        samples = [sample for _, chunk in chunks for sample in chunk]
+        if self.order.shuffle and samples:
+            size, seed, epoch = len(samples), self.order.seed, self.start.epoch
+            permutation = Permutation(size, seed, epoch, lap=self._window + 1)
+            samples = [samples[i] for i in permutation.take(0, size).tolist()]
+        if self._dataset.preprocess is not None and samples:
+            samples = self._call(self._dataset.preprocess, samples, "preprocess", 1, self._window)
+        if self._offset and len(samples) != self._size:
+            raise StateError(
+                f"The state was saved within a window of {self._size} samples, which now has "
+                f"{len(samples)}, so resuming would repeat some samples or miss others."
+            )
+        return samples
+
+    def _rest(self, samples: list[Any]) -> Iterator[Any]:
+        """The window from the present place on. The place is past a sample once that is given."""
+        self._size = len(samples)
+        for sample in samples[self._offset : -1]:
+            self._offset += 1
+            yield sample
+        self._window, self._offset, self._size = self._window + 1, 0, 0
+        yield from samples[-1:]
+
+    def _scope(self, stream: int, position: int) -> Scope:
+        return Scope(self.order.seed, self.start.epoch, (READ, stream), position)
+
+    def _call(
+        self, function: Callable[[Any], Any], argument: Any, name: str, stream: int, position: int
+    ) -> list[Any]:
+        token = current_scope.set(self._scope(stream, position))
+        try:
+            return _listed(function(argument), name)
+        finally:
+            current_scope.reset(token)
+
+
+def _listed(result: Any, function: str) -> list[Any]:
+    """Iterating over columns, or over a frame, would quietly give something other than samples."""
+    if inspect.iscoroutine(result):
+        result.close()
+        raise DataError(f"{function} returned a coroutine, but is not `async def` itself.")
+    kind: type = type(result)
+    columns = _tree.is_container(kind) or hasattr(kind, "columns")
+    iterable = isinstance(result, Iterable) or hasattr(kind, "__getitem__")
+    if columns or not iterable or isinstance(result, str | bytes | Set):
+        got = "None" if result is None else f"a {kind.__name__}"
+        hint = " Wrap columns in al.datasets.ArrayDataset." if columns else ""
+        raise DataError(f"{function} must return a list of samples, but returned {got}.{hint}")
+    return list(result)
