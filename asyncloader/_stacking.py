@@ -315,14 +315,18 @@ def _common_shape(arrays: Sequence[Any], path: Path, name_of: NameOf) -> tuple[i
 
 
 def unstack(batch: Any, count: int, source: str) -> list[Any]:
-    """The samples of a collated batch, as views of it."""
+    """The samples of a collated batch, as views of it. `[x, y]` is two fields, as `(x, y)` is."""
+    hint = ""
+    if isinstance(batch, list) and any(getattr(entry, "ndim", 0) for entry in batch):
+        batch = tuple(batch)
+        hint = " A list of arrays is read as fields. Return a list of samples from __getitems__."
     leaves, structure = _tree.flatten(batch)
     for path, leaf in zip(structure.paths(), leaves, strict=True):
         sized = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
         if not sized or len(leaf) != count:
             raise DataError(
                 f"{source} was given {count} samples, but {field_name(path)} of its result has "
-                f"{f'{len(leaf)} entries' if sized else 'no first axis'}."
+                f"{f'{len(leaf)} entries' if sized else 'no first axis'}.{hint}"
             )
     rows = zip(*leaves, strict=True)
     if structure.kind is tuple and all(child is _tree.LEAF for child in structure.children):
