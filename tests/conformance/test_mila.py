@@ -6,7 +6,7 @@ import pytest
 import asyncloader as al
 from asyncloader.datasets import MNIST, ArrayDataset, TokenDataset
 from asyncloader.memory import HostMemory, ManagedMemory, PinnedMemory, Pooled, Tracked
-from tests.cuda.rigs import simulated
+from tests.cuda.rigs import RIGS, simulated
 from tests.datasets.support import idx_bytes
 
 
@@ -27,8 +27,8 @@ def tokens(tmp_path):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    with simulated(monkeypatch, "lazy"):
-        yield
+    with simulated(monkeypatch, "lazy") as simulator:
+        yield RIGS["cupy"](simulator, monkeypatch)
 
 
 def test_the_position_counts_batches_and_stays_put_past_the_end():
@@ -80,6 +80,11 @@ def test_two_dtypes_are_mixed_precision(dtype, mixed):
 def test_only_pinned_memory_is_pinned(gpu, options, pinned):
     with pairs(**options()) as loader:
         assert loader.options.pinned is pinned is ("pinned memory" in repr(loader))
+
+
+def test_plain_host_memory_can_feed_a_gpu(gpu):
+    with pairs(device="cuda", memory=HostMemory()) as loader:
+        assert gpu.read(next(iter(loader))[0]).sum() == 128
 
 
 @pytest.mark.parametrize("name", ["pinned", "mixed_precision"])
