@@ -15,7 +15,8 @@ from asyncloader import _dtypes, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import DataError, OptionTypeError
 from asyncloader._layout import Field
-from asyncloader.datasets import _methods
+from asyncloader.datasets import _block_views, _methods
+from asyncloader.datasets._blocks import Blocks
 from asyncloader.datasets._columns import ArrayColumn, Table, is_dense
 
 _READERS = {
@@ -56,6 +57,7 @@ class Access:
     tensors: bool = False  # the arrays that read_into fills stand for torch tensors
     # The user's objects behind the readers that only one thread at a time may call.
     unsafe: tuple[object, ...] = ()
+    blocks: Blocks | None = None  # which samples are stored together, if that matters
     locate: Callable[[int], str | None] = _nowhere  # the file that holds a sample
     # Lets go of our files and threads without blocking, and returns the threads for joining.
     # Reads in flight finish, and later reads open what they need again.
@@ -174,12 +176,16 @@ def _builtin(dataset: Any, plain: bool) -> Access:
                 f"{type(dataset).__name__} gives its length as {len(dataset)} but holds {held} "
                 "samples. Override __getitem__ as well as __len__."
             )
-        return own
+        if len(dataset) == held:
+            return own
+        shorter = _block_views.of_subset(own.blocks, range(len(dataset)))
+        return dataclasses.replace(own, blocks=shorter)
     found = _inspect(dataset, readers)
     return dataclasses.replace(
         found,
         tensors=own.tensors and found.read_into is not None,
         unsafe=distinct([found.unsafe, own.unsafe]),
+        blocks=own.blocks if len(dataset) == held else None,
         locate=own.locate if len(dataset) == held else _nowhere,
         release=own.release,
     )

@@ -14,6 +14,7 @@ from asyncloader import _dtypes, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import CollateError, DataError
 from asyncloader._layout import Field
+from asyncloader.datasets import _block_views
 from asyncloader.datasets._access import Access, distinct, is_async, release_all, unsafe_of
 from asyncloader.datasets._offload import Offload
 
@@ -94,6 +95,7 @@ def subset(base: Access, chosen: range | Array) -> Access:
         get_batch=batch and (lambda indices: batch(many(indices))),
         get_items=items and (lambda indices: items(list(map(one, indices)))),
         get_item=item and (lambda index: item(one(index))),
+        blocks=_block_views.of_subset(base.blocks, chosen),
         locate=lambda index: base.locate(one(index)),
     )
 
@@ -130,6 +132,7 @@ def mapped(base: Access, function: Reader) -> Access:
         return Access(
             get_item=lambda index: function(read(index)),
             unsafe=unsafe,
+            blocks=base.blocks,
             locate=base.locate,
             release=base.release,
         )
@@ -143,7 +146,12 @@ def mapped(base: Access, function: Reader) -> Access:
         return await apply(await read(index))
 
     return Access(
-        get_item=get_item, is_async=True, unsafe=unsafe, locate=base.locate, release=release
+        get_item=get_item,
+        is_async=True,
+        unsafe=unsafe,
+        blocks=base.blocks,
+        locate=base.locate,
+        release=release,
     )
 
 
@@ -161,6 +169,7 @@ def _awaitable(parts: Sequence[Access]) -> list[Access]:
             get_item=part.get_item and wrap(part.get_item),
             is_async=True,
             unsafe=part.unsafe,
+            blocks=part.blocks,
             locate=part.locate,
             release=release_all([part.release, pool.release]),
         )
@@ -189,7 +198,7 @@ def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
     ]
 
 
-def concatenated(parts: Sequence[Access], starts: list[int]) -> Access:
+def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Access:
     """The samples of each part in turn; `starts` has the index of each part's first."""
     asynchronous = any(part.is_async for part in parts)
     if asynchronous:
@@ -258,6 +267,7 @@ def concatenated(parts: Sequence[Access], starts: list[int]) -> Access:
         in_memory=alike and all(part.in_memory for part in parts),
         tensors=all(part.tensors for part in parts),
         unsafe=distinct(part.unsafe for part in parts),
+        blocks=_block_views.of_concat([part.blocks for part in parts], starts, length),
         locate=locate,
         release=release_all(part.release for part in parts),
     )

@@ -282,7 +282,7 @@ class Concat(Builtin):
         if not plain and len({part.is_async for part in parts}) > 1:
             blocking = [access(dataset, plain=True) for dataset in self._datasets]
             parts = parts if any(part.is_async for part in blocking) else blocking
-        return _combine.concatenated(parts, self._starts)
+        return _combine.concatenated(parts, self._starts, self._length)
 
     def _details(self) -> list[str]:
         return [f"of {len(self._datasets)} datasets"]
