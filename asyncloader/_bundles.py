@@ -57,7 +57,11 @@ def drawer(reader: Reader, size: int, limit: int | None) -> Callable[[Job], None
 
 def split(job: Job) -> None:
     """Give each part its rows of the job's arrays."""
-    arrays, job.value, first = job.value, None, 0
-    for part in job.parts:
-        rows = slice(first, first := first + part.size)
-        part.value = [array[rows] for array in arrays]
+    arrays, job.value, parts = job.value, None, job.parts
+    size = parts[0].size
+    whole = job.size // size  # only an epoch's last batch can be short
+    stacks = [a[: whole * size].reshape(whole, size, *a.shape[1:]) for a in arrays]
+    for part, rows in zip(parts, zip(*stacks, strict=True), strict=False):
+        part.value = list(rows)
+    if whole < len(parts):
+        parts[-1].value = [array[whole * size :] for array in arrays]

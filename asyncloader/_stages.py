@@ -83,6 +83,10 @@ class Stages:
         if only_ours and options.in_order and options.prefetch is options.num_workers is None:
             converted = bool(normalizers) or placement.dtype is not None
             self.bundle = _bundles.bundle_size(nbytes, converted=converted)
+            # Conversion keeps the consumer's core busy, and a reader on it only gets in the way.
+            spare = converted and getattr(access, "blocks", None) is None
+            readers = min(self.threads, max(1, cores - 1)) if spare else self.threads
+            self._bundle_threads = 1 if self._small else readers
         overlaps = self.bundle > 1 and cores > 1 and len(source.order) > 4 * self.bundle
         self._on_loop = options.num_workers == 0 or (
             only_ours and self._small and options.num_workers is None and not overlaps
@@ -90,7 +94,8 @@ class Stages:
 
     def first_lane(self, bundled: bool) -> Lane:
         """Where the order is drawn."""
-        return self.lane("threads" if bundled and self._small else self.source.order.lane)
+        fused = bundled and self._bundle_threads == 1
+        return self.lane("threads" if fused else self.source.order.lane)
 
     def lane(self, lane: Lane) -> Lane:
         return "loop" if self._on_loop and lane == "threads" else lane
@@ -269,14 +274,13 @@ class Stages:
             _bundles.split(job)
 
         def convert(job: Job) -> None:
-            if job.size not in converters:
-                converters[job.size] = self._route(job.size, {}).converter()
-            job.value = converters[job.size](job.value)
+            if (finish := converters.get(job.size)) is None:
+                finish = converters[job.size] = self._route(job.size, {}).finisher()
+            job.value = finish(job.value)
 
         return [
-            self._own("fetch", read, 1 if self._small else self.threads),
+            self._own("fetch", read, self._bundle_threads),
             Step("collate", convert, "delivery", 1, close=converters.clear),
-            transfer_step(self.placement),
         ]
 
     def _route(self, rows: int, routes: dict[int, Route]) -> Route:

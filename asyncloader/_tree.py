@@ -33,6 +33,16 @@ class Structure(NamedTuple):
         """
         return self._build(iter(leaves), iter(shells) if shells else None)
 
+    def builder(self) -> Callable[[list[Any]], Any]:
+        """`build`, made quicker for the usual flat trees. For a structure that is used often."""
+        if all(child.kind is None for child in self.children):
+            if self.kind is tuple:
+                return tuple
+            if self.kind is dict:
+                keys = self.keys
+                return lambda leaves: dict(zip(keys, leaves, strict=True))
+        return self.build
+
     def paths(self) -> list[Path]:
         """The keys that lead to each leaf."""
         if self.kind is None:

@@ -12,7 +12,7 @@ STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
 # threads: our own threads
 # async:   coroutines on the hosting loop
 # copy:    the threads that wait for a device, kept apart so that reads cannot take them all
-# delivery: a plan's last steps, on each part of a bundle as the consumer takes it
+# delivery: one last step, which finishes each part of a bundle as the consumer takes it
 Lane = Literal["inline", "loop", "threads", "async", "copy", "delivery"]
 
 

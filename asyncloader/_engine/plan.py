@@ -22,7 +22,7 @@ class Segment:
         where = {
             "inline": "",
             "loop": " (loop)",
-            "delivery": " (on delivery)",
+            "delivery": "+transfer (on delivery)",
             "threads": f" ({self.width} thread{'s' * (self.width != 1)})",
             "async": f" ({self.width} coroutine{'s' * (self.width != 1)})",
             "copy": f" ({self.steps[0].where})",

@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
+from asyncloader._engine.counters import StageCounter
 from asyncloader._engine.flow import Explain, Flow
-from asyncloader._engine.job import Job, Stage, Step
+from asyncloader._engine.job import STAGES, Job, Stage, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.station import LoopBench, Station, Workbench
@@ -21,7 +22,7 @@ from asyncloader._engine.window import Window
 from asyncloader._errors import BatchTimeoutError
 
 _SIGNAL_CHECK = 0.05  # seconds between looks at a blocked task's pending cancellation
-_QUANTUM = 0.0005  # seconds for which the parts of a bundle may follow each other without a turn
+_QUANTUM = 0.001  # seconds for which the parts of a bundle may follow each other without a turn
 
 
 def _nobody() -> None:
@@ -71,7 +72,8 @@ class Run:
         self._steps = [step for segment in segments for step in segment.steps]
         self._strays = lanes.strays
         self._supervisor = Supervisor(loop, lanes.supervisors) if loop else None
-        self._finisher: Workbench | None = None  # works on each part as it is taken
+        self._finisher: Step | None = None  # works on each part as it is taken
+        self._finishing: list[StageCounter] = []  # of its stage and those after it
         self._stations = self._build(segments, lanes)
         self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
         self._hungry = [
@@ -98,8 +100,9 @@ class Run:
             ring = self._supervisor.bells[stage].ring if self._supervisor else _nobody
             station: Station
             if segment.lane == "delivery":
-                self._finisher = Workbench(*parts)
-                self._finisher.summon = operator.call
+                (self._finisher,) = segment.steps
+                stages = STAGES[STAGES.index(stage) :]
+                self._finishing = [self.flow.counters.stages[name] for name in stages]
                 continue
             if segment.lane == "async":
                 station = Window(*parts)
@@ -143,8 +146,8 @@ class Run:
         self._jobs.clear()
         for station in self._stations:
             station.stop()
-        if self._finisher:
-            self._finisher.stop()
+        if self._finisher and self._finisher.close:
+            self._finisher.close()
         if self._supervisor:
             self._supervisor.stop()
         self.flow.ring()
@@ -306,15 +309,24 @@ class Run:
             job = self._parts.popleft()
         except IndexError:
             return None  # another thread has just stopped the run
-        if finisher := self._finisher:
-            job.at, job.queued = finisher.first, asked
-            finisher.work(job)
-            if self.flow.stopped or job.error is not None:
-                return None if self.flow.stopped else job
-        counters = self.flow.counters
-        counters.items += job.size
+        counters, size = self.flow.counters, job.size
+        if (step := self._finisher) is None:
+            now = perf_counter()
+        else:
+            began = perf_counter()
+            try:
+                step.run(job)
+            except Exception as error:
+                self.flow.fail(job, step, None, error)
+                return job
+            now = perf_counter()
+            self._finishing[0].busy += now - began
+            for counter in self._finishing:
+                counter.items += size
+                counter.batches += 1
+        counters.items += size
         counters.batches += 1
-        self._handed_at = now = perf_counter()
+        self._handed_at = now
         counters.consumer_waited += now - asked
         return job
 

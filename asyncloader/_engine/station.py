@@ -125,7 +125,7 @@ class Workbench(Station):
             if job is None or self._flow.stopped:
                 self._active -= 1
                 return False
-        if self.work(job):
+        if self._work(job):
             job.at = self.after
             self._onward(job)
             return True
@@ -147,7 +147,7 @@ class Workbench(Station):
         strays = (reference() for reference in self.strays.keyrefs())
         return any(job and job.at > step and job.error is None for job in strays)
 
-    def work(self, job: Job) -> bool:
+    def _work(self, job: Job) -> bool:
         """Run the job's remaining steps here. False means that it must wait for memory."""
         flow = self._flow
         last_try, job.last_try = job.last_try, False

@@ -51,6 +51,12 @@ class Move:
                 _dtypes.check_fits(source, self.dtype, self.name, self._advice())
         np.copyto(out, source, casting="unsafe")
 
+    def writer(self) -> Callable[[Array, Array], None] | None:
+        """`convert` with its decisions made. None if it is a plain assignment."""
+        if self._checked or len(self.affines) > 1:
+            return self.convert
+        return self.affines[0].apply if self.affines else None
+
     def _advice(self) -> str:
         if self.backend == "jax" and self.dtype.itemsize == 4:
             return 'JAX holds 64 bits only after jax.config.update("jax_enable_x64", True).'
@@ -146,17 +152,24 @@ class Route:
                 move.convert(leaves[move.leaf], staged.leaves[move.leaf])
         return staged
 
-    def converter(self) -> Callable[[list[Any]], Staged]:
-        """Stages arrays that lie in our own slabs already and stay on the host. For one thread."""
-        work = [(m.leaf, m.convert, Rota(self._host, m.staged).take) for m in self._converted]
+    def finisher(self) -> Callable[[list[Any]], Any]:
+        """Makes batches, on one thread, of arrays that lie in our slabs and stay on the host."""
+        work = [(m.leaf, m.writer(), Rota(self._host, m.staged).take) for m in self._converted]
+        wraps, build = self._wraps, self.structure.builder()
 
-        def convert(leaves: list[Any]) -> Staged:
+        def finish(leaves: list[Any]) -> Any:
             for leaf, write, take in work:
-                source, leaves[leaf] = leaves[leaf], take()
-                write(source, leaves[leaf])
-            return Staged(self, leaves, [])
+                source = leaves[leaf]
+                leaves[leaf] = out = take()
+                if write is None:
+                    out[...] = source
+                else:
+                    write(source, out)
+            for leaf, wrap in wraps:
+                leaves[leaf] = wrap(leaves[leaf])
+            return build(leaves)
 
-        return convert
+        return finish
 
     def finish(self, staged: Staged) -> Any:
         """The batch, once every parcel has been shipped."""
