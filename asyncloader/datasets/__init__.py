@@ -9,6 +9,7 @@ from asyncloader.datasets._files import FileDataset
 from asyncloader.datasets._idx import IDXDataset
 from asyncloader.datasets._mnist import MNIST, FashionMNIST
 from asyncloader.datasets._npy import NpyDataset
+from asyncloader.datasets._tar import TarDataset
 from asyncloader.datasets._text import TextDataset
 from asyncloader.datasets._tokens import TokenDataset
 
@@ -27,6 +28,7 @@ __all__ = [
     "IDXDataset",
     "NpyDataset",
     "Subset",
+    "TarDataset",
     "TextDataset",
     "TokenDataset",
 ]
