@@ -29,7 +29,8 @@ class DataLoader:
         dataset: Indexed (`__len__` with `__getitem__` or `get_batch`, plain or `async def`), or a
             stream (`__iter__` or `__aiter__`).
         batch_size: Samples in a batch on this rank. None yields single samples.
-        shuffle: Take a new permutation each epoch.
+        shuffle: Take a new permutation each epoch. "blocks" shuffles the chunks, row groups or
+            shards of a file and then the rows of many, so that each is decoded about once.
         seed: Of the order and of `al.rng()`.
         drop_last: Leave out a short last batch.
         sampler: Any iterable of indices, in place of `shuffle`.
@@ -61,7 +62,7 @@ class DataLoader:
         dataset: Any,
         batch_size: int | None = 1,
         *,
-        shuffle: bool = False,
+        shuffle: bool | Literal["blocks"] = False,
         seed: int = 0,
         drop_last: bool = False,
         sampler: Iterable[Any] | None = None,
@@ -181,6 +182,8 @@ class DataLoader:
         runtime, options = self._runtime, self.options
         shard = options.shard or Shard(0, 1)
         layout: dict[str, Any] = {}
+        if runtime.order.per_world:
+            layout |= {"world_size": shard.world_size}
         if runtime.order.per_rank or not options.in_order:
             layout |= {"rank": shard.rank, "world_size": shard.world_size}
         if not options.in_order:

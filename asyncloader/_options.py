@@ -32,7 +32,7 @@ class Options:
     """The arguments of `DataLoader`, with the choices that it made in place of None."""
 
     batch_size: int | None
-    shuffle: bool
+    shuffle: bool | Literal["blocks"]
     seed: int
     drop_last: bool
     sampler: Any
@@ -84,7 +84,7 @@ def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
     options = replace(
         raw,
         batch_size=_optional_integer("batch_size", raw.batch_size, 1),
-        shuffle=raw.shuffle is not None and _checks.flag("shuffle", raw.shuffle),
+        shuffle=_shuffle(raw.shuffle),
         seed=_checks.seed(raw.seed),
         drop_last=_checks.flag("drop_last", raw.drop_last),
         transform=_functions("transform", raw.transform),
@@ -123,6 +123,14 @@ def _reconcile_sampling(options: Options) -> Options:
     if options.batch_size is None and options.drop_last:
         raise OptionError("batch_size=None makes no batches; leave out drop_last.")
     return options
+
+
+def _shuffle(value: object) -> bool | Literal["blocks"]:
+    if not isinstance(value, str):
+        return value is not None and _checks.flag("shuffle", value)
+    if value != "blocks":
+        raise OptionTypeError(f'shuffle must be True, False or "blocks", not {value!r}.')
+    return "blocks"
 
 
 def _optional_integer(name: str, value: object, minimum: int) -> int | None:

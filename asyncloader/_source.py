@@ -12,15 +12,19 @@ from typing import Any
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._options import Options
 from asyncloader._order.base import Order
+from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.chunks import ChunkOrder
 from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.custom import SamplerOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._shard import Dealer, Shard, launched_ranks
 from asyncloader.datasets._access import Access, access, is_indexed, unsafe_of
+from asyncloader.datasets._blocks import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.samplers import Random, Sequential
+from asyncloader.samplers import BlockShuffle, Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
+
+_MANY_REREADS = 4
 
 # By the id of a user's object, so that two loaders over one dataset also take turns.
 _locks: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
@@ -59,7 +63,8 @@ def open_source(dataset: Any, options: Options) -> Source:
     if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
         return Source(dataset, _stream_order(dataset, dealer, options), None, None, is_torch)
     readers = access(dataset)
-    order, sampler = _indexed_order(dataset, dealer, options)
+    _check_rereads(readers.blocks, options)
+    order, sampler = _indexed_order(dataset, readers.blocks, dealer, options)
     return Source(dataset, order, readers, sampler, is_torch)
 
 
@@ -107,10 +112,26 @@ def _chunk_order(dataset: ChunkDataset, dealer: Dealer, options: Options) -> Ord
     return order
 
 
-def _indexed_order(dataset: Any, dealer: Dealer, options: Options) -> tuple[Order, Any]:
+def _check_rereads(blocks: Blocks | None, options: Options) -> None:
+    if blocks is None or options.shuffle is not True:
+        return
+    if (rereads := blocks.rereads(options.batch_size or 1)) >= _MANY_REREADS:
+        warnings.warn(
+            f"shuffle=True will decode this dataset about {rereads:,.0f} times in each epoch, "
+            "because it is stored in blocks and does not fit in the cache. "
+            'Pass shuffle="blocks" to decode it once.',
+            stacklevel=5,
+        )
+
+
+def _indexed_order(
+    dataset: Any, blocks: Blocks | None, dealer: Dealer, options: Options
+) -> tuple[Order, Any]:
     length, seed = dataset.__len__, options.seed
     batches = options.batch_sampler is not None
     sampler = options.batch_sampler if batches else options.sampler
+    if options.shuffle == "blocks" and blocks is not None:
+        sampler = BlockShuffle(dataset)
     if sampler is None:
         made = Random(len(dataset)) if options.shuffle else Sequential(len(dataset))
         return IndexOrder(made, dealer, seed, length, follows_dataset=True), made
@@ -123,6 +144,10 @@ def _indexed_order(dataset: Any, dealer: Dealer, options: Options) -> tuple[Orde
     if isinstance(sampler, Sampler) and type(sampler).__iter__ is Sampler.__iter__:
         if isinstance(sampler, BatchSampler):
             return BatchOrder(sampler, dealer, seed, length), sampler
+        if isinstance(sampler, BlockShuffle) and sampler._window is not None:
+            if blocks is not None:  # the sampler may have been made from another copy
+                blocks.reserve(2 * sampler._window)
+            return BlockOrder(sampler, dealer, seed, length, follows_dataset=False), sampler
         if isinstance(sampler, IndexSampler):
             return IndexOrder(sampler, dealer, seed, length, follows_dataset=False), sampler
     keys = options.batch_size is None and not batches

@@ -21,7 +21,7 @@ def dump(start: Start, identity: dict[str, Any], layout: dict[str, Any]) -> dict
         "position": start.position,
         "batches": start.batches,
     }
-    if layout and (start.batches or start.mark):
+    if layout and (start.batches or start.position or start.mark):
         state["layout"] = layout
     if start.mark:
         state["mark"] = copy.deepcopy(start.mark)
@@ -55,7 +55,8 @@ def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Start:
         _compare(
             saved,
             {key: layout[key] for key in saved if key in layout} or dict.fromkeys(saved),
-            "another layout, and a stream or in_order=False resumes only on the same one",
+            "another layout, and a stream, a block shuffle or in_order=False resumes only on the "
+            "same one",
         )
     if state.get("done") and "in_order" not in layout:
         raise StateError("The state was saved with in_order=False, but here in_order=True.")

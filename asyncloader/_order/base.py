@@ -59,6 +59,7 @@ class Order(ABC):
     stage: Stage = "sampler"
     lane: Lane = "inline"
     per_rank = False  # whether a place in it means something to one rank only
+    per_world = False  # whether it means something to one number of ranks only
     typical_size = 1  # of a batch, for sizing defaults
 
     @abstractmethod

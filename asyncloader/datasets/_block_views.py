@@ -30,7 +30,7 @@ def of_subset(base: Blocks | None, chosen: range | Array) -> Blocks | None:
         counts = np.diff(places.searchsorted(base.bounds))
     counts = counts[counts > 0]
     nbytes = -(-base.nbytes * len(counts) // _count(base))
-    return Blocks(np.append(0, counts.cumsum()), nbytes, base.reserve, samples)
+    return Blocks(np.append(0, counts.cumsum()), nbytes, base.reserve, samples, base.caches)
 
 
 def of_concat(parts: Sequence[Blocks | None], starts: Sequence[int], length: int) -> Blocks | None:
@@ -59,7 +59,8 @@ def of_concat(parts: Sequence[Blocks | None], starts: Sequence[int], length: int
             # Twice a part's share of a random choice leaves room for chance.
             reserve_part(min(count, 2 * count * own // total + 4))
 
-    return Blocks(bounds, sum(part.nbytes for part in blocked), reserve, samples)
+    nbytes, caches = sum(part.nbytes for part in blocked), sum(part.caches for part in blocked)
+    return Blocks(bounds, nbytes, reserve, samples, caches)
 
 
 def _count(blocks: Blocks) -> int:

@@ -26,6 +26,17 @@ class Blocks:
     nbytes: int  # of all blocks once decoded, roughly; 0 if they need no decoding
     reserve: Callable[[int], None]  # have the cache hold this many blocks at once
     samples: Array | None = None  # the index of the sample at each place, if not the place itself
+    caches: int = 1  # that the blocks are spread over
+
+    def rereads(self, batch_size: int) -> float:
+        """Roughly how often an epoch of a full shuffle decodes each block."""
+        sizes = np.diff(self.bounds)
+        count, rows = int(np.count_nonzero(sizes)), int(self.bounds[-1])
+        if self.nbytes == 0 or count == 0:
+            return 0.0
+        held = self.caches * (CACHE_BYTES / self.nbytes + int(sizes.max()) / rows)
+        needed = 1 - (1 - 1 / count) ** batch_size  # the chance that a batch touches a block
+        return max(1.0, rows / batch_size * needed * (1 - held))
 
 
 class BlockCache:

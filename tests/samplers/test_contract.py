@@ -40,7 +40,8 @@ def epoch_of(sampler, epoch):
 
 
 def test_public_names():
-    assert sorted(samplers.__all__) == ["ByLength", "Random", "Sequential", "Weighted"]
+    names = ["BlockShuffle", "ByLength", "Random", "Sequential", "Weighted"]
+    assert sorted(samplers.__all__) == names
 
 
 def test_items_are_python_ints_and_as_many_as_len(make):

@@ -1,0 +1,83 @@
+"""The order of a block shuffle, in which each rank has blocks of its own."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from asyncloader._dtypes import Array
+from asyncloader._errors import StateError
+from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order.computed import IndexOrder
+from asyncloader.samplers._block_shuffle import BlockShuffle
+
+_AHEAD = 8192  # positions computed at a time
+
+
+class BlockOrder(IndexOrder):
+    """Each rank takes an equal run of the shuffled blocks, cut inside a block where need be.
+
+    A rank's i-th sample has the global position `i * world_size + rank`, at any batch size.
+    """
+
+    sampler: BlockShuffle
+    per_world = True
+
+    def reader(self, start: Start) -> Reader:
+        self.check_size()
+        return _BlockReader(self, start)
+
+    def check_resumable(self, start: Start) -> None:
+        super().check_resumable(start)
+        if start.position % (ranks := self.dealer.shard.world_size):
+            raise StateError(
+                f"The state is damaged: its position is {start.position}, "
+                f"which {ranks} ranks cannot have reached."
+            )
+
+    def steered(self) -> tuple[int, int] | None:
+        if self.sampler.position and self.dealer.shard.world_size > 1:
+            raise StateError(
+                "The BlockShuffle is part of the way through its own order, which the ranks of a "
+                "shard do not follow. Call its reset(), and resume from the loader's state."
+            )
+        return super().steered()
+
+
+class _BlockReader(Reader):
+    def __init__(self, order: BlockOrder, start: Start) -> None:
+        self._order = order
+        self._start = start
+        self._total = len(order.sampler)
+        self._rank, self._ranks = order.dealer.shard.rank, order.dealer.shard.world_size
+        each, extra = divmod(self._total, self._ranks)
+        # With fewer samples than ranks, a rank that has none pads with one of another's.
+        self._begin = self._rank * each + min(self._rank, extra) if each else self._rank
+        self._length = max(1, each + (self._rank < extra))
+        self._ahead: Array = np.empty(0, np.int64)
+        self._ahead_at = 0
+
+    @cached_property
+    def _take(self) -> Callable[[int, int], Array]:
+        order, begin = self._order, self._begin % self._total
+        return order.sampler._part(order.seed, self._start.epoch, begin, begin + self._length)
+
+    def get(self, step: int) -> Draw | None:
+        dealer = self._order.dealer
+        begin = self._start.position + step * dealer.per_step
+        share = dealer.share(self._total - begin)
+        if share is None:
+            return None
+        first = begin // self._ranks
+        stop = first + share[1] - share[0]
+        if stop > self._length:
+            # Padding repeats the last sample, whose block is still decoded.
+            padding = self._take(self._length - 1, self._length)
+            indices = np.concatenate([self._take(first, self._length), padding])
+        else:
+            if first < self._ahead_at or stop > self._ahead_at + len(self._ahead):
+                self._ahead_at, self._ahead = first, self._take(first, max(stop, first + _AHEAD))
+            indices = self._ahead[first - self._ahead_at : stop - self._ahead_at]
+        after = begin + dealer.per_step
+        last = dealer.share(self._total - after) is None
+        return Draw(indices, begin + self._rank, self._ranks, after, last)

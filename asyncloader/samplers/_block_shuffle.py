@@ -1,0 +1,108 @@
+"""A shuffle that reads each storage block about once.
+
+The constants and every step here are part of the stored order.
+"""
+
+import bisect
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _checks
+from asyncloader._permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
+from asyncloader.datasets._access import access
+from asyncloader.samplers._arguments import digest
+from asyncloader.samplers._base import IndexSampler, Take
+
+_WINDOW_BYTES = 64 << 20
+_FEW_BLOCKS, _FEW_BLOCKS_BYTES = 8, 512 << 20  # large blocks get more room, so that some mix
+
+# These two choose a lane, never the order.
+_INSTANT_BLOCKS = 1 << 20
+_INSTANT_WINDOW_ROWS = 64
+
+
+class BlockShuffle(IndexSampler):
+    """The order of `shuffle="blocks"`: blocks at random, then the rows of `window` blocks at random.
+
+    Blocks are a dataset's HDF5 chunks, row groups or compressed shards. The dataset keeps two
+    windows of them decoded. By default a window is about 64 MiB, whatever the machine. A dataset
+    without blocks gets a full shuffle. `seed=None` means the loader's seed, or 0 outside one.
+    """
+
+    def __init__(self, dataset: Any, *, window: int | None = None, seed: int | None = None) -> None:
+        super().__init__(seed)
+        if window is not None:
+            window = _checks.integer("window", window, minimum=1, maximum=MAX_SIZE)
+        blocks = access(dataset, plain=True).blocks
+        self._size = len(dataset)
+        self._bounds: Indices | None = None  # of the blocks that hold something
+        self._samples: Indices | None = None
+        self._window: int | None = None
+        self._digest: str | None = None
+        if blocks is None or self._size == 0:
+            return
+        self._bounds, self._samples = np.unique(blocks.bounds), blocks.samples
+        count = len(self._bounds) - 1
+        self._window = min(count, window or _default_window(count, blocks.nbytes))
+        scattered = [] if self._samples is None else [self._samples]
+        self._digest = digest(np.concatenate([self._bounds, *scattered]))
+        rows = self._size * self._window // count
+        self._instant = count <= _INSTANT_BLOCKS and rows >= min(self._size, _INSTANT_WINDOW_ROWS)
+        # A read that is late with one window still needs it while the next is decoded.
+        blocks.reserve(2 * self._window)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def _identity(self) -> dict[str, Any]:
+        return {
+            "kind": "blocks",
+            "size": self._size,
+            "window": self._window,
+            "blocks": self._digest,
+        }
+
+    def _order(self, seed: int, epoch: int) -> Take:
+        return self._part(seed, epoch, 0, self._size)
+
+    def _part(self, seed: int, epoch: int, begin: int, end: int) -> Take:
+        """The order of the rows `begin:end` of the shuffled blocks, laid end to end."""
+        if self._bounds is None or self._window is None:
+            return Permutation(self._size, seed, epoch).take
+        count, samples = len(self._bounds) - 1, self._samples
+        blocks = Permutation(count, seed, epoch, purpose=BLOCKS).take(0, count)
+        ends = np.diff(self._bounds)[blocks].cumsum()
+        shifts = self._bounds[blocks + 1] - ends  # from a row as laid out to its place as stored
+        low, high = int(ends.searchsorted(begin, "right")), int(ends.searchsorted(end)) + 1
+        # Windows are alike to within one block, so that the last mixes as well as the others.
+        windows = -(-(high - low) // self._window)
+        cuts = low + np.arange(windows + 1) * (high - low) // windows
+        edges = [begin, *ends[cuts[1:-1] - 1].tolist(), end]
+
+        @lru_cache(maxsize=1)
+        def shuffle(number: int) -> Permutation:
+            size = edges[number + 1] - edges[number]
+            return Permutation(size, seed, epoch, purpose=WINDOWS, lap=edges[number])
+
+        def take(start: int, stop: int) -> Indices:
+            start, stop = begin + start, min(begin + stop, end)
+            pieces = [np.empty(0, np.int64)]
+            while start < stop:
+                number = bisect.bisect_right(edges, start) - 1
+                edge, own = edges[number], slice(cuts[number], cuts[number + 1])
+                rows = shuffle(number).take(start - edge, stop - edge) + edge
+                pieces.append(rows + shifts[own][ends[own].searchsorted(rows, "right")])
+                start += len(rows)
+            places = np.concatenate(pieces)
+            return places if samples is None else samples[places]
+
+        return take
+
+
+def _default_window(count: int, nbytes: int) -> int:
+    if nbytes <= 2 * _WINDOW_BYTES:  # what two windows would take
+        return count
+    few = min(_FEW_BLOCKS, _FEW_BLOCKS_BYTES * count // nbytes)
+    return max(1, few, _WINDOW_BYTES * count // nbytes)
