@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _dtypes, _tree
+from asyncloader import _dtypes, _random, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import CollateError, DataError
 from asyncloader._layout import Field
@@ -235,7 +235,8 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
         targets, structure = _tree.flatten(out)
         for number, places, local in groups:
             rows = [np.empty((len(local), *leaf.shape[1:]), leaf.dtype) for leaf in targets]
-            fills[number](local, structure.build(rows))
+            with _random.at_rows(places.tolist()):
+                fills[number](local, structure.build(rows))
             for target, piece in zip(targets, rows, strict=True):
                 target[places] = piece
 
@@ -244,13 +245,21 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
             groups = by_part(offsets, np.asarray(indices, np.int64))
             return groups, np.concatenate([group[1] for group in groups]).argsort().tolist()
 
+        def read_part(number: int, places: Array, local: Array) -> Any:
+            with _random.at_rows(places.tolist()):
+                return read(number, local)
+
+        async def await_part(number: int, places: Array, local: Array) -> Any:
+            with _random.at_rows(places.tolist()):
+                return await read(number, local)
+
         def read_plain(indices: Any) -> Any:
             groups, order = plan(indices)
-            return join([read(number, local) for number, _, local in groups], order)
+            return join([read_part(*group) for group in groups], order)
 
         async def read_async(indices: Any) -> Any:
             groups, order = plan(indices)
-            return join(await gather(read(number, local) for number, _, local in groups), order)
+            return join(await gather(await_part(*group) for group in groups), order)
 
         return read_async if asynchronous else read_plain
 

@@ -24,7 +24,7 @@ _INSTANT_WINDOW_ROWS = 64
 
 
 class BlockShuffle(IndexSampler):
-    """The order of `shuffle="blocks"`: blocks at random, then the rows of `window` blocks at random.
+    """The order of `shuffle="blocks"`: shuffle the blocks, then the rows of `window` at a time.
 
     Blocks are a dataset's HDF5 chunks, row groups or compressed shards. The dataset keeps two
     windows of them decoded. By default a window is about 64 MiB, whatever the machine. A dataset
