@@ -6,9 +6,15 @@ from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
+from asyncloader.datasets._hdf5 import HDF5Dataset
 from asyncloader.datasets._idx import IDXDataset
+from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._mnist import MNIST, FashionMNIST
 from asyncloader.datasets._npy import NpyDataset
+
+# Not in __all__, so that a star import does not hide the built-in.
+from asyncloader.datasets._open import open as open
+from asyncloader.datasets._tables import CSVDataset, JSONLDataset, ParquetDataset
 from asyncloader.datasets._tar import TarDataset
 from asyncloader.datasets._text import TextDataset
 from asyncloader.datasets._tokens import TokenDataset
@@ -18,6 +24,7 @@ __all__ = [
     "CIFAR100",
     "MNIST",
     "ArrayDataset",
+    "CSVDataset",
     "CalibrationDataset",
     "ChunkDataset",
     "Concat",
@@ -25,8 +32,12 @@ __all__ = [
     "Enumerate",
     "FashionMNIST",
     "FileDataset",
+    "HDF5Dataset",
     "IDXDataset",
+    "ImageFolder",
+    "JSONLDataset",
     "NpyDataset",
+    "ParquetDataset",
     "Subset",
     "TarDataset",
     "TextDataset",
