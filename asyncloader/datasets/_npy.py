@@ -7,19 +7,22 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from asyncloader import _tree
 from asyncloader._dtypes import DType
-from asyncloader._errors import DataError
+from asyncloader._errors import DataError, LoaderError
 from asyncloader.datasets import _formats, _paths
 from asyncloader.datasets._columns import Column, Table
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._remote.file import RemoteFile
+from asyncloader.datasets._remote.rows import RemoteRows, RemoteStacked
+from asyncloader.datasets._remote.store import Store
 from asyncloader.datasets._rows import FileRows, LoadedRows, Stacked, strides_of
+from asyncloader.datasets._storage import File, LocalFile, open_files
 
 _MAX_HEADER = 1 << 16
 _MAX_AXES = 64
@@ -37,17 +40,35 @@ class NpyDataset(TableDataset):
     An npy file gives arrays. An npz file gives a dict with a row of each member, and a structured
     array a dict of its fields. Members of `np.savez` are read in place; those of
     `np.savez_compressed` are inflated into memory here, once. `repr` says which.
+
+    Files may be URLs, with `storage_options` for obstore. `cache` is then a folder that keeps
+    up to `cache_bytes` of what was fetched.
     """
 
-    def __init__(self, paths: _paths.Paths) -> None:
-        files = [DataFile(path) for path in _paths.expand(paths)]
-        trees = [_tree.flatten(_open(file)) for file in files]
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        files = open_files(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        store = next((file.store for file in files if isinstance(file, RemoteFile)), None)
+        try:
+            opened = store.each_file(_open, files) if store else map(_open, files)
+        finally:
+            if store:
+                store.release()
+        trees = [_tree.flatten(tree) for tree in opened]
         fields = [dict(zip(shape.paths(), leaves, strict=True)) for leaves, shape in trees]
         for file, found in zip(files, fields, strict=True):
             _check_lengths(file, found)
             _check_alike(files[0], fields[0], file, found)
         parts = [[found[path] for found in fields] for path in fields[0]]
-        columns = [each[0] if len(files) == 1 else Stacked(each) for each in parts]
+        columns = [_joined(each, store) for each in parts]
         super().__init__(Table(trees[0][1], columns))
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
@@ -102,7 +123,15 @@ def read_header(stream: IO[bytes], place: str, total: int) -> Header:
     return Header(shape, dtype, fortran, head.tell(), major == 3)
 
 
-def _open(file: DataFile) -> Any:
+def _joined(parts: list[Column], store: Store | None) -> Column:
+    if len(parts) == 1:
+        return parts[0]
+    if store and any(isinstance(part, RemoteRows) for part in parts):
+        return RemoteStacked(parts, store)
+    return Stacked(parts)
+
+
+def _open(file: File) -> Any:
     """A tree of columns, shaped like one sample."""
     with file.stream() as stream:
         if not stream.peek(4).startswith(_formats.ZIP):
@@ -115,6 +144,9 @@ def _open(file: DataFile) -> Any:
                     if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
                 }
         except _ZIP_ERRORS as error:
+            for cause in (error, error.__context__):  # zipfile takes a failed read for a bad file
+                if isinstance(cause, LoaderError):
+                    raise cause from None
             raise DataError(
                 f"{file.path!r} is a truncated or damaged npz file: {str(error)!r}."
             ) from None
@@ -125,9 +157,7 @@ def _open(file: DataFile) -> Any:
     return members
 
 
-def _member(
-    file: DataFile, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo
-) -> Any:
+def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
     place = f"Member {info.filename!r} of {file.path!r}"
     with archive.open(info) as member:
         header = read_header(member, place, info.file_size)
@@ -150,10 +180,14 @@ def _member(
     return _in_place(file, start, header)
 
 
-def _in_place(file: DataFile, start: int, header: Header) -> Any:
-    return _fields(
-        header, lambda offset, *layout: FileRows(file, start + header.size + offset, *layout)
-    )
+def _in_place(file: File, start: int, header: Header) -> Any:
+    def rows(offset: int, shape: _Axes, dtype: DType, strides: _Axes) -> Column:
+        offset += start + header.size
+        if isinstance(file, LocalFile):
+            return FileRows(file, offset, shape, dtype, strides)
+        return RemoteRows(file, offset, shape, dtype, strides)
+
+    return _fields(header, rows)
 
 
 def _fields(header: Header, make: _MakeColumn) -> Any:
@@ -179,7 +213,7 @@ def _split(
     }
 
 
-def _check_lengths(file: DataFile, fields: dict[_tree.Path, Column]) -> None:
+def _check_lengths(file: File, fields: dict[_tree.Path, Column]) -> None:
     (first_path, first), *others = fields.items()
     for path, column in others:
         if column.length != first.length:
@@ -191,9 +225,9 @@ def _check_lengths(file: DataFile, fields: dict[_tree.Path, Column]) -> None:
 
 
 def _check_alike(
-    first: DataFile,
+    first: File,
     wanted: dict[_tree.Path, Column],
-    file: DataFile,
+    file: File,
     found: dict[_tree.Path, Column],
 ) -> None:
     if wanted.keys() != found.keys():

@@ -4,12 +4,16 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from asyncloader._errors import DataError
+from asyncloader._errors import DataError, OptionError
 from asyncloader.datasets import _paths
 from asyncloader.datasets._file import Bytes, File
 from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._remote import objects
+from asyncloader.datasets._remote.cache import Cache
+from asyncloader.datasets._remote.file import RemoteFile
+from asyncloader.datasets._remote.store import Store
 
-__all__ = ["Bytes", "File", "LocalFile", "open_files"]
+__all__ = ["Bytes", "File", "LocalFile", "open_files", "open_store"]
 
 
 def open_files(
@@ -27,7 +31,29 @@ def open_files(
     - `storage_options`: a dict of obstore's settings, such as the endpoint and the keys.
     - `cache`: a folder that keeps what was fetched, and `cache_bytes`, the cap on its size.
     """
-    return [LocalFile(path) for path in _paths.expand(paths)]
+    store = open_store(storage_options, cache, cache_bytes)
+    found = list(objects.find(store, _paths.expand(paths, urls=True)))
+    urls = [entry for entry in found if _paths.is_url(entry[0])]
+    try:
+        remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
+    finally:
+        store.release()
+    files = [next(remote) if _paths.is_url(name) else LocalFile(name) for name, _ in found]
+    for file in files:
+        if file.size == 0:
+            raise DataError(f"{file.path!r} is empty (0 bytes).")
+    return files
+
+
+def open_store(
+    storage_options: Mapping[str, Any] | None,
+    cache: _paths.PathLike | None,
+    cache_bytes: int | None,
+) -> Store:
+    """What the remote files of one dataset share. It checks the arguments, and starts nothing."""
+    if cache is None and cache_bytes is not None:
+        raise OptionError("cache_bytes caps a disk cache. Give its folder as well, with cache=.")
+    return Store(storage_options, None if cache is None else Cache(cache, cache_bytes))
 
 
 class LocalFile(DataFile, File):
