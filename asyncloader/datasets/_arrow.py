@@ -76,7 +76,7 @@ class Converter:
         while pa.types.is_fixed_size_list(leaf):
             shape.append(leaf.list_size)
             leaf = leaf.value_type
-        if isinstance(kind, pa.FixedShapeTensorType) and not kind.permutation:
+        if isinstance(kind, pa.FixedShapeTensorType) and _is_in_order(kind.permutation or []):
             shape = kind.shape
         self._shape, self._leaf = tuple(shape), leaf
         self._dtype = np.dtype(leaf.to_pandas_dtype()) if is_number(leaf) else None
@@ -189,6 +189,10 @@ class Converter:
         if self._dtype is not None:
             return [None if row is None else row.copy() for row in rows]
         return [row.as_py() for row in rows] if self.is_nested else rows.tolist()
+
+
+def _is_in_order(axes: list[int]) -> bool:
+    return axes == sorted(axes)
 
 
 def _nulls(chunk: Any) -> Array:

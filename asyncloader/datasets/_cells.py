@@ -1,6 +1,7 @@
 """The type of a CSV column: the one way of reading it that all of its cells allow."""
 
 import datetime
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ _DAYS = (
 _TIMES = ("", " %H:%M", " %H:%M:%S")
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 _SMALL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
+_CODE = re.compile("0[0-9]+")  # such as a postcode, which makes its column text
 # What a person would call a number, a date or a truth value, whether or not we can read it.
 _LOOKS_TYPED = (
     r"^((?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
@@ -204,7 +206,9 @@ class Evidence:
         """How to read the column; None for text."""
         name, alive = self._name, self._alive
         as_text = f"types={{{name!r}: str}}"
-        if self._failure and (self._stated is not None or 2 * self._typed >= self._filled):
+        is_code = self._failure is not None and _CODE.fullmatch(self._failure[1])
+        is_typed = 2 * self._typed >= self._filled and not is_code
+        if self._failure and (self._stated is not None or is_typed):
             place, cell = self._failure
             kind = "number, date or truth value like the others"
             if self._stated is not None:

@@ -2,7 +2,7 @@
 
 import bisect
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class JSONLBlocks(_records.Storage):
         self._texts, self._columns, self._stated = texts, columns, stated
         self._spans: list[Span] = []
         self._wide: set[int] = set()  # blocks with numbers that a float64 may have rounded
+        self._by_python: set[int] = set()  # blocks that Arrow refuses, for a NaN, say
         keys = [self._index(file) for file in range(len(texts.files))]
         filled = [
             (file.path, found) for file, found in zip(texts.files, keys, strict=True) if found
@@ -58,10 +59,11 @@ class JSONLBlocks(_records.Storage):
                 table = _parse(data)
                 keys.update(dict.fromkeys(table.column_names))
             except pa.ArrowInvalid:
-                table = self._parse_chosen(data, span, keys)
+                rows = self._rewritten(data, block, keys)
+                table = self._checked(rows, None, block)
             if table.num_columns and len(table) != len(rows):
-                self._objects(data, span)
-            self._add(table, data, block)
+                self._objects(data, span)  # finds the line with two objects
+            self._add(table, rows, block)
         return list(keys)
 
     def _check_structure(self, data: bytes, rows: list[bytes], span: Span) -> None:
@@ -93,12 +95,14 @@ class JSONLBlocks(_records.Storage):
                     later = span._replace(line=span.line + skipped)
                     self._check_structure(b"".join(part), rest, later)
 
-    def _objects(self, data: bytes, span: Span) -> list[dict[str, Any]]:
+    def _objects(
+        self, data: bytes, span: Span, constant: Callable[[str], float] = float
+    ) -> list[dict[str, Any]]:
         """The rows through Python's parser, which says what is wrong with a line."""
-        objects = []
+        objects, decode = [], json.JSONDecoder(parse_constant=constant).decode
         for line, text in _lines(data, span):
             try:
-                objects.append(json.loads(text.decode()))
+                objects.append(decode(text.decode()))
                 if isinstance(objects[-1], dict):
                     continue
                 fault = "it is another kind of value"
@@ -106,33 +110,28 @@ class JSONLBlocks(_records.Storage):
                 fault = getattr(error, "msg", str(error)[:100]).removesuffix(" at")
                 fault += f" at character {getattr(error, 'colno', 1)}"
             raise DataError(
-                f"The text in {self._texts.where(span.file, line)}, {text[:40]!r}, is not a JSON "
+                f"The text in {self._texts.where(span.file, line)}, {text.decode()[:40]!r}, is not a JSON "
                 f"object: {fault}. JSON Lines has one whole object a line, and no array around "
                 "them, trailing commas, comments or code fences."
             )
         return objects
 
-    def _parse_chosen(self, data: bytes, span: Span, keys: dict[str, None]) -> Any:
-        """Parse a block that Arrow refused, without the keys that nobody asked for."""
+    def _rewritten(self, data: bytes, block: int, keys: dict[str, None]) -> list[bytes]:
+        """Rows to settle types by, where Arrow refused: the chosen keys, with finite numbers."""
+        self._by_python.add(block)
         rows = []
-        for row in self._objects(data, span):
+        for row in self._objects(data, self._spans[block], lambda _: 0.5):
             keys.update(dict.fromkeys(row))
             rows.append(json.dumps({k: row[k] for k in self._columns or row if k in row}).encode())
-        try:
-            table = _parse(b"\n".join(rows))
-        except pa.ArrowInvalid:
-            raise self._misfit(rows, data, span, None) from None
-        self._validate(table.schema, data, span)
-        return table
+        return rows
 
-    def _validate(self, schema: Any, data: bytes, span: Span) -> Any:
-        schema = pa.schema([(field.name, self._final(field.name, field.type)) for field in schema])
+    def _checked(self, rows: list[bytes], schema: Any, block: int) -> Any:
         try:
-            return _parse(data, schema)
+            return _parse(b"\n".join(rows), schema)
         except pa.ArrowInvalid:
-            raise self._misfit([t for _, t in _lines(data, span)], data, span, schema) from None
+            raise self._misfit(rows, schema, block) from None
 
-    def _misfit(self, rows: list[bytes], data: bytes, span: Span, schema: Any) -> DataError:
+    def _misfit(self, rows: list[bytes], schema: Any, block: int) -> DataError:
         """The error for the first row that does not go with those before it, or with `schema`."""
 
         def fault(count: int) -> str:
@@ -144,13 +143,12 @@ class JSONLBlocks(_records.Storage):
 
         row = bisect.bisect(range(len(rows) - 1), False, key=lambda count: bool(fault(count)))
         return DataError(
-            f"The object in {self._where(data, span, row)} does not fit: {fault(row)!r}. "
+            f"The object in {self.place(block, row)} does not fit: {fault(row)!r}. "
             "A key must hold one kind of value throughout, which agrees with any types=. "
             "Write null for a missing value, or leave the key out with columns=."
         )
 
-    def _add(self, table: Any, data: bytes, block: int) -> None:
-        span = self._spans[block]
+    def _add(self, table: Any, rows: list[bytes], block: int) -> None:
         names = [n for n in table.column_names if self._columns is None or n in self._columns]
         for name in self.types.keys() - set(names):
             self.first_nulls.setdefault(name, (block, 0))
@@ -165,13 +163,12 @@ class JSONLBlocks(_records.Storage):
                 pair = [pa.schema([(name, known)]), pa.schema([(name, kind)])]
                 self.types[name] = pa.unify_schemas(pair, promote_options="permissive")[0].type
             except (pa.ArrowInvalid, pa.ArrowTypeError):
-                rows = [text for _, text in _lines(data, span)]
-                raise self._misfit(rows, data, span, pa.schema([(name, known)])) from None
+                raise self._misfit(rows, pa.schema([(name, known)]), block) from None
             self.object_bytes += 0 if _arrow.is_number(kind) else column.nbytes
             if name not in self._stated and any(map(_is_wide, column.chunks)):
                 self._wide.add(block)
-        if stated := [(name, self.types[name]) for name in names if name in self._stated]:
-            self._validate(pa.schema(stated), data, span)
+        if stated := [(n, self._final(n, self.types[n])) for n in names if n in self._stated]:
+            self._checked(rows, pa.schema(stated), block)
 
     def _final(self, name: str, kind: Any) -> Any:
         if name not in self._stated:
@@ -194,7 +191,11 @@ class JSONLBlocks(_records.Storage):
 
     def read(self, block: int) -> list[Any]:
         data = self._texts.read(self._spans[block])
-        return list(_parse(data, pa.schema(self.types)).columns)
+        schema = pa.schema(self.types)
+        if block in self._by_python:
+            objects = self._objects(data, self._spans[block])
+            return list(pa.Table.from_pylist(objects, schema).columns)
+        return list(_parse(data, schema).columns)
 
     def _where(self, data: bytes, span: Span, row: int) -> str:
         return self._texts.where(span.file, list(_lines(data, span))[row][0])

@@ -1,6 +1,7 @@
-"""The row groups of Parquet files. pyarrow decodes bytes that we fetch, and opens nothing."""
+"""The row groups of Parquet files. pyarrow never sees a URL: it decodes bytes that we fetch."""
 
 import io
+import os
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -83,17 +84,15 @@ class RowGroups(Storage):
 
     def read(self, block: int) -> list[Any]:
         part, number, _ = self._groups[block]
-        group = part.metadata.row_group(number)
-        source = _Fetched(part.file, [_extent(group.column(leaf)) for leaf in part.leaves])
-        reader = pq.ParquetReader()
+        if part.file.remote:
+            chunks = map(part.metadata.row_group(number).column, part.leaves)
+            return _decode(_Fetched(part.file, list(map(_extent, chunks))), part, number)
         try:
-            reader.open(source, metadata=part.metadata, page_checksum_verification=True)
-            table = reader.read_row_group(number, column_indices=part.leaves, use_threads=False)
-        except OSError as error:
-            if type(error) is not OSError:  # from our own reads
-                raise
-            raise pa.ArrowInvalid(str(error)) from None
-        return [table.column(name) for name in part.names]
+            # With a file of its own, pyarrow does not take the GIL for each column.
+            with pa.OSFile(os.fsencode(part.file.path)) as source:
+                return _decode(source, part, number)
+        finally:
+            part.file.read_ranges([0], [1])  # raises if the file has changed
 
     def place(self, block: int, row: int) -> str:
         return f"row {self._groups[block][2] + row} of {self.paths[block]!r}"
@@ -101,6 +100,18 @@ class RowGroups(Storage):
     def release(self) -> None:
         for file in self._files:
             file.release()
+
+
+def _decode(source: Any, part: _Part, group: int) -> list[Any]:
+    reader = pq.ParquetReader()
+    try:
+        reader.open(source, metadata=part.metadata, page_checksum_verification=True)
+        table = reader.read_row_group(group, column_indices=part.leaves, use_threads=False)
+    except OSError as error:
+        if type(error) is not OSError or error.errno:  # from a read
+            raise
+        raise pa.ArrowInvalid(str(error)) from None
+    return [table.column(name) for name in part.names]
 
 
 def _footer(file: File) -> bytes:

@@ -14,6 +14,7 @@ from asyncloader._errors import DataError, OptionError
 from asyncloader.datasets._access import Access
 from asyncloader.datasets._arrow import Converter, NullFound
 from asyncloader.datasets._blocks import BlockCache
+from asyncloader.datasets._packing import Packing
 
 _OBJECT_BYTES = 64  # what Python adds to each text or array
 
@@ -90,11 +91,12 @@ class _Decoder:
 
     def __init__(self, storage: Storage, converters: list[Converter], bounds: Array) -> None:
         self._storage, self._converters, self._bounds = storage, converters, bounds
+        self.packing = Packing([converter.field for converter in converters])
 
     def __call__(self, blocks: list[int], outs: list[list[Array]]) -> None:
         for block, arrays in zip(blocks, outs, strict=True):
             try:
-                self._decode(block, arrays)
+                self._decode(block, self.packing.views(arrays))
             except (pa.ArrowException, UnicodeDecodeError) as error:
                 raise DataError(
                     f"{self._storage.paths[block]!r} is damaged or cannot be decoded in "
@@ -108,14 +110,17 @@ class _Decoder:
         return f"the block of samples {self._bounds[block]} to {self._bounds[block + 1] - 1}"
 
     def _decode(self, block: int, outs: list[Array]) -> None:
-        columns = self._storage.read(block)
-        for converter, column, out in zip(self._converters, columns, outs, strict=True):
-            if len(column) != len(out):
-                raise pa.ArrowInvalid(f"{converter.name} has {len(column)} of {len(out)} rows")
-            try:
-                converter.write(column, out)
-            except NullFound as found:
-                raise self.null_error(converter.name, block, found.args[0]) from None
+        columns, rows = self._storage.read(block), self._storage.sizes[block]
+        if any(len(column) != rows for column in columns):
+            raise pa.ArrowInvalid(f"a column does not have {rows} rows")
+        for tile in self.packing.tiles(rows):
+            for converter, column, out in zip(self._converters, columns, outs, strict=True):
+                try:
+                    converter.write(column[tile], out[tile])
+                except NullFound as found:
+                    raise self.null_error(
+                        converter.name, block, tile.start + found.args[0]
+                    ) from None
 
     def null_error(self, name: str, block: int, row: int) -> DataError:
         return DataError(
@@ -142,7 +147,8 @@ class Records:
         fields = [converter.field for converter in self._converters]
         row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fields)
         nbytes = self.length * row_bytes + (storage.object_bytes if None in fields else 0)
-        self._cache = BlockCache(self._bounds, fields, decoder, nbytes=nbytes)
+        self._packing = decoder.packing
+        self._cache = BlockCache(self._bounds, self._packing.stored, decoder, nbytes=nbytes)
 
     def access(self) -> Access:
         numeric = all(converter.is_numeric for converter in self._converters)
@@ -168,7 +174,7 @@ class Records:
         ]
 
     def _read_into(self, indices: Array, out: Any) -> None:
-        self._cache.read_into(indices, [out[name] for name in self._names])
+        self._packing.read_into(self._cache, indices, [out[name] for name in self._names])
 
     def batch(self, indices: Array) -> dict[str, Any]:
         count = len(indices)
@@ -176,7 +182,7 @@ class Records:
             np.empty(count, object) if f is None else np.empty((count, *f.shape), f.dtype)
             for f in (converter.field for converter in self._converters)
         ]
-        self._cache.read_into(indices, outs)
+        self._packing.read_into(self._cache, indices, outs)
         return {c.name: c.values(out) for c, out in zip(self._converters, outs, strict=True)}
 
     def _rows(self, indices: list[int]) -> list[dict[str, Any]]:

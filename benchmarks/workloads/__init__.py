@@ -1,12 +1,17 @@
 """The registry: a workload is a function from `Settings` to a list of `Case`."""
 
-from . import arrays, disk, latency, overlap, per_sample, scale, tokens
+from . import arrays, disk, jpeg, latency, overlap, per_sample, scale, tables, tar, tokens
 
 WORKLOADS = {
     "arrays": arrays.cases,
     "per-sample": per_sample.cases,
     "disk": disk.cases,
     "tokens": tokens.cases,
+    "tar": tar.cases,
+    "tar-scale": tar.scale_cases,
+    "jpeg": jpeg.cases,
+    "tables": tables.cases,
+    "tables-scale": tables.scale_cases,
     "latency": latency.cases,
     "overlap": overlap.cases,
     "scale": scale.cases,

@@ -1,0 +1,197 @@
+import csv
+import datetime
+import gzip
+import io
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import asyncloader as al
+from asyncloader.datasets import CSVDataset, ParquetDataset, _lines
+
+from .support import plain, read_all
+
+CLEAN = "id,name,price,ok,day\n1,Zoë,1234.5,true,2024-01-15\n2,Bo,-0.25,false,2024-02-03\n"
+ROWS = [
+    {"id": 1, "name": "Zoë", "price": 1234.5, "ok": True, "day": datetime.date(2024, 1, 15)},
+    {"id": 2, "name": "Bo", "price": -0.25, "ok": False, "day": datetime.date(2024, 2, 3)},
+]
+SEMICOLONS = CLEAN.replace(",", ";")
+
+
+def dated(first, second):
+    return CLEAN.replace("2024-01-15", first).replace("2024-02-03", second)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="t.csv"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(_lines, "BLOCK_BYTES", 4096)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (CLEAN, {}),
+        (CLEAN[:-1], {}),
+        ("\ufeff" + CLEAN, {}),
+        (CLEAN.replace("\n", "\r\n"), {}),
+        (CLEAN.replace("\n", "\r"), {}),
+        ("\n" + CLEAN.replace("\n", "\n\n  \n,,,,\n"), {}),
+        (CLEAN.replace("\n", ",\n"), {}),
+        (CLEAN.replace("15\n", "15,\n").replace("03\n", "03,\n"), {}),
+        (CLEAN.replace("Bo", '"Bo"').replace(",", " , "), {}),
+        (CLEAN.replace(",", "\t"), {}),
+        (SEMICOLONS, {}),
+        ("sep=;\r\n" + SEMICOLONS, {}),
+        (SEMICOLONS.replace(".", ","), {}),
+        (SEMICOLONS.replace(".", ",").replace("1234", "1.234"), {}),
+        (CLEAN.replace("1234.5", '"1,234.5"').replace("-0.", "\u22120."), {}),
+        (CLEAN.replace("id,name", "ID,Name ").replace("true", "TRUE"), {}),
+        (dated("15/01/2024", "03/02/2024"), {}),
+        (dated("1/15/2024", "2/3/2024"), {}),
+        (dated("15.01.2024", "03.02.2024"), {}),
+        (dated("15 Jan 2024", "3 Feb 2024"), {}),
+        (dated("20240115", "20240203"), {"date_format": "%Y%m%d"}),
+        (gzip.compress(CLEAN.encode()), {}),
+        (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
+        (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        ('A "title\n\n' + CLEAN, {"skip_lines": 2}),
+        (CLEAN.split("\n", 1)[1], {"names": list(ROWS[0])}),
+        (CLEAN.replace(",", " "), {"separator": " "}),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_rows(save, content, options):
+    data = CSVDataset(save(content), list(ROWS[0]), **options)
+    assert repr(read_all(data)) == repr(ROWS)
+    assert read_all(pickle.loads(pickle.dumps(data))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cause"),
+    [
+        ("Prices\n\n" + CLEAN, 1, "skip_lines=2"),
+        ("Prices,,,,\n" + CLEAN, 1, "skip_lines=1"),
+        ("1,2.5\n3,4.5\n", 1, "names="),
+        (CLEAN.encode("utf-16"), 1, "encoding="),
+        ("a,b\n1,2\n".encode("utf-16-le"), 1, "encoding="),
+        (CLEAN.encode("cp1252"), 2, "encoding="),
+        (dated("01/02/2024", "03/02/2024"), 2, "date_format='%m/%d/%Y'"),
+        (dated("15/01/2024", "31/02/2024"), 3, "'31/02/2024'"),
+        ("a;b\n1;1,234\n", 2, "decimal="),
+        ("a;b\n1;1.234\n", 2, "decimal="),
+        ('a,b\n1,"3,4"\n', 2, "decimal="),
+        ("a;b,c\n1;2,3\n", 1, "separator="),
+        ('a,b\n"x\ny",1\n\nz,n/a\nz,2\n', 5, "null_values=['n/a']"),
+        ("a,b\nx,12 kg\n", 2, "units"),
+        (f"a\n0.5\n{2**60 + 1}\n", 3, str(2**60 + 1)),
+        ("a,b\nx,1\ny,\n", 3, "fill_null"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", 4, "totals"),
+        (CLEAN[:-20], 3, "has 3 cells"),
+        ('a,b\n1,2\n3,"x\n4,y\n', 3, "never closed"),
+        ('a,b\n1,"x\n2,"y"\n', 2, "quoted=False"),
+        ("a,a\n1,2\n", 1, "2 columns named 'a'"),
+        ("a,\n1,\n2,3\n", 3, "no name"),
+    ],
+)
+def test_what_is_unclear_names_the_file_the_line_and_the_cause(save, content, line, cause):
+    path = save(content)
+    with pytest.raises(al.LoaderError) as caught:
+        CSVDataset(path)
+    assert f"line {line} of {str(path)!r}" in str(caught.value)
+    assert cause in str(caught.value)
+
+
+def test_text_stays_text(save):
+    path = save('t,zip\nnull,007\nNA,123\nNone,456\n007,789\n" a\r\n""b""",1\n,2\n5" disk,3\n')
+    batch = CSVDataset(path).get_batch(range(7))
+    assert batch["t"] == ["null", "NA", "None", "007", ' a\r\n"b"', "", '5" disk']
+    assert batch["zip"][:2] == ["007", "123"]
+
+
+def test_markers_and_fills_are_opt_in(save):
+    path = save("t,x\nNA,1\nb,NA\nc,\n")
+    data = CSVDataset(path, null_values=["NA"], fill_null=-1)
+    assert plain(data.get_batch(range(3))) == {"t": [None, "b", "c"], "x": [1, -1, -1]}
+    assert CSVDataset(path, null_values=["NA"], fill_null={"t": "?", "x": 0})[0]["t"] == "?"
+
+
+def test_types_are_settled_over_all_files(save, small_blocks):
+    paths = [save("a,b\n" + ",1\n" * 10_000), save("B;A\n1.5;word\n", "u.csv")]
+    batch = CSVDataset(paths).get_batch([0, 10_000])
+    assert repr(plain(batch)) == repr({"a": ["", "word"], "b": [1.0, 1.5]})
+    with pytest.raises(ValueError, match=r"'b' has '1.5' in line 2 of .*u.csv'.* int32"):
+        CSVDataset(paths, types={"b": "int32"})
+
+
+def test_types_can_be_stated(save):
+    path = save('a,b,c,d,e\n007,"12,0",1,12,1.234\n')
+    types = {"a": "uint8", "b": int, "c": bool, "d": str, "e": np.float32}
+    assert repr(CSVDataset(path, types=types, decimal=",")[0]) == repr(
+        {"a": np.uint8(7), "b": np.int64(12), "c": np.True_, "d": "12", "e": np.float32(1234)}
+    )
+
+
+@pytest.mark.parametrize(("cell", "kind"), [("300", "uint8"), ("-1", "uint8"), ("1e50", "float32")])
+def test_a_value_outside_its_stated_type_is_refused(save, cell, kind):
+    with pytest.raises(ValueError, match=f"'{cell}' in line 3"):
+        CSVDataset(save(f"a\n1\n{cell}\n"), types={"a": kind})
+
+
+def test_quotes_can_be_ordinary_characters(save):
+    assert CSVDataset(save('a\tb\n"Hi" she said\t1\n'), quoted=False)[0]["a"] == '"Hi" she said'
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck), max_examples=60)
+@given(
+    texts=st.lists(st.text('a ,"\r\né', max_size=8), min_size=1, max_size=12),
+    block_bytes=st.integers(1, 40),
+)
+def test_blocks_end_only_between_rows(save, monkeypatch, texts, block_bytes):
+    monkeypatch.setattr(_lines, "BLOCK_BYTES", block_bytes)
+    content = io.StringIO()
+    csv.writer(content, quoting=csv.QUOTE_NONNUMERIC).writerows([("i", "t"), *enumerate(texts)])
+    data = CSVDataset(save(content.getvalue()))
+    assert read_all(data) == [{"i": i, "t": text} for i, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("start", ["a\nx", 'a\n"x\n'])
+def test_an_endless_row_is_refused(save, start):
+    with pytest.raises(ValueError, match=r"line 2 .* longer than 16 MiB"):
+        CSVDataset(save(start + "x" * (17 << 20)))
+
+
+def test_damaged_empty_and_changed_files_are_named(save):
+    with pytest.raises(ValueError, match=r"t.csv' is a truncated or damaged gzip"):
+        CSVDataset(save(gzip.compress(CLEAN.encode())[:-9]))
+    with pytest.raises(ValueError, match=r"t.csv' has no rows"):
+        CSVDataset(save("a,b\n"))
+    for pack in (bytes, gzip.compress):
+        data = CSVDataset(save(pack(CLEAN.encode())))
+        save(pack((CLEAN * 2).encode()))
+        with pytest.raises(ValueError, match=r"(?s)t.csv' went from.*samples 0 to 1"):
+            data[0]
+
+
+def test_workers_read_many_gzipped_files_at_once(save, small_blocks):
+    texts = ["x\n" + "".join(f"{i}\n" for i in range(n, n + 3000)) for n in (0, 3000)]
+    data = CSVDataset([save(gzip.compress(t.encode()), f"{n}.gz") for n, t in enumerate(texts)])
+    with al.DataLoader(data, 100, shuffle="blocks", num_workers=4) as loader:
+        assert sorted(x for batch in loader for x in batch["x"]) == list(range(6000))
+
+
+def test_a_public_file_agrees_with_its_parquet_twin(public_data):
+    folder = public_data / "parquet-testing"
+    ours = CSVDataset(folder / "delta_binary_packed_expect.csv")
+    assert read_all(ours) == read_all(ParquetDataset(folder / "delta_binary_packed.parquet"))

@@ -1,0 +1,216 @@
+import datetime
+import decimal
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import asyncloader as al
+from asyncloader.datasets import ParquetDataset, _blocks, _packing
+from asyncloader.datasets._storage import LocalFile
+
+from .support import open_under, plain, read_all
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(columns, name="t.parquet", rows=3, **options):
+        pq.write_table(pa.table(columns), tmp_path / name, row_group_size=rows, **options)
+        return tmp_path / name
+
+    return save
+
+
+def test_rows_of_many_files_are_dicts_of_the_chosen_columns(save, tmp_path):
+    save({"x": np.arange(7, dtype="f4"), "y": range(7), "z": ["a"] * 7}, "part2.parquet")
+    save({"x": pa.array([], pa.float32()), "y": pa.array([], pa.int64())}, "part3.parquet")
+    save({"Y": [7, 8], "x": np.array([7, 8], "f4")}, "part10.parquet")
+    data = ParquetDataset(tmp_path / "*.parquet", ["y", "x"])
+    assert read_all(data) == [{"y": i, "x": i} for i in range(9)]
+    assert repr(data.schema) == "{'y': int64[], 'x': float32[]}"
+    assert read_all(pickle.loads(pickle.dumps(data))) == read_all(data)
+    assert open_under(tmp_path) == 0
+
+
+def test_each_kind_of_column_comes_as_documented(save):
+    day = datetime.date(2024, 2, 29)
+    path = save(
+        {
+            "flag": [True, False],
+            "fixed": pa.array([[1, 2], [3, 4]], pa.list_(pa.int16(), 2)),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(12).reshape(2, 2, 3)),
+            "ragged": [[1], [2, 3]],
+            "text": pa.array(["null", None]).dictionary_encode(),
+            "day": [day, None],
+            "money": [decimal.Decimal("0.10")] * 2,
+            "a.b": [{"k": ["v"]}, {"k": []}],
+        }
+    )
+    batch = ParquetDataset(path).get_batch([1, 0])
+    assert batch["fixed"].dtype == np.int16
+    assert [row.tolist() for row in batch.pop("ragged")] == [[2, 3], [1]]
+    assert plain(batch) == {
+        "flag": [False, True],
+        "fixed": [[3, 4], [1, 2]],
+        "tensor": np.arange(12).reshape(2, 2, 3)[::-1].tolist(),
+        "text": [None, "null"],
+        "day": [None, day],
+        "money": [decimal.Decimal("0.10")] * 2,
+        "a.b": [{"k": []}, {"k": ["v"]}],
+    }
+
+
+def test_changing_a_row_leaves_the_dataset_alone(save):
+    data = ParquetDataset(save({"ids": [[1, 2]], "meta": [{"tags": ["a"]}]}))
+    data[0]["ids"][:] = 0
+    data[0]["meta"]["tags"].clear()
+    assert plain(data[0]) == {"ids": [1, 2], "meta": {"tags": ["a"]}}
+
+
+def test_ragged_lists_can_be_padded(save):
+    data = ParquetDataset(save({"ids": [[1], [2, 3]]}))
+    with al.DataLoader(data, 2, collate_fn=al.collate.Pad()) as loader:
+        assert [batch["ids"].tolist() for batch in loader] == [[[1, 0], [2, 3]]]
+
+
+@pytest.mark.parametrize(
+    ("column", "filled"),
+    [
+        ([2**62 + 1] * 4 + [None], -1),
+        ([[1, 2]] * 4 + [[3, None]], [3, -1]),
+        (pa.array([[1, 2]] * 4 + [[None, 3]], pa.list_(pa.int8(), 2)), [-1, 3]),
+    ],
+)
+def test_a_null_number_is_an_error_until_it_is_filled(save, column, filled):
+    path = save({"x": column})
+    with pytest.raises(ValueError, match=r"'x' lacks a number in row 4 of .*t.parquet.*fill_null"):
+        ParquetDataset(path)[4]
+    data = ParquetDataset(path, fill_null=-1)
+    assert data[4]["x"].tolist() == filled
+    assert data[3]["x"].tolist() == pa.array(column)[3].as_py()
+    assert ParquetDataset(path, fill_null={"x": None})[4]["x"] == pa.array(column)[4].as_py()
+
+
+@pytest.mark.parametrize("fill", [0.5, float("nan"), 300, "0", {"x": "a"}, {"y": 0}])
+def test_a_fill_that_does_not_fit_is_refused(save, fill):
+    with pytest.raises(ValueError, match="fill_null"):
+        ParquetDataset(save({"x": np.zeros(1, "i1")}), fill_null=fill)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"x": [1.0]}, r"'x' is int64 in .*a.parquet' but double in .*b.parquet"),
+        ({"x": [1], "y": [1]}, r"a.parquet' and .*b.parquet' differ in the columns 'y'"),
+    ],
+)
+def test_files_must_agree(save, other, message):
+    with pytest.raises(ValueError, match=message):
+        ParquetDataset([save({"x": [1]}, "a.parquet"), save(other, "b.parquet")])
+
+
+def test_bad_choices_of_columns_are_refused(save):
+    path = save({"x": [1]})
+    with pytest.raises(ValueError, match=r"no column 'y'\. It has 'x'"):
+        ParquetDataset(path, ["y"])
+    with pytest.raises(TypeError, match="list of strings"):
+        ParquetDataset(path, "x")
+
+
+def test_deep_nesting_is_refused(save):
+    value = 1
+    for _ in range(31):
+        value = [value]
+    with pytest.raises(ValueError, match="nested more than 30 levels"):
+        ParquetDataset(save({"x": [value]}))
+
+
+def test_truncated_and_foreign_files_are_named(save):
+    path = save({"x": range(9)})
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ValueError, match=r"t.parquet' is truncated"):
+        ParquetDataset(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="Git LFS"):
+        ParquetDataset(path)
+
+
+def test_a_damaged_page_names_the_file_and_its_samples(save):
+    options = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    path = save({"x": range(1000, 1009)}, write_page_checksum=True, **options)
+    path.write_bytes(path.read_bytes().replace((1004).to_bytes(8, "little"), bytes(8)))
+    data = ParquetDataset(path)
+    assert data[0] == {"x": 1000}
+    with pytest.raises(ValueError, match=r"t.parquet' is damaged .* samples 3 to 5"):
+        data[4]
+
+
+def test_a_changed_file_is_an_error(save):
+    data = ParquetDataset(save({"x": range(9)}))
+    save({"x": range(90)})
+    with pytest.raises(ValueError, match=r"(?s)t.parquet' went from.*samples 6 to 8"):
+        data[7]
+
+
+def test_only_the_chosen_columns_of_one_row_group_are_fetched(save, monkeypatch):
+    path = save({"x": range(3000), "big": [str(i) * 99 for i in range(3000)]}, rows=1000)
+    data, asked, real = ParquetDataset(path, ["x"]), [], LocalFile.read_ranges
+
+    def read_ranges(file, starts, lengths):
+        asked.append(list(lengths))
+        return real(file, starts, lengths)
+
+    monkeypatch.setattr(LocalFile, "remote", True)
+    monkeypatch.setattr(LocalFile, "read_ranges", read_ranges)
+    assert data[1500] == {"x": 1500}
+    assert asked == [[pq.read_metadata(path).row_group(1).column(0).total_compressed_size]]
+
+
+def test_memory_stays_at_a_few_row_groups(save, monkeypatch):
+    monkeypatch.setattr(_blocks, "CACHE_BYTES", 200_000)
+    data = ParquetDataset(save({"ids": [list(range(i, i + 100)) for i in range(5000)]}, rows=50))
+    before, peak = pa.total_allocated_bytes(), 0
+    for i in range(0, 5000, 50):
+        assert data[i]["ids"][0] == i
+        peak = max(peak, pa.total_allocated_bytes() - before)
+    assert 0 < peak < 1_000_000  # of 4 MB
+
+
+def test_shuffling_by_blocks_gives_each_row_once(save):
+    data = ParquetDataset(save({"x": range(1000), "t": list(map(str, range(1000)))}, rows=64))
+    with al.DataLoader(data, 32, shuffle="blocks") as loader:
+        rows = [row for batch in loader for row in zip(batch["x"], batch["t"], strict=True)]
+    assert rows != sorted(rows) == [(i, str(i)) for i in range(1000)]
+
+
+def test_public_files_give_what_pyarrow_gives(public_data):
+    paths = sorted((public_data / "parquet-testing").glob("*.parquet"))
+    assert paths
+    for path in paths:
+        table = pq.read_table(path)
+        holed = {n: None for n in table.column_names if "None" in repr(table[n].to_pylist())}
+        batch = ParquetDataset(path, fill_null=holed).get_batch(range(len(table)))
+        assert list(batch) == table.column_names
+        for name, got in batch.items():
+            if isinstance(got, np.ndarray):
+                np.testing.assert_array_equal(got, table[name].to_numpy(), path.name, strict=True)
+            else:
+                assert repr([plain(row) for row in got]) == repr(table[name].to_pylist()), path
+
+
+def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch):
+    monkeypatch.setattr(_packing, "_TILE_BYTES", 1)
+    rng = np.random.default_rng(0)
+    kinds = ["i1", "f8", "?", "f2", "u4", "M8[ms]"]
+    columns = {kind: rng.integers(100, size=5000).astype(kind) for kind in kinds}
+    path = save({**columns, "text": list(map(str, range(5000)))}, rows=3000)
+    order = rng.permutation(5000)
+    batch = ParquetDataset(path).get_batch(order)
+    assert batch["text"] == list(map(str, order))
+    for name, values in columns.items():
+        np.testing.assert_array_equal(batch[name], values[order], strict=True)
+    path = save({**columns, "holed": [None if i == 2500 else i for i in range(5000)]}, rows=3000)
+    with pytest.raises(ValueError, match="row 2500 of"):
+        ParquetDataset(path)[0]
