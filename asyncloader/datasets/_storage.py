@@ -38,7 +38,9 @@ def open_files(
         remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
     finally:
         store.release()
-    files = [next(remote) if _paths.is_url(name) else LocalFile(name) for name, _ in found]
+    files: list[File] = [
+        next(remote) if _paths.is_url(name) else LocalFile(name) for name, _ in found
+    ]
     for file in files:
         if file.size == 0:
             raise DataError(f"{file.path!r} is empty (0 bytes).")

@@ -24,7 +24,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from asyncloader import _checks
-from asyncloader._errors import OptionError
+from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader.datasets import _paths
 
 BLOCK = 1 << 20
@@ -43,6 +43,8 @@ class Cache:
     """It never fails a read: what cannot be found, trusted or written is a miss."""
 
     def __init__(self, folder: _paths.PathLike, most_bytes: int | None) -> None:
+        if not isinstance(folder, str | bytes | os.PathLike):
+            raise OptionTypeError(f"cache must be the path of a folder, not {folder!r}.")
         path = Path(_paths.text(folder)).absolute()
         if _paths.is_url(_paths.text(folder)) or (path.exists() and not path.is_dir()):
             raise OptionError(f"cache must be a local folder, not {_paths.shown(str(folder))!r}.")
