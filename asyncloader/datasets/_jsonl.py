@@ -110,9 +110,9 @@ class JSONLBlocks(_records.Storage):
                 fault = getattr(error, "msg", str(error)[:100]).removesuffix(" at")
                 fault += f" at character {getattr(error, 'colno', 1)}"
             raise DataError(
-                f"The text in {self._texts.where(span.file, line)}, {text.decode()[:40]!r}, is not a JSON "
-                f"object: {fault}. JSON Lines has one whole object a line, and no array around "
-                "them, trailing commas, comments or code fences."
+                f"The text in {self._texts.where(span.file, line)}, {text.decode()[:40]!r}, "
+                f"is not a JSON object: {fault}. JSON Lines has one whole object a line, and no "
+                "array around them, trailing commas, comments or code fences."
             )
         return objects
 
