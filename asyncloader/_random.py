@@ -1,6 +1,8 @@
 """Random draws that depend on where a sample stands in the epoch, never on who loads it."""
 
+import contextlib
 import struct
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 
 import numpy as np
@@ -36,7 +38,37 @@ class Scope:
         return self._generator
 
 
+class _Part(Scope):
+    """The scope of a call that reads only some rows of the batch."""
+
+    __slots__ = ("offsets",)
+    offsets: Sequence[int]
+
+
 current_scope: ContextVar[Scope | None] = ContextVar("asyncloader.scope", default=None)
+
+
+@contextlib.contextmanager
+def at_rows(rows: Sequence[int]) -> Iterator[None]:
+    """Inside, `rng()` is that of the first of these rows of the present call. It nests.
+
+    The outer scope is left as it is, since other tasks may be reading other rows under it.
+    """
+    scope = current_scope.get()
+    if scope is None:
+        yield
+        return
+    part = _Part(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
+    if isinstance(scope, _Part):
+        part.offsets = [scope.offsets[row] for row in rows]
+    else:
+        part.offsets = [scope.offset + row for row in rows]
+    part.offset = part.offsets[0]
+    token = current_scope.set(part)
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
 
 
 def rng() -> np.random.Generator:

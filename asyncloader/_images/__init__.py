@@ -1,0 +1,1 @@
+"""Image decoding. `decoder` and `transforms` import the `images` extra only when they are used."""
