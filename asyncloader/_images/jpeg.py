@@ -5,7 +5,7 @@ import re
 import struct
 
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from PIL.JpegImagePlugin import JpegImageFile
 
 from asyncloader._dtypes import Array
@@ -56,25 +56,29 @@ def read(data: bytes) -> Picture:
         # Only these scales have SIMD code: 5/8 is slower than the full size.
         factor = next((factor for factor in (8, 4, 2) if factor <= shrink), 1)
         stream = b"".join([*kept, memoryview(data)[at:]])
-        array = _decode(stream, _COLOURS[channels], -(-height // factor), -(-width // factor))
+        array = _decode(
+            stream,
+            _COLOURS[channels],
+            min_height=-(-height // factor),
+            min_width=-(-width // factor),
+            fastupsample=shrink >= 1.5,  # shrinking smooths the chroma anyway
+        )
         return array[..., 0] if channels == 1 and array.ndim == 3 else array
 
     icc = b"".join(piece[2:] for piece in sorted(profile))
     return Picture(height, width, tags.orientation(exif) if exif else 1, icc or None, pixels)
 
 
-def _decode(stream: bytes, colours: str, height: int, width: int) -> Array:
+def _decode(stream: bytes, colours: str, **options: int) -> Array:
     array: Array
     try:
-        array = simplejpeg.decode_jpeg(stream, colours, min_height=height, min_width=width)
+        array = simplejpeg.decode_jpeg(stream, colours, **options)
     except ValueError as error:
         if "subsampling" in str(error) and _END in stream:  # TurboJPEG knows only the usual kinds
             return np.asarray(JpegImageFile(io.BytesIO(stream)))
         if not _is_padded(stream, str(error)):
             raise
-        array = simplejpeg.decode_jpeg(
-            stream, colours, min_height=height, min_width=width, strict=False
-        )
+        array = simplejpeg.decode_jpeg(stream, colours, strict=False, **options)
     return ~array if colours == "CMYK" else array  # stored inverted, as Photoshop does
 
 

@@ -1,6 +1,5 @@
 """Transforms of the images in a sample."""
 
-import numbers
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
@@ -99,7 +98,7 @@ class RandomFlip:
     thread_safe = True
 
     def __init__(self, p: float = 0.5, *, field: Fields = 0, layout: Layout = "CHW") -> None:
-        if isinstance(p, bool) or not isinstance(p, numbers.Real) or not 0 <= float(p) <= 1:
+        if isinstance(p, bool) or not isinstance(p, int | float | np.floating) or not 0 <= p <= 1:
             raise OptionError(f"p must be a probability from 0 to 1, not {p!r}.")
         self._p = float(p)
         self._fields = _listed(field)

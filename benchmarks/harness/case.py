@@ -116,6 +116,7 @@ class Case:
     rounds: int = 3
     step_seconds: float = 0.0
     chill: Callable[[int], None] | None = None
+    tolerance: float = 0.0  # of the checksums, relative, where contestants round differently
 
     def size_for(self, contestant: Contestant) -> int:
         return contestant.samples or self.samples

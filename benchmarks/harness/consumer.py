@@ -17,7 +17,8 @@ class Tally:
     epochs read one value from the middle of each sample; a `thorough` one reads them all.
     """
 
-    def __init__(self, *, thorough=False, step_seconds=0.0):
+    def __init__(self, *, thorough=False, step_seconds=0.0, tolerance=0.0):
+        self.tolerance = tolerance
         self.thorough = thorough
         self.step_seconds = step_seconds
         self.count = 0
@@ -60,7 +61,7 @@ class Tally:
             sums.append((self.whole_sum, expected.whole_sum))
         for got, wanted in sums:
             # Dividing by 255 and multiplying by its inverse differ in float32's last place.
-            if not math.isclose(got, wanted, rel_tol=2e-7):
+            if not math.isclose(got, wanted, rel_tol=2e-7 + expected.tolerance):
                 raise WrongOutput(f"the checksum is {got:.3f}, not {wanted:.3f}")
         if shuffled and np.allclose(self.opening, expected.opening):
             raise WrongOutput("the epoch was not shuffled")

@@ -70,7 +70,7 @@ def run_case(make_cases, settings, case, contestants, rounds):
 
 
 def _expected(case, size):
-    tally = Tally(thorough=True)
+    tally = Tally(thorough=True, tolerance=case.tolerance)
     for batch in case.reference(case.load(size)):
         tally.add(batch)
     return tally

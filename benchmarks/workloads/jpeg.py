@@ -1,0 +1,176 @@
+"""JPEG photographs in class folders, resized to 224 by 224."""
+
+import functools
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+import asyncloader as al
+
+from .. import peers
+from ..harness.case import BOUND, OURS, Case, Contestant, SetupError, faster
+from ..harness.consumer import WrongOutput
+
+SIZE = (224, 224)
+BATCH = 32
+CLASSES = 8
+DISTINCT = 64
+MOST_ERROR = 6
+CORES = len(os.sched_getaffinity(0))
+PLAIN = f"{OURS}, antialias=False"
+
+
+class Photographs:
+    """What torchvision's ImageFolder, Resize and PILToTensor do."""
+
+    def __init__(self, root):
+        self.root = root
+        self.paths = sorted(root.glob("*/*.jpg"))
+        self.labels = np.array([int(path.parent.name) for path in self.paths])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        from PIL import Image
+
+        with Image.open(self.paths[index]) as file:
+            image = self.decode(file).resize(SIZE, Image.Resampling.BILINEAR)
+        return np.array(image).transpose(2, 0, 1), self.labels[index]
+
+    def decode(self, file):
+        return file.convert("RGB")
+
+    def gather(self, indices):
+        return peers.stack([self[index] for index in indices])
+
+
+class Drafts(Photographs):
+    """Pillow at its best: it too decodes at a reduced scale."""
+
+    def decode(self, file):
+        file.draft("RGB", SIZE)
+        return file
+
+
+def _write(root, count, width, height):
+    """Crops of scikit-learn's two photographs, with the grain that enlarging them takes away."""
+    from PIL import Image
+
+    images = Path(find_spec("sklearn").origin).parent / "datasets" / "images"
+    rng = np.random.default_rng(0)
+    paths = [root / str(n % CLASSES) / f"{n:05}.jpg" for n in range(count)]
+    for number, path in enumerate(paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if number >= DISTINCT:
+            shutil.copyfile(paths[number % DISTINCT], path)
+            continue
+        across = int(rng.integers(400, 561))
+        left, top = rng.integers(641 - across), rng.integers(427 - across * 3 // 4)
+        with Image.open(images / ("china.jpg", "flower.jpg")[number % 2]) as source:
+            box = (left, top, left + across, top + across * 3 // 4)
+            pixels = np.asarray(source.resize((width, height), Image.Resampling.LANCZOS, box))
+        grainy = pixels + rng.normal(0, 2, (height, width, 1))
+        Image.fromarray(grainy.clip(0, 255).round().astype(np.uint8)).save(path, quality=90)
+
+
+def _load(settings, width, height, count):
+    root = settings.cache / f"jpeg-{count}x{width}x{height}"
+    if not root.exists():
+        partial = root.with_suffix(f".{os.getpid()}.partial")
+        try:
+            _write(partial, count, width, height)
+            partial.replace(root)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return Photographs(root)
+
+
+def errors(data, antialias):
+    """Each distinct image's mean error against Pillow, of 255."""
+    folder = al.datasets.ImageFolder(data.root, SIZE, antialias=antialias)
+    distinct = [i for i, path in enumerate(data.paths) if int(path.stem) < DISTINCT]
+    return [np.abs(folder[i][0].astype(int) - data[i][0]).mean() for i in distinct]
+
+
+def reference(data):
+    """Pillow's batches. No checksum can bound an error for each pixel, so that is checked here."""
+    for antialias in (True, False):
+        if (error := np.mean(errors(data, antialias))) > MOST_ERROR:
+            raise WrongOutput(f"the mean error is {error:.1f} with antialias={antialias}")
+    for start in range(0, len(data), BATCH):
+        yield data.gather(range(start, min(start + BATCH, len(data))))
+
+
+def ours(data, antialias=True):
+    folder = al.datasets.ImageFolder(data.root, SIZE, antialias=antialias)
+    return al.DataLoader(folder, BATCH, shuffle=True)
+
+
+def bare(data):
+    from concurrent.futures import ThreadPoolExecutor
+
+    import cv2
+    import simplejpeg
+
+    def one(index):
+        content = data.paths[index].read_bytes()
+        height, width = simplejpeg.decode_jpeg_header(content)[:2]
+        factor = 4 if height >= 4 * SIZE[0] else 1
+        pixels = simplejpeg.decode_jpeg(
+            content, min_height=height // factor, min_width=width // factor
+        )
+        return cv2.resize(pixels, SIZE).transpose(2, 0, 1), data.labels[index]
+
+    batches, pool = peers.IndexBatches(len(data), BATCH), ThreadPoolExecutor(CORES)
+    return peers.Epochs(
+        lambda: pool.map(lambda indices: peers.stack(list(map(one, indices))), batches),
+        pool.shutdown,
+    )
+
+
+def _case(settings, width, height, count, speedups):
+    workers = {f"torch usual, {n} workers": n for n in (0, CORES, 2 * CORES)}
+    usual = [
+        Contestant(name, functools.partial(peers.torch_samples, batch_size=BATCH, workers=n))
+        for name, n in workers.items()
+    ]
+
+    def best(name, build):
+        return Contestant(name, lambda d: build(Drafts(d.root).gather, len(d), BATCH, CORES))
+
+    size = settings.size(count)
+    return Case(
+        f"jpeg, {width}x{height}",
+        f"{size:,} cached JPEG files of quality 90 to 224x224, shuffled, batch {BATCH}. Peers "
+        "decode with Pillow, and at their best use its `draft`. The bound is a pool of threads "
+        "that calls simplejpeg and OpenCV, without antialiasing.",
+        size,
+        functools.partial(_load, settings, width, height),
+        reference,
+        [
+            Contestant(BOUND, bare),
+            Contestant(OURS, ours, asynchronous=True),
+            Contestant(PLAIN, functools.partial(ours, antialias=False), asynchronous=True),
+            *usual,
+            best("torch best", peers.torch_batches),
+            best("SPDL best", peers.spdl_batches),
+        ],
+        [
+            faster(f"{subject}: at least {limit} times usual torch", limit, workers, subject)
+            for subject, limit in speedups.items()
+        ],
+        tolerance=0.05,
+    )
+
+
+def cases(settings):
+    if missing := [m for m in ("PIL", "cv2", "simplejpeg", "sklearn") if not find_spec(m)]:
+        raise SetupError(f"{', '.join(missing)} not installed: run `make bench`")
+    return [
+        _case(settings, 500, 375, 512, {OURS: 1.3, PLAIN: 2}),
+        _case(settings, 1600, 1200, 128, {OURS: 4}),
+    ]
