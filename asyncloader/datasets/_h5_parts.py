@@ -86,7 +86,7 @@ class DecodedRows(H5pyRows):
         handle = data.handle()
         try:
             if out.shape == self._chunk.shape and self._table.shape[1] == 1:
-                self._decode(handle.fd, *self._table.item(band), out)
+                self._decode(handle.fd, self._table.item(band), out)
             else:
                 self._assemble(handle.fd, band, slice(skipped, skipped + stop - start), out)
         except _h5_filters.DamagedError as fault:
@@ -102,12 +102,13 @@ class DecodedRows(H5pyRows):
         """From chunks that each hold a part of every row, or that reach past the data's edge."""
         chunk = np.empty(self._chunk.shape, self._chunk.dtype)
         for place, entry in zip(np.ndindex(self._across), self._table[band].tolist(), strict=True):
-            self._decode(fd, *entry, out=chunk)
+            self._decode(fd, entry, chunk)
             sides = zip(place, chunk.shape[1:], strict=False)  # an array dtype adds axes
             target = out[:, *(slice(n * side, (n + 1) * side) for n, side in sides)]
             target[...] = chunk[rows, *map(slice, target.shape[1:])]
 
-    def _decode(self, fd: int, offset: int, size: int, mask: int, out: Array) -> None:
+    def _decode(self, fd: int, entry: tuple[int, int, int], out: Array) -> None:
+        offset, size, mask = entry
         filters = self._filters
         if mask:
             filters = [code for bit, code in enumerate(filters) if not mask >> bit & 1]

@@ -172,7 +172,7 @@ def _datasets(root: Any) -> tuple[dict[str, Any], bool]:
         return len(links) > _MAX_LISTED or None
 
     is_all = not root.visititems_links(note)
-    shapes = {}
+    shapes: dict[str, Any] = {}
     for name, link in links.items():
         if isinstance(link, h5py.ExternalLink):
             shapes[name] = None

@@ -1,12 +1,15 @@
 """The registry: a workload is a function from `Settings` to a list of `Case`."""
 
-from . import arrays, disk, jpeg, latency, overlap, per_sample, scale, tables, tar, tokens
+from . import arrays, disk, hdf5, jpeg, latency, overlap, per_sample, scale, tables, tar, tokens
 
 WORKLOADS = {
     "arrays": arrays.cases,
     "per-sample": per_sample.cases,
     "disk": disk.cases,
     "tokens": tokens.cases,
+    "hdf5": hdf5.cases,
+    "hdf5-gzip": hdf5.gzip_cases,
+    "hdf5-scale": hdf5.scale_cases,
     "tar": tar.cases,
     "tar-scale": tar.scale_cases,
     "jpeg": jpeg.cases,
