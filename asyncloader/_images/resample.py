@@ -39,7 +39,8 @@ def nearest(pixels: Array, height: int, width: int) -> Array:
     """The value under the centre of each new pixel, for any dtype."""
     rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
     columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
-    return np.take(pixels[rows], columns, axis=1)
+    chosen: Array = pixels[rows].take(columns, axis=1)
+    return chosen
 
 
 def write_planes(pixels: Array, out: Array) -> None:
