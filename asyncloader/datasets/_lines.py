@@ -50,13 +50,13 @@ def whole_lines(data: bytes) -> int:
 class Texts:
     """Plain UTF-8 files are read in place. Others are converted once, into a nameless file."""
 
-    def __init__(self, paths: _paths.Paths, encoding: str) -> None:
+    def __init__(self, paths: _paths.Paths, encoding: str, **storage: Any) -> None:
         try:
             "a".encode(encoding)
         except (LookupError, TypeError, ValueError):
             raise OptionError(f"encoding must name a text encoding, not {encoding!r}.") from None
         self._encoding = encoding
-        self.files = open_files(paths)
+        self.files = open_files(paths, **storage)
         self._zipped = [_is_zipped(file) for file in self.files]
         self._forget_copies()
 

@@ -25,8 +25,8 @@ def open_files(
 ) -> list[File]:
     """At least one file, for a path, a URL, a glob, a brace pattern or a list of them.
 
-    FileDataset, NpyDataset, ParquetDataset and TarDataset take these keyword-only arguments, each
-    `None` by default, and pass them on unchecked. They have no effect on local files.
+    Each dataset that reads URLs takes these keyword-only arguments, each `None` by default, and
+    passes them on unchecked. They have no effect on local files.
 
     - `storage_options`: a dict of obstore's settings, such as the endpoint and the keys.
     - `cache`: a folder that keeps what was fetched, and `cache_bytes`, the cap on its size.

@@ -62,8 +62,8 @@ class CSVDataset(_RecordDataset):
     """The rows of CSV files, as dicts. The files are read once here, to settle the types.
 
     `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell among
-    numbers is a null, and so is any of `null_values`. See `ParquetDataset` for `fill_null`.
-    Where a file can be read in two ways, the error names the option that decides.
+    numbers is a null, and so is any of `null_values`. Where a file can be read in two ways, the
+    error names the option that decides. See `ParquetDataset` for `fill_null` and for URLs.
     """
 
     def __init__(
@@ -81,6 +81,9 @@ class CSVDataset(_RecordDataset):
         names: Iterable[str] | None = None,
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         _require_pyarrow(self)
         from asyncloader.datasets._arrow import stated_types
@@ -97,15 +100,17 @@ class CSVDataset(_RecordDataset):
         )
         spelling = Spelling(_strings("null_values", null_values), decimal, date_format)
         chosen, stated = _names("columns", columns), stated_types(types)
-        blocks = CSVBlocks(Texts(paths, encoding), chosen, stated, layout, spelling)
-        super().__init__(blocks, fill_null)
+        texts = Texts(
+            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        super().__init__(CSVBlocks(texts, chosen, stated, layout, spelling), fill_null)
 
 
 class JSONLDataset(_RecordDataset):
     """The objects of JSON Lines files, as dicts. The files are read once here, to settle the types.
 
     `types` states the dtype of a key's numbers, also inside lists. A missing key is a null; see
-    `ParquetDataset` for `fill_null`.
+    `ParquetDataset` for `fill_null` and for URLs.
     """
 
     def __init__(
@@ -116,6 +121,9 @@ class JSONLDataset(_RecordDataset):
         types: Mapping[str, Any] | None = None,
         fill_null: float | Mapping[str, Any] | None = None,
         encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         _require_pyarrow(self)
         from asyncloader.datasets._arrow import stated_types
@@ -123,7 +131,10 @@ class JSONLDataset(_RecordDataset):
         from asyncloader.datasets._lines import Texts
 
         chosen, stated = _names("columns", columns), stated_types(types)
-        super().__init__(JSONLBlocks(Texts(paths, encoding), chosen, stated), fill_null)
+        texts = Texts(
+            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        super().__init__(JSONLBlocks(texts, chosen, stated), fill_null)
 
 
 def _require_pyarrow(dataset: object) -> None:

@@ -1,7 +1,8 @@
-"""Tar shards and Parquet tables, over both servers."""
+"""Tar shards and tables, over both servers."""
 
 import io
 import itertools
+import json
 import pickle
 import tarfile
 
@@ -34,10 +35,28 @@ def table(numbers):
     return buffer.getvalue()
 
 
+def cell(number):
+    return f"#{payload(number).hex()}"
+
+
+def csv(numbers):
+    return "\n".join(["text", *map(cell, numbers)]).encode()
+
+
+def jsonl(numbers):
+    return "\n".join(json.dumps({"text": cell(number)}) for number in numbers).encode()
+
+
+def payloads(batch):
+    return batch["bin"] if "bin" in batch else [bytes.fromhex(text[1:]) for text in batch["text"]]
+
+
 FORMATS = {
     "tar": (al.datasets.TarDataset, shard),
     "tar.gz": (al.datasets.TarDataset, lambda numbers: shard(numbers, "w:gz")),
     "parquet": (al.datasets.ParquetDataset, table),
+    "csv": (al.datasets.CSVDataset, csv),
+    "jsonl": (al.datasets.JSONLDataset, jsonl),
 }
 EXPECTED = list(map(payload, range(40)))
 pytestmark = pytest.mark.parametrize("suffix", FORMATS)
@@ -55,7 +74,7 @@ def on_web(server, suffix, **options):
 
 def epoch(dataset, **options):
     with al.DataLoader(dataset, 8, **options) as loader:
-        return [data for batch in loader for data in batch["bin"]]
+        return [data for batch in loader for data in payloads(batch)]
 
 
 def test_a_glob_in_a_bucket_is_read_in_order_and_shuffled(bucket, suffix):
