@@ -10,9 +10,11 @@ import numpy as np
 from asyncloader._dtypes import Array
 from asyncloader._layout import Field
 from asyncloader.datasets._arena import Arena
+from asyncloader.datasets._block_finder import BlockFinder
 
 CACHE_BYTES = 128 << 20  # what a cache may hold before anyone reserves more
 _CLAIM_BYTES = 2 << 20  # a thread decodes this much at a time, and leaves the rest to others
+_MARKS_PER_ROW = 256  # that can be scanned in the time that sorting takes for a row
 _OBJECT_BYTES = 1024  # assumed of a Python object when the dataset gives no estimate
 
 Load = Callable[[list[int], list[list[Array]]], None]
@@ -71,6 +73,7 @@ class BlockCache:
         own_bytes = sum(8 if field is None else field.nbytes for field in fields)
         row_bytes = max(1, own_bytes, self._nbytes // max(1, self._rows))
         self._sizes = np.diff(self._bounds)
+        self._find = BlockFinder(self._bounds[1:])
         self._largest = int(self._sizes.max(initial=0))
         self._capacity = min(self._rows, CACHE_BYTES // row_bytes + self._largest)
         self._claim_rows = _CLAIM_BYTES // row_bytes
@@ -114,51 +117,62 @@ class BlockCache:
         if arena.complete:
             arena.copy(indices, outs, None)
             return
-        blocks = self._bounds.searchsorted(indices, "right") - 1
+        blocks = self._find(indices)
         places = None  # in `outs`, of the rows that are still to come; None for all
-        while (served := self._serve(arena, indices, blocks, outs, places)) is not None:
-            left = np.flatnonzero(~served)
+        while len(blocks):
+            wanted = self._distinct(blocks)
+            held = np.zeros(len(wanted), bool)
+            try:
+                self._hold(arena, wanted, held)
+                if held.all():
+                    arena.copy(indices + arena.shifts.take(blocks), outs, places)
+                    return
+                served = np.isin(blocks, wanted[held])
+                chosen, left = served.nonzero()[0], (~served).nonzero()[0]
+                rows = indices[chosen] + arena.shifts[blocks[chosen]]
+                arena.copy(rows, outs, chosen if places is None else places[chosen])
+            finally:
+                with self._changed:
+                    arena.pins[wanted[held]] -= 1
+                    self._changed.notify_all()
             indices, blocks = indices[left], blocks[left]
             places = left if places is None else places[left]
 
-    def _serve(
-        self, arena: Arena, indices: Array, blocks: Array, outs: Sequence[Array], places: Any
-    ) -> Array | None:
-        """Copy some of the rows. Returns a mask of those, or None if they were all.
+    def _distinct(self, blocks: Array) -> Array:
+        """Each of these blocks once, in rising order."""
+        if len(self._sizes) > _MARKS_PER_ROW * len(blocks):
+            return np.array(sorted(set(blocks.tolist())))
+        marks = np.zeros(len(self._sizes), bool)
+        marks[blocks] = True
+        return marks.nonzero()[0]
 
-        A thread never waits while it holds a block, so reads of any size cannot deadlock.
+    def _hold(self, arena: Arena, wanted: Array, held: Array) -> None:
+        """Pin at least one of the wanted blocks, and mark in `held` each that is pinned.
+
+        Those that are ready come first. If none is, decode for as long as there is room. A thread
+        never waits while it holds a block, so reads of any size cannot deadlock.
         """
-        claimed: list[int] = []
-        with self._changed:
-            while True:
-                served = arena.ready[blocks]
-                if served.any() or (claimed := self._claim(arena, blocks)):
-                    break
-                self._changed.wait()
-            if not claimed:
-                held = blocks[served]
-                arena.pins[held] += 1  # once for each block, however often it is listed
-        if claimed:
-            held = np.array(claimed)
-        try:
-            if claimed:
-                self._decode(arena, claimed)
-                served = held[held.searchsorted(blocks).clip(max=len(held) - 1)] == blocks
-            if served.all():
-                arena.copy(indices + arena.shifts[blocks], outs, places)
-                return None
-            chosen = np.flatnonzero(served)
-            rows = indices[chosen] + arena.shifts[blocks[chosen]]
-            arena.copy(rows, outs, chosen if places is None else places[chosen])
-            return served
-        finally:
+        decoding = False
+        while True:
             with self._changed:
-                arena.pins[held] -= 1
-                self._changed.notify_all()
+                ready = arena.ready[wanted] & ~held
+                arena.pins[wanted[ready]] += 1
+                held |= ready
+                if not decoding and held.any():
+                    return
+                claimed = self._claim(arena, wanted[~held])
+                held[wanted.searchsorted(claimed)] = True
+                if not claimed:
+                    if decoding:
+                        return
+                    self._changed.wait()
+                    continue
+            decoding = True
+            self._decode(arena, claimed)
 
     def _claim(self, arena: Arena, blocks: Array) -> list[int]:
-        """Room for a few of these blocks that nobody is decoding, pinned. In rising order."""
-        free = np.unique(blocks[~self._loading[blocks]])
+        """Room for a few of these distinct blocks that nobody is decoding, pinned."""
+        free = blocks[~self._loading[blocks]]
         count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
         claimed = []
         for block in free[:count].tolist():

@@ -12,6 +12,7 @@ import numpy as np
 from asyncloader import _checks
 from asyncloader._permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
 from asyncloader.datasets._access import access
+from asyncloader.datasets._block_finder import BlockFinder
 from asyncloader.samplers._arguments import digest
 from asyncloader.samplers._base import IndexSampler, Take
 
@@ -82,18 +83,20 @@ class BlockShuffle(IndexSampler):
         edges = [begin, *ends[cuts[1:-1] - 1].tolist(), end]
 
         @lru_cache(maxsize=1)
-        def shuffle(number: int) -> Permutation:
-            size = edges[number + 1] - edges[number]
-            return Permutation(size, seed, epoch, purpose=WINDOWS, lap=edges[number])
+        def window(number: int) -> tuple[Permutation, BlockFinder, Indices]:
+            """Its shuffle, and the blocks and shifts of its rows, which count from its edge."""
+            edge, own = edges[number], slice(cuts[number], cuts[number + 1])
+            shuffle = Permutation(edges[number + 1] - edge, seed, epoch, purpose=WINDOWS, lap=edge)
+            return shuffle, BlockFinder(ends[own] - edge), shifts[own] + edge
 
         def take(start: int, stop: int) -> Indices:
             start, stop = begin + start, min(begin + stop, end)
             pieces = [np.empty(0, np.int64)]
             while start < stop:
                 number = bisect.bisect_right(edges, start) - 1
-                edge, own = edges[number], slice(cuts[number], cuts[number + 1])
-                rows = shuffle(number).take(start - edge, stop - edge) + edge
-                pieces.append(rows + shifts[own][ends[own].searchsorted(rows, "right")])
+                shuffle, find, own_shifts = window(number)
+                rows = shuffle.take(start - edges[number], stop - edges[number])
+                pieces.append(rows + own_shifts.take(find(rows)))
                 start += len(rows)
             places = np.concatenate(pieces)
             return places if samples is None else samples[places]

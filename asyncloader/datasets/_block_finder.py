@@ -1,0 +1,35 @@
+"""Which block each of many rows lies in."""
+
+import numpy as np
+
+from asyncloader._dtypes import Array
+
+_CELLS_PER_BLOCK = 32
+_MAX_BLOCKS = 4096  # beyond which the table would leave the processor's cache
+_MIN_ROWS = 256  # below which one call of NumPy beats several
+
+
+class BlockFinder:
+    """Block k holds the rows `ends[k - 1]:ends[k]`, perhaps none, and the first starts at 0.
+
+    A binary search for shuffled rows mispredicts every other branch. So a table gives the block
+    at the start of each short run of rows, and only rows beyond that block's end are searched for.
+    """
+
+    def __init__(self, ends: Array) -> None:
+        self._ends = ends
+        self._table: Array | None = None
+        if 0 < len(ends) <= _MAX_BLOCKS:
+            rows = int(ends[-1])
+            self._bits = (rows // (_CELLS_PER_BLOCK * len(ends))).bit_length()
+            starts = np.arange((rows >> self._bits) + 1) << self._bits
+            self._table = ends.searchsorted(starts, "right")
+
+    def __call__(self, rows: Array) -> Array:
+        """The block of each row. They must be in range."""
+        if self._table is None or len(rows) < _MIN_ROWS:
+            return self._ends.searchsorted(rows, "right")
+        blocks: Array = self._table.take(rows >> self._bits)
+        beyond = (rows >= self._ends.take(blocks)).nonzero()[0]
+        blocks[beyond] = self._ends.searchsorted(rows[beyond], "right")
+        return blocks
