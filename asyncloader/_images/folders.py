@@ -34,13 +34,13 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
     return sorted(kept, key=lambda entry: (_composed(entry.name), entry.name))
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: os.DirEntry[str]) -> bool:
     # DirEntry.is_dir raises for a link that leads to itself.
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
@@ -70,8 +70,8 @@ class _Search:
                 continue
             seen.add(identity)
             inner = []
-            for entry in _entries(folder):
-                if _is_folder(entry):
+            for entry in visible_entries(folder):
+                if is_folder(entry):
                     inner.append(entry.path)
                 elif self.is_image(entry):
                     yield entry.path
@@ -84,11 +84,11 @@ def scan(root: str, extensions: frozenset[str] | None) -> dict[str, list[str]]:
         raise MissingFileError(f"There is no folder {root!r}.")
     if not os.path.isdir(root):
         raise OptionError(f"{root!r} is a file. ImageFolder needs a folder of class folders.")
-    real, search, entries = Path(root).resolve(), _Search(extensions), _entries(root)
+    real, search, entries = Path(root).resolve(), _Search(extensions), visible_entries(root)
     above = {_identity(folder) for folder in (real, *real.parents)}
     classes, loose, left_out = dict[str, list[str]](), [], []
     for entry in entries:
-        if _is_folder(entry):
+        if is_folder(entry):
             if paths := list(search.below(entry.path, set(above))):
                 classes.setdefault(_composed(entry.name), []).extend(paths)
         elif search.is_image(entry):

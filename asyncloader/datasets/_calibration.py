@@ -55,6 +55,16 @@ class CalibrationDataset(Builtin):
         return [*inputs, repr(samples.file.path), "raw" if samples.is_raw else "typed"]
 
 
+def has_layout(path: str) -> bool:
+    """Whether an HDF5 file has a group for sample 0, as a calibration file does."""
+    file = _h5.H5File(path)
+    try:
+        with file.reading() as root:
+            return _h5.is_group(file.trace(root, "value/0"))
+    finally:
+        file.close()
+
+
 class _Samples:
     """The reads, apart from the dataset so that its readers do not refer to it."""
 

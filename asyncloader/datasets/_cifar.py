@@ -111,16 +111,38 @@ class CIFAR100(CIFAR10):
     )
 
 
+ARCHIVES = {dataset._source.archive: dataset for dataset in (CIFAR10, CIFAR100)}
+
+
+def present(root: Path, train: bool) -> list[type[CIFAR10]]:
+    """Which of the two `root` holds. CIFAR-100's file names are common, so its sizes count too."""
+    found = []
+    for dataset in ARCHIVES.values():
+        source = dataset._source
+        if place := _find(source, root, train):
+            first = place / source.files[train][0]
+            if place.is_file() or first.stat().st_size % (source.label_bytes + _PIXELS) == 0:
+                found.append(dataset)
+    return found
+
+
+def _find(source: _Source, root: Path, train: bool) -> Path | None:
+    """The folder of the `.bin` files, or else the archive."""
+    homes = (root, root / source.name.lower(), root / source.name)
+    for folder in (*(home / source.folder for home in homes), *homes):
+        if all((folder / name).is_file() for name in source.files[train]):
+            return folder
+    archives = (home / source.archive for home in homes)
+    return next((path for path in archives if path.is_file()), None)
+
+
 def _obtain(source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]) -> Path:
     """The folder of the `.bin` files, unpacked if need be, and downloaded if there are mirrors."""
     if root.is_file():
         raise OptionError(f"{str(root)!r} is a file. Give {source.name} the folder that holds it.")
-    homes, names = (root, root / source.name.lower(), root / source.name), source.files[train]
-    for folder in (*(home / source.folder for home in homes), *homes):
-        if all((folder / name).is_file() for name in names):
-            return folder
-    archives = (home / source.archive for home in homes)
-    archive = next((path for path in archives if path.is_file()), None)
+    names, archive = source.files[train], _find(source, root, train)
+    if archive is not None and archive.is_dir():
+        return archive
     if archive is None:
         if not mirrors:
             raise MissingFileError(

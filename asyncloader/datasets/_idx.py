@@ -58,6 +58,11 @@ def load(file: DataFile) -> Array:
     return np.frombuffer(data, dtype).reshape(shape).astype(native(dtype), copy=False)
 
 
+def is_idx(start: bytes) -> bool:
+    """Whether a file, once unpacked, begins as an IDX file does."""
+    return len(start) > 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and start[3] > 0
+
+
 def _read_header(stream: IO[bytes], file: DataFile) -> tuple[tuple[int, ...], DType]:
     magic = stream.read(4)
     if len(magic) == 4 and (magic[:2] != b"\0\0" or magic[2] not in _DTYPES):

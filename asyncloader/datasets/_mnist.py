@@ -1,5 +1,6 @@
 """MNIST and Fashion-MNIST."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -135,6 +136,16 @@ def _find(folder: Path, stem: str) -> Path | None:
             if path.is_file():
                 return path
     return None
+
+
+def present(root: Path, train: bool) -> list[type[MNIST]]:
+    """Which of the two `root` holds. Files that could be either count as MNIST."""
+    found: dict[Path, type[MNIST]] = {}
+    for dataset in (MNIST, FashionMNIST):
+        # Missing files, or those of the other dataset.
+        with contextlib.suppress(MissingFileError, DataError):
+            found.setdefault(_obtain(dataset._source, root, train, ())[0], dataset)
+    return list(found.values())
 
 
 def _obtain(

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from threading import Thread
 from typing import Any
@@ -118,7 +119,9 @@ def _scan_threads(files: list[File]) -> int:
     return min(_SCAN_THREADS, usable_cores()) if is_compressed else 1
 
 
-def _map(function: Callable[[Any], Any], items: Sequence[Any], threads: int) -> Generator[Any]:
+def _map(
+    function: Callable[[Any], Any], items: Sequence[Any], threads: int
+) -> Generator[Any, None, None]:
     """`map`, on threads that end with it."""
     if min(threads, len(items)) == 1:
         yield from map(function, items)
@@ -166,25 +169,26 @@ class _Reader:
         """Each field of each sample in turn. `shards` is sorted."""
         spans = self._index.spans[indices]
         starts, sizes = spans[..., 0], spans[..., 1]
-        ranges = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
         width = starts.shape[1]
-        if (ranges[1] - ranges[0] <= sizes.sum(1, keepdims=True) + _GAP_BYTES * width).all():
-            fields_a_range = width  # each sample's members lie together
-        else:
-            ranges, fields_a_range = (starts, starts + sizes), 1
-        firsts, lengths = ranges[0].ravel().tolist(), (ranges[1] - ranges[0]).ravel().tolist()
-        cuts = [0, *(np.flatnonzero(np.diff(shards)) + 1).tolist(), len(shards)]
-        ranges_a_sample = width // fields_a_range
+        lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
+        step = width  # members in one read
+        if (highs - lows > sizes.sum(1, keepdims=True) + _GAP_BYTES * width).any():
+            lows, highs, step = starts, starts + sizes, 1
+        firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()
+        begins, ends = (starts - lows).ravel().tolist(), (starts - lows + sizes).ravel().tolist()
 
-        def read(run: int) -> Iterable[_storage.Bytes]:
-            part = slice(cuts[run] * ranges_a_sample, cuts[run + 1] * ranges_a_sample)
-            return self._files[shards[cuts[run]]].read_ranges(firsts[part], lengths[part])
+        def read(rows: tuple[int, int]) -> list[bytes]:
+            """Cutting each shard's pieces at once lets the next shard reuse their memory."""
+            first, stop = rows[0] * width, rows[1] * width
+            part = slice(first // step, stop // step)
+            pieces = self._files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
+            return [
+                bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
+            ]
 
-        runs = _map(read, range(len(cuts) - 1), self._threads)
-        pieces = [bytes(piece) for run in runs for piece in run]
-        inside = starts - ranges[0]
-        cut = zip(inside.ravel().tolist(), (inside + sizes).ravel().tolist(), strict=True)
-        return [pieces[n // fields_a_range][start:end] for n, (start, end) in enumerate(cut)]
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        runs = _map(read, list(itertools.pairwise(cuts)), self._threads)
+        return [member for run in runs for member in run]
 
     def locate(self, index: int) -> str:
         indices = np.array([index])

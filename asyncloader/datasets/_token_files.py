@@ -59,6 +59,11 @@ def find_ids(file: DataFile, dtype: DType | None, offset: int | None) -> Ids:
     return ids
 
 
+def has_header(start: bytes, size: int) -> bool:
+    """Whether a file of `size` bytes begins with llm.c's header or Mila's."""
+    return start.startswith(_LLMC_MAGICS) or _mila_size(start) == size
+
+
 def _npy_ids(file: DataFile) -> Ids:
     with file.stream() as stream:
         header = _npy.read_header(stream, repr(file.path), file.size)
