@@ -77,6 +77,28 @@ def test_a_read_larger_than_the_cache_decodes_each_block_once():
     assert decoder.counts() == dict.fromkeys(range(50), 1)
 
 
+def test_a_short_read_among_very_many_blocks_decodes_only_its_own():
+    cache, decoder = cache_of([2] * 5000, row_bytes=CACHE_BYTES // 4)
+    indices = [9999, 0, 4001, 1, 9998, 77, 4000]
+    assert read(cache, indices) == indices
+    assert decoder.counts() == dict.fromkeys([0, 38, 2000, 4999], 1)
+
+
+def test_a_failed_read_gives_back_the_room_of_the_blocks_that_it_decoded():
+    cache, decoder = cache_of([1] * 20, row_bytes=CACHE_BYTES // 3)  # room for 4
+
+    def fail(blocks):
+        if blocks == [2]:
+            raise OSError("block 2")
+
+    decoder.before = fail
+    with pytest.raises(OSError, match="block 2"):
+        read(cache, [0, 1, 2])
+    for _ in range(2):
+        assert read(cache, range(10, 14)) == [10, 11, 12, 13]
+    assert decoder.log == [0, 1, 10, 11, 12, 13]
+
+
 def test_reserved_blocks_stay():
     cache, _ = cache_of([4] * 50, row_bytes=CACHE_BYTES)
     cache.blocks.reserve(20)
