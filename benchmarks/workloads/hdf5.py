@@ -3,6 +3,7 @@
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -178,5 +179,7 @@ def gzip_cases(settings):
 
 def scale_cases(settings):
     (contiguous,), (blocks, _) = cases(settings), gzip_cases(settings)
-    # The smaller gzip file must fill the cache of blocks, or memory would rightly grow.
-    return [scaled(contiguous, contiguous.samples), scaled(blocks, blocks.samples // 3, [OURS])]
+    # The smaller gzip file must fill the cache of blocks, or memory would rightly grow. Most of it
+    # would then stay there, so each epoch is in a new process.
+    cold = replace(blocks, chill=lambda rows: None)
+    return [scaled(contiguous, contiguous.samples), scaled(cold, cold.samples // 3, [OURS])]
