@@ -193,6 +193,20 @@ class H5File:
         return h5py.File(self.path, "r")
 
 
+@contextmanager
+def small_cache(root: Any) -> Iterator[None]:
+    """For one pass over much metadata, of which HDF5 would keep megabytes to no purpose."""
+    usual, small = root.id.get_mdc_config(), root.id.get_mdc_config()
+    small.set_initial_size = True
+    small.initial_size = small.min_size = small.max_size = 1 << 16
+    root.id.set_mdc_config(small)
+    try:
+        yield
+    finally:
+        usual.set_initial_size = True
+        root.id.set_mdc_config(usual)
+
+
 def is_group(node: Any) -> bool:
     return isinstance(node, library().Group)
 

@@ -217,7 +217,8 @@ def _chunk_table(file: _h5.H5File, dataset: Any, *, is_filtered: bool) -> Array:
             offset = _UNUSUAL
         table[at] = offset, size, mask & 0xFF
 
-    dataset.id.chunk_iter(enter)
+    with _h5.small_cache(dataset.file):
+        dataset.id.chunk_iter(enter)
     return table.reshape(grid[0], -1)
 
 
