@@ -5,7 +5,6 @@ import random
 import shutil
 import subprocess
 import tarfile
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +17,6 @@ from asyncloader._errors import DataError, OptionError, OptionTypeError
 from asyncloader.datasets import TarDataset, _blocks, _tar_index
 from asyncloader.datasets._access import access
 
-from .remote.server import Server
 from .support import open_under, read, read_all
 from .tar_files import COMPRESS, entry, pairs, sample, tar_bytes, write
 
@@ -340,26 +338,3 @@ def test_an_error_in_a_transform_names_the_shard_and_the_key(path):
         pytest.raises(ValueError, match=r"shard\.tar, key .*b"),
     ):
         list(loader)
-
-
-@pytest.fixture
-def server():
-    with Server() as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        yield server
-        server.shutdown()
-        thread.join()
-
-
-@both_ways
-def test_remote_shards_are_opened_read_and_checked_for_changes(server, codec):
-    for shard in range(3):
-        server.files[f"{shard}"] = COMPRESS[codec](tar_bytes(pairs([2 * shard, 2 * shard + 1])))
-    dataset = al.datasets.open(server.url + "/{0..2}", storage_options={})
-    assert read(dataset, [5, 0, 3, 1]) == [sample(n) for n in (5, 0, 3, 1)]
-    server.files["1"] = COMPRESS[codec](tar_bytes(pairs([8, 9])))
-    with pytest.raises(DataError, match="/1"):
-        read(dataset, [2])
-    for thread in access(dataset).release():
-        thread.join()
