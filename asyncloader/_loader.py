@@ -166,7 +166,12 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the samples delivered: small, versioned and JSON-serialisable."""
-        return _state.dump(self._runtime.settled().here(), *self._identity())
+        return self._dump(self._runtime.settled().here())
+
+    def _dump(self, place: Start) -> dict[str, Any]:
+        if not (place.position or place.mark):
+            place = place._replace(mark=self._runtime.order.opening_mark(place.epoch))
+        return _state.dump(place, *self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the samples that were still to come.

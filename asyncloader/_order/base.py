@@ -81,6 +81,10 @@ class Order(ABC):
         """Let threads of its own end. Returns them for joining."""
         return []
 
+    def opening_mark(self, epoch: int) -> Mark:
+        """What takes the source back to the start of this epoch, if that is known."""
+        return None
+
     def steered(self) -> tuple[int, int] | None:
         """The epoch and position that the user has moved the sampler itself to since last asked."""
         return None

@@ -34,6 +34,7 @@ class TapedOrder(Order):
         self.stateful = all(hasattr(source, m) for m in ("state_dict", "load_state_dict"))
         self.one_shot = isinstance(source, Iterator | AsyncIterator)
         self.has_yielded = False
+        self._opening: dict[int, Mark] = {}  # of the first pass, by its epoch
         self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
         self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
 
@@ -47,6 +48,23 @@ class TapedOrder(Order):
 
     def identity(self) -> dict[str, Any]:
         return {"kind": self.name}
+
+    def opening_mark(self, epoch: int) -> Mark:
+        # Once a pass has begun, read-ahead has moved the source to a place that means nothing.
+        if self.stateful and not self._opening:
+            return self._snapshot()
+        return self._opening.get(epoch)
+
+    def note_opening(self, start: Start) -> None:
+        """A pass is about to begin. Before the first, remember how the source stands."""
+        if self.stateful and not self._opening:
+            self._opening[start.epoch] = None if start.position else start.mark or self._snapshot()
+
+    def _snapshot(self) -> Mark:
+        try:
+            return {"state": copy.deepcopy(self.source.state_dict())}
+        except Exception:  # some have a state only while they are being iterated
+            return None
 
 
 class Tape(Reader):
@@ -166,6 +184,7 @@ class Tape(Reader):
     def _prepare(self) -> None:
         source = self.order.source
         self._length = len(source) if isinstance(source, Sized) else None
+        self.order.note_opening(self.start)
         # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
         for holder in (source, getattr(source, "sampler", None)):
             if holder is not None and hasattr(holder, "set_epoch"):

@@ -293,3 +293,29 @@ def test_a_damaged_state_is_refused_and_changes_nothing(sync):
             loader.load_state_dict(bad)
     assert saved(loader) == state
     assert len(list(batches)) == 9
+
+
+class Counting:
+    """Goes on from wherever it stands, as a reader of a log does."""
+
+    def __init__(self):
+        self.at = 0
+
+    def __iter__(self):
+        while self.at < 20:
+            self.at += 1
+            yield self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_a_state_saved_before_the_first_batch_rewinds_a_stream():
+    with al.DataLoader(Counting(), 2) as loader:
+        state = loader.state_dict()
+        assert next(iter(loader)).tolist() == [0, 1]
+        loader.load_state_dict(state)
+        assert [value for batch in loader for value in batch.tolist()] == list(range(20))
