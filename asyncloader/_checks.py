@@ -29,3 +29,9 @@ def flag(name: str, value: object) -> bool:
 def seed(value: object) -> int:
     """Return `value` as an unsigned 64-bit seed."""
     return integer("seed", value, maximum=2**64 - 1)
+
+
+def layout(value: object) -> None:
+    """Refuse anything but the two orders of an image's axes."""
+    if value not in ("CHW", "HWC"):
+        raise OptionError(f'layout must be "CHW" or "HWC", not {value!r}.')

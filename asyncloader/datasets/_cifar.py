@@ -1,6 +1,5 @@
 """CIFAR-10 and CIFAR-100, from their binary archives."""
 
-import re
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple
 
@@ -12,6 +11,7 @@ from asyncloader._errors import DataError, MissingFileError, OptionError
 from asyncloader.datasets import _download, _paths, _unpack
 from asyncloader.datasets._columns import Table
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._download import chosen_mirrors
 from asyncloader.datasets._handles import DataFile
 from asyncloader.datasets._rows import LoadedRows
 
@@ -63,12 +63,8 @@ class CIFAR10(TableDataset):
         layout: Literal["CHW", "HWC"] = "CHW",
     ) -> None:
         self.train = _checks.flag("train", train)
-        if layout not in ("CHW", "HWC"):
-            raise OptionError(f'layout must be "CHW" or "HWC", not {layout!r}.')
-        if mirror is not None and not re.match(r"(https?|file)://", str(mirror)):
-            raise OptionError(f"mirror must be an http, https or file URL, not {mirror!r}.")
-        mirrors = _MIRRORS if mirror is None else (str(mirror),)
-        mirrors = mirrors if _checks.flag("download", download) else ()
+        _checks.layout(layout)
+        mirrors = chosen_mirrors(_MIRRORS, mirror, download)
         source = self._source
         folder = _obtain(source, Path(_paths.text(root)).absolute(), self.train, mirrors)
         parts = [_load(folder / n, source, len(self.classes)) for n in source.files[self.train]]

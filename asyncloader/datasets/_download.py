@@ -2,11 +2,13 @@
 
 import hashlib
 import os
+import re
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncloader._errors import DownloadError
+from asyncloader import _checks
+from asyncloader._errors import DownloadError, OptionError
 
 _SILENCE = 30.0  # seconds that a mirror may send nothing
 _CHUNK = 1 << 16
@@ -62,3 +64,12 @@ def _fetch(url: str, partial: Path, md5: str, max_bytes: int) -> None:
             )
         file.flush()
         os.fsync(file.fileno())
+
+
+def chosen_mirrors(known: tuple[str, ...], mirror: str | None, download: bool) -> tuple[str, ...]:
+    """Where a dataset's arguments allow it to download from."""
+    if mirror is not None and not re.match(r"(https?|file)://", str(mirror)):
+        raise OptionError(f"mirror must be an http, https or file URL, not {mirror!r}.")
+    if not _checks.flag("download", download):
+        return ()
+    return known if mirror is None else (str(mirror),)

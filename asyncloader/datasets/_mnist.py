@@ -14,6 +14,7 @@ from asyncloader._errors import DataError, MissingFileError, OptionError
 from asyncloader.datasets import _download, _idx, _paths
 from asyncloader.datasets._columns import Table
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._download import chosen_mirrors
 from asyncloader.datasets._handles import DataFile
 from asyncloader.datasets._rows import LoadedRows
 
@@ -82,13 +83,9 @@ class MNIST(TableDataset):
         layout: Literal["CHW", "HWC"] = "CHW",
     ) -> None:
         self.train = _checks.flag("train", train)
-        if layout not in ("CHW", "HWC"):
-            raise OptionError(f'layout must be "CHW" or "HWC", not {layout!r}.')
-        if mirror is not None and not re.match(r"(https?|file)://", str(mirror)):
-            raise OptionError(f"mirror must be an http, https or file URL, not {mirror!r}.")
-        mirrors = self._source.mirrors if mirror is None else (str(mirror),)
+        _checks.layout(layout)
+        mirrors = chosen_mirrors(self._source.mirrors, mirror, download)
         folder = Path(_paths.text(root)).absolute()
-        mirrors = mirrors if _checks.flag("download", download) else ()
         paths = _obtain(self._source, folder, self.train, mirrors)
         images, labels = _load(*paths, classes=len(self.classes))
         images = images[:, None] if layout == "CHW" else images[..., None]
