@@ -19,7 +19,7 @@ from asyncloader._order.custom import SamplerOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._shard import Dealer, Shard, launched_ranks
 from asyncloader.datasets._access import Access, access, is_indexed, unsafe_of
-from asyncloader.datasets._blocks import Blocks
+from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.samplers import BlockShuffle, Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler

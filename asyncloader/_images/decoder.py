@@ -30,8 +30,7 @@ def _codecs() -> SimpleNamespace:
 
 
 def check_layout(layout: Layout) -> Layout:
-    if layout not in ("CHW", "HWC"):
-        raise OptionError(f'layout must be "CHW" or "HWC", not {layout!r}.')
+    _checks.layout(layout)
     return layout
 
 

@@ -23,7 +23,7 @@ from asyncloader._random import READ, Scope, current_scope
 from asyncloader._shard import Dealer
 from asyncloader.datasets._access import is_async
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.datasets._offload import Offload
+from asyncloader.datasets._io._offload import Offload
 
 _BLOCK = 4096  # chunk numbers that are computed at once
 # The window in use, how many of its samples are behind, and how many it has (0 if none is behind).

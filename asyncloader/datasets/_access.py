@@ -15,8 +15,9 @@ from asyncloader import _dtypes, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import DataError, OptionTypeError
 from asyncloader._layout import Field
-from asyncloader.datasets import _block_views, _methods
-from asyncloader.datasets._blocks import Blocks
+from asyncloader.datasets import _methods
+from asyncloader.datasets._blocks import _views as _block_views
+from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._columns import ArrayColumn, Table, is_dense
 
 _READERS = {

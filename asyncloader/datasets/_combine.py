@@ -14,9 +14,9 @@ from asyncloader import _dtypes, _random, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import CollateError, DataError
 from asyncloader._layout import Field
-from asyncloader.datasets import _block_views
 from asyncloader.datasets._access import Access, distinct, is_async, release_all, unsafe_of
-from asyncloader.datasets._offload import Offload
+from asyncloader.datasets._blocks import _views as _block_views
+from asyncloader.datasets._io._offload import Offload
 
 Reader = Callable[[Any], Any]
 _SAFE_THREADS = 8

@@ -8,14 +8,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncloader._errors import OptionError
-from asyncloader.datasets import _combine, _paths
+from asyncloader.datasets import _combine
 from asyncloader.datasets._access import Access, release_all
 from asyncloader.datasets._dataset import Builtin
-from asyncloader.datasets._offload import Offload
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io._offload import Offload
+from asyncloader.datasets._io._storage import open_store
 from asyncloader.datasets._remote import objects, pacing
 from asyncloader.datasets._remote.file import read_whole
 from asyncloader.datasets._remote.store import Store
-from asyncloader.datasets._storage import open_store
 
 _THREADS = 16
 _FILES_PER_TRIP = 32  # a trip to a thread costs as much as reading several cached files

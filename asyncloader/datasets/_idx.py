@@ -11,10 +11,10 @@ import numpy as np
 from asyncloader import _tree
 from asyncloader._dtypes import Array, DType
 from asyncloader._errors import DataError
-from asyncloader.datasets import _formats, _paths
 from asyncloader.datasets._columns import Column, Table, native
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._io import _formats, _paths
+from asyncloader.datasets._io._handles import DataFile
 from asyncloader.datasets._rows import FileRows, LoadedRows
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

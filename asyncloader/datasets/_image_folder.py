@@ -12,9 +12,9 @@ from asyncloader._errors import DataError, OptionError
 from asyncloader._images import folders
 from asyncloader._images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
 from asyncloader._layout import Field
-from asyncloader.datasets import _paths
 from asyncloader.datasets._access import Access
 from asyncloader.datasets._dataset import Builtin
+from asyncloader.datasets._io import _paths
 
 
 class _Files(Sequence[str]):

@@ -11,11 +11,12 @@ import numpy as np
 from asyncloader import _checks, _tree
 from asyncloader._dtypes import Array
 from asyncloader._errors import DataError, MissingFileError, OptionError
-from asyncloader.datasets import _download, _idx, _paths
+from asyncloader.datasets import _idx
 from asyncloader.datasets._columns import Table
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._download import chosen_mirrors
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._io import _download, _paths
+from asyncloader.datasets._io._download import chosen_mirrors
+from asyncloader.datasets._io._handles import DataFile
 from asyncloader.datasets._rows import LoadedRows
 
 _MAX_DOWNLOAD = 64 << 20

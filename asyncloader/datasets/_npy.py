@@ -15,14 +15,14 @@ import numpy as np
 from asyncloader import _tree
 from asyncloader._dtypes import DType
 from asyncloader._errors import DataError, LoaderError
-from asyncloader.datasets import _formats, _paths
 from asyncloader.datasets._columns import Column, Table
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._io import _formats, _paths
+from asyncloader.datasets._io._storage import File, LocalFile, open_files
 from asyncloader.datasets._remote.file import RemoteFile
 from asyncloader.datasets._remote.rows import RemoteRows, RemoteStacked
 from asyncloader.datasets._remote.store import Store
 from asyncloader.datasets._rows import FileRows, LoadedRows, Stacked, strides_of
-from asyncloader.datasets._storage import File, LocalFile, open_files
 
 _MAX_HEADER = 1 << 16
 _MAX_AXES = 64

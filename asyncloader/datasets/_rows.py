@@ -10,10 +10,10 @@ import numpy as np
 from asyncloader._dtypes import Array, DType
 from asyncloader._errors import DataError
 from asyncloader._layout import Field
-from asyncloader.datasets import _readahead
 from asyncloader.datasets._columns import ArrayColumn, Column, native
 from asyncloader.datasets._combine import by_part
-from asyncloader.datasets._handles import DataFile, Handle
+from asyncloader.datasets._io import _readahead
+from asyncloader.datasets._io._handles import DataFile, Handle
 
 _MAP_ABOVE = 2  # rows in one read; for fewer, mapping the file costs more than it saves
 

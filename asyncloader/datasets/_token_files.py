@@ -7,8 +7,9 @@ import numpy as np
 
 from asyncloader._dtypes import Array, DType
 from asyncloader._errors import DataError, OptionError
-from asyncloader.datasets import _formats, _npy
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets import _npy
+from asyncloader.datasets._io import _formats
+from asyncloader.datasets._io._handles import DataFile
 
 _LLMC_SIZE = 1024  # 256 int32: the magic, the version, the count of tokens, and zeros
 _LLMC_DTYPES: dict[tuple[int, int], DType] = {

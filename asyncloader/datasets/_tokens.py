@@ -7,10 +7,10 @@ import numpy as np
 from asyncloader import _checks, _dtypes, _tree
 from asyncloader._dtypes import DType
 from asyncloader._errors import DataError, OptionError
-from asyncloader.datasets import _paths
 from asyncloader.datasets._columns import Column, Table, native
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io._handles import DataFile
 from asyncloader.datasets._rows import FileRows, Stacked
 from asyncloader.datasets._token_files import find_ids
 

@@ -12,7 +12,7 @@ import numpy as np
 from asyncloader import _checks
 from asyncloader._permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
 from asyncloader.datasets._access import access
-from asyncloader.datasets._block_finder import BlockFinder
+from asyncloader.datasets._blocks._finder import BlockFinder
 from asyncloader.samplers._arguments import digest
 from asyncloader.samplers._base import IndexSampler, Take
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from asyncloader._layout import Field
 from asyncloader.datasets._access import Access
-from asyncloader.datasets._blocks import BlockCache
+from asyncloader.datasets._blocks._cache import BlockCache
 from asyncloader.datasets._dataset import Builtin
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from asyncloader.datasets._block_finder import BlockFinder
+from asyncloader.datasets._blocks._finder import BlockFinder
 
 SIZES = {
     "one row": [1],

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncloader._layout import Field
-from asyncloader.datasets._blocks import CACHE_BYTES, BlockCache
+from asyncloader.datasets._blocks._cache import CACHE_BYTES, BlockCache
 from tests.datasets.blocked import cache_of
 
 WAIT = 10

@@ -2,7 +2,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader._errors import OptionError
-from asyncloader.datasets import _paths
+from asyncloader.datasets._io import _paths
 
 
 @pytest.mark.parametrize(

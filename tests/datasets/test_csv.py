@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader.datasets import CSVDataset, ParquetDataset, _lines
+from asyncloader.datasets import CSVDataset, ParquetDataset
+from asyncloader.datasets._tables import _lines
 
 from .support import plain, read_all
 

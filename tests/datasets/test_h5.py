@@ -11,7 +11,7 @@ import pytest
 import asyncloader as al
 from asyncloader._errors import DataError
 from asyncloader.datasets import CalibrationDataset
-from asyncloader.datasets._h5 import H5File
+from asyncloader.datasets._hdf5._file import H5File
 from tests.datasets.calibration_files import write_samples
 from tests.datasets.support import open_under
 

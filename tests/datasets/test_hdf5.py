@@ -14,8 +14,12 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader._errors import DataError, MissingFileError, OptionError, OptionTypeError
-from asyncloader.datasets import HDF5Dataset, _blocks, _h5, _h5_filters, _h5_table
+from asyncloader.datasets import HDF5Dataset
 from asyncloader.datasets._access import access
+from asyncloader.datasets._blocks import _cache as _blocks
+from asyncloader.datasets._hdf5 import _file as _h5
+from asyncloader.datasets._hdf5 import _filters as _h5_filters
+from asyncloader.datasets._hdf5 import _table as _h5_table
 from tests.datasets.support import open_under, plain, read, read_all
 
 IN_PLACE, DECODED, H5PY = "read in place", "decoded by chunk", "read through h5py"

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets import JSONLDataset, _lines
+from asyncloader.datasets import JSONLDataset
+from asyncloader.datasets._tables import _lines
 
 from .support import plain, read_all
 

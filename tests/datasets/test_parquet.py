@@ -8,8 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets import ParquetDataset, _blocks, _packing
-from asyncloader.datasets._storage import LocalFile
+from asyncloader.datasets import ParquetDataset
+from asyncloader.datasets._blocks import _cache as _blocks
+from asyncloader.datasets._blocks import _packing
+from asyncloader.datasets._io._storage import LocalFile
 
 from .support import open_under, plain, read_all
 

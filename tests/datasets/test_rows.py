@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from asyncloader._errors import DataError, MissingFileError
-from asyncloader.datasets import NpyDataset, _handles, _readahead
+from asyncloader.datasets import NpyDataset
 from asyncloader.datasets._access import access
-from asyncloader.datasets._handles import DataFile
+from asyncloader.datasets._io import _handles, _readahead
+from asyncloader.datasets._io._handles import DataFile
 from asyncloader.datasets._rows import FileRows
 
 from .support import open_under

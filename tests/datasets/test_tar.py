@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader._errors import DataError, OptionError, OptionTypeError
-from asyncloader.datasets import TarDataset, _blocks, _tar_index
+from asyncloader.datasets import TarDataset
 from asyncloader.datasets._access import access
+from asyncloader.datasets._blocks import _cache as _blocks
+from asyncloader.datasets._tar import _index as _tar_index
 
 from .support import open_under, read, read_all
 from .tar_files import COMPRESS, entry, pairs, sample, tar_bytes, write

@@ -25,7 +25,7 @@ from pathlib import Path
 
 from asyncloader import _checks
 from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader.datasets import _paths
+from asyncloader.datasets._io import _paths
 
 BLOCK = 1 << 20
 _PAGE = 1 << 14  # a short read checks only the pages that it touches

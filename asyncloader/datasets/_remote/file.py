@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._errors import DataError, DownloadError, MissingFileError
-from asyncloader.datasets._file import Bytes, File
+from asyncloader.datasets._io._file import Bytes, File
 from asyncloader.datasets._remote import objects
 from asyncloader.datasets._remote.cache import BLOCK, Cache
 from asyncloader.datasets._remote.failures import RangeIgnored, RangeOutside

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._errors import MissingFileError
-from asyncloader.datasets import _paths
+from asyncloader.datasets._io import _paths
 from asyncloader.datasets._remote.failures import RangeIgnored, RangeOutside
 from asyncloader.datasets._remote.store import Store
 from asyncloader.datasets._remote.urls import Location

@@ -9,7 +9,7 @@ from asyncloader._dtypes import Array, DType
 from asyncloader._layout import Field
 from asyncloader.datasets._columns import Column, native
 from asyncloader.datasets._combine import by_part
-from asyncloader.datasets._file import File
+from asyncloader.datasets._io._file import File
 from asyncloader.datasets._remote.store import Store
 from asyncloader.datasets._rows import Stacked, strides_of
 

@@ -3,7 +3,7 @@
 from urllib.parse import unquote, urlsplit
 
 from asyncloader._errors import OptionError
-from asyncloader.datasets import _paths
+from asyncloader.datasets._io import _paths
 
 _BUCKETS = ("s3", "gs", "az")
 _WEB = ("http", "https")

@@ -6,7 +6,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader._errors import DataError, DownloadError, MissingFileError
-from asyncloader.datasets._storage import open_files
+from asyncloader.datasets._io._storage import open_files
 from tests.datasets.remote.support import QUICK, s3_options, saved
 
 ROWS = np.arange(40 * 6, dtype="f4").reshape(40, 2, 3)

@@ -19,8 +19,8 @@ from asyncloader._errors import (
     OptionError,
     OptionTypeError,
 )
+from asyncloader.datasets._io._storage import open_files
 from asyncloader.datasets._remote import pacing
-from asyncloader.datasets._storage import open_files
 from tests.datasets.remote.support import MIB, QUICK, noise, s3_options, served, whole
 
 DATA = noise(1000)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader._errors import DataError, DownloadError, MissingFileError
-from asyncloader.datasets._storage import open_files
+from asyncloader.datasets._io._storage import open_files
 from tests.datasets.remote.support import MIB, QUICK, noise, served, whole
 
 DATA = noise(3 * MIB + 5)

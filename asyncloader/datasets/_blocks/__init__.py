@@ -1,0 +1,1 @@
+"""Data in blocks, and the cache of decoded ones."""

@@ -1,0 +1,196 @@
+"""Data that is stored in blocks which must be decoded whole, and a bounded cache of them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncloader._dtypes import Array
+from asyncloader._layout import Field
+from asyncloader.datasets._blocks._arena import Arena
+from asyncloader.datasets._blocks._finder import BlockFinder
+
+CACHE_BYTES = 128 << 20  # what a cache may hold before anyone reserves more
+_CLAIM_BYTES = 2 << 20  # a thread decodes this much at a time, and leaves the rest to others
+_MARKS_PER_ROW = 256  # that can be scanned in the time that sorting takes for a row
+_OBJECT_BYTES = 1024  # assumed of a Python object when the dataset gives no estimate
+
+Load = Callable[[list[int], list[list[Array]]], None]
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Which samples are stored together."""
+
+    bounds: Array  # int64; block k holds the places bounds[k]:bounds[k + 1], perhaps none
+    nbytes: int  # of all blocks once decoded, roughly; 0 if they need no decoding
+    reserve: Callable[[int], None]  # have the cache hold this many blocks at once
+    samples: Array | None = None  # the index of the sample at each place, if not the place itself
+    caches: int = 1  # that the blocks are spread over
+
+    def rereads(self, batch_size: int) -> float:
+        """Roughly how often an epoch of a full shuffle decodes each block."""
+        sizes = np.diff(self.bounds)
+        count, rows = int(np.count_nonzero(sizes)), int(self.bounds[-1])
+        if self.nbytes == 0 or count == 0:
+            return 0.0
+        held = self.caches * (CACHE_BYTES / self.nbytes + int(sizes.max()) / rows)
+        needed = 1 - (1 - 1 / count) ** batch_size  # the chance that a batch touches a block
+        return max(1.0, rows / batch_size * needed * (1 - held))
+
+
+class BlockCache:
+    """Reads rows by decoding their blocks, and keeps the latest blocks. Thread-safe.
+
+    `fields` has one row's field for each column, or None for a column of Python objects. Those
+    are handed out as they are kept, so copy any that the user could change.
+
+    `load(blocks, outs)` fills `outs[k][c]`, a C-contiguous array, with the rows of column c in
+    block `blocks[k]`. Several threads call it at once, but never for the same block. Its error
+    goes to the read that called it, and the next read of those blocks tries again.
+
+    The cache holds `CACHE_BYTES` or what was reserved, whichever is more, plus the largest block.
+    Rows count as `nbytes / rows` each.
+    """
+
+    def __init__(
+        self,
+        bounds: Sequence[int] | Array,
+        fields: Sequence[Field | None],
+        load: Load,
+        *,
+        nbytes: int | None = None,
+    ) -> None:
+        self._bounds = np.array(bounds, np.int64)
+        self._bounds.flags.writeable = False
+        self._fields, self._load = list(fields), load
+        self._rows = int(self._bounds[-1])
+        if nbytes is None:
+            nbytes = self._rows * sum(_OBJECT_BYTES if f is None else f.nbytes for f in fields)
+        self._nbytes = int(nbytes)
+        own_bytes = sum(8 if field is None else field.nbytes for field in fields)
+        row_bytes = max(1, own_bytes, self._nbytes // max(1, self._rows))
+        self._sizes = np.diff(self._bounds)
+        self._find = BlockFinder(self._bounds[1:])
+        self._largest = int(self._sizes.max(initial=0))
+        self._capacity = min(self._rows, CACHE_BYTES // row_bytes + self._largest)
+        self._claim_rows = _CLAIM_BYTES // row_bytes
+        self._changed = threading.Condition(threading.Lock())
+        self._arena: Arena | None = None
+        self._loading = np.zeros(len(self._sizes), bool)  # into this arena or an earlier one
+        self.loads = 0  # blocks decoded so far
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._bounds, self._fields, self._load, self._nbytes, self._capacity
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *arguments, nbytes, capacity = state
+        BlockCache.__init__(self, *arguments, nbytes=nbytes)
+        self._capacity = capacity
+
+    @property
+    def blocks(self) -> Blocks:
+        return Blocks(self._bounds, self._nbytes, self._reserve)
+
+    def _reserve(self, count: int) -> None:
+        sizes = np.sort(self._sizes[self._sizes > 0])[::-1]
+        # Where sizes differ widely, a random choice is far smaller than the largest blocks.
+        likely = 3 * count * self._rows // max(1, 2 * len(sizes)) + self._largest
+        wanted = min(self._rows, min(int(sizes[:count].sum()), likely) + self._largest)
+        with self._changed:
+            if wanted > self._capacity:
+                self._capacity, self._arena = wanted, None
+
+    def release(self) -> None:
+        """Let go of the decoded blocks. Reads in flight finish, and later ones decode again."""
+        with self._changed:
+            self._arena = None
+
+    def read_into(self, indices: Array, outs: Sequence[Array]) -> None:
+        """Fill one array for each column with the rows at `indices`, which are in range."""
+        with self._changed:
+            if self._arena is None:
+                self._arena = Arena(self._bounds, self._fields, self._capacity)
+            arena = self._arena
+        if arena.complete:
+            arena.copy(indices, outs, None)
+            return
+        blocks = self._find(indices)
+        places = None  # in `outs`, of the rows that are still to come; None for all
+        while len(blocks):
+            wanted = self._distinct(blocks)
+            held = np.zeros(len(wanted), bool)
+            try:
+                self._hold(arena, wanted, held)
+                if held.all():
+                    arena.copy(indices + arena.shifts.take(blocks), outs, places)
+                    return
+                served = np.isin(blocks, wanted[held])
+                chosen, left = served.nonzero()[0], (~served).nonzero()[0]
+                rows = indices[chosen] + arena.shifts[blocks[chosen]]
+                arena.copy(rows, outs, chosen if places is None else places[chosen])
+            finally:
+                with self._changed:
+                    arena.pins[wanted[held]] -= 1
+                    self._changed.notify_all()
+            indices, blocks = indices[left], blocks[left]
+            places = left if places is None else places[left]
+
+    def _distinct(self, blocks: Array) -> Array:
+        """Each of these blocks once, in rising order."""
+        if len(self._sizes) > _MARKS_PER_ROW * len(blocks):
+            return np.array(sorted(set(blocks.tolist())))
+        marks = np.zeros(len(self._sizes), bool)
+        marks[blocks] = True
+        return marks.nonzero()[0]
+
+    def _hold(self, arena: Arena, wanted: Array, held: Array) -> None:
+        """Pin at least one of the wanted blocks, and mark in `held` each that is pinned.
+
+        Those that are ready come first. If none is, decode for as long as there is room. A thread
+        never waits while it holds a block, so reads of any size cannot deadlock.
+        """
+        decoding = False
+        while True:
+            with self._changed:
+                ready = arena.ready[wanted] & ~held
+                arena.pins[wanted[ready]] += 1
+                held |= ready
+                if not decoding and held.any():
+                    return
+                claimed = self._claim(arena, wanted[~held])
+                held[wanted.searchsorted(claimed)] = True
+                if not claimed:
+                    if decoding:
+                        return
+                    self._changed.wait()
+                    continue
+            decoding = True
+            self._decode(arena, claimed)
+
+    def _claim(self, arena: Arena, blocks: Array) -> list[int]:
+        """Room for a few of these distinct blocks that nobody is decoding, pinned."""
+        free = blocks[~self._loading[blocks]]
+        count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
+        claimed = []
+        for block in free[:count].tolist():
+            if not arena.place(block):
+                break
+            claimed.append(block)
+        self._loading[claimed] = True
+        return claimed
+
+    def _decode(self, arena: Arena, blocks: list[int]) -> None:
+        decoded = False
+        try:
+            self._load(list(blocks), [arena.blank(block) for block in blocks])
+            decoded = True
+        finally:
+            with self._changed:
+                self._loading[blocks] = False
+                if decoded:
+                    arena.filled(blocks)
+                    self.loads += len(blocks)
+                self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""HDF5 files: rows of datasets, and calibration data."""

@@ -1,0 +1,1 @@
+"""Finding, opening and fetching files, whatever their format."""

@@ -1,0 +1,1 @@
+"""Choosing the dataset that fits a path."""

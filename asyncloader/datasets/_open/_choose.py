@@ -1,0 +1,156 @@
+"""`al.datasets.open`. In this module that name is not the built-in."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from asyncloader._errors import DataError, MissingFileError, OptionError, OptionTypeError
+from asyncloader.datasets import _cifar
+from asyncloader.datasets._dataset import Dataset
+from asyncloader.datasets._hdf5 import _calibration
+from asyncloader.datasets._hdf5._calibration import CalibrationDataset
+from asyncloader.datasets._hdf5._dataset import HDF5Dataset
+from asyncloader.datasets._idx import IDXDataset
+from asyncloader.datasets._image_folder import ImageFolder
+from asyncloader.datasets._io import _formats, _paths, _storage
+from asyncloader.datasets._npy import NpyDataset
+from asyncloader.datasets._open import _sniff, _survey
+from asyncloader.datasets._open._sniff import Kind
+from asyncloader.datasets._tables._datasets import CSVDataset, JSONLDataset, ParquetDataset
+from asyncloader.datasets._tar._dataset import TarDataset
+from asyncloader.datasets._tokens import TokenDataset
+
+_DATASETS: dict[Kind, type] = {
+    "npy": NpyDataset,
+    "IDX": IDXDataset,
+    "token": TokenDataset,
+    "HDF5": HDF5Dataset,
+    "tar": TarDataset,
+    "Parquet": ParquetDataset,
+    "CSV": CSVDataset,
+    "JSONL": JSONLDataset,
+}
+_ONE_PATH = (str, bytes, os.PathLike)
+_STORAGE = ("storage_options", "cache", "cache_bytes")
+_KNOWN = (
+    "open knows npy, npz, IDX, HDF5, tar, Parquet, CSV, TSV, JSONL, token files with a header, "
+    "and folders of images, MNIST or CIFAR."
+)
+
+
+def open(path: _paths.Paths, **options: Any) -> Dataset[Any]:
+    """The built-in dataset that fits a file, a folder, a URL, a pattern or a list of files.
+
+    Content decides where it can, and the name otherwise. `options` go to the dataset, as
+    `columns=` or `size=` might; `seq_len=` asks for a `TokenDataset`. If no dataset fits, or
+    several do, the error says what was found.
+    """
+    if isinstance(path, Iterator):
+        path = list(path)
+    if isinstance(path, _ONE_PATH):
+        name = _paths.text(path)
+        if os.path.isdir(name):
+            return _folder(os.path.abspath(name), options)
+        if os.path.isfile(name) and (dataset := _cifar.ARCHIVES.get(os.path.basename(name))):
+            return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
+    storage = {name: options[name] for name in _STORAGE if name in options}
+    files = _storage.open_files(path, **storage)
+    found: dict[Kind | None, list[str]] = {}
+    try:
+        # Each look at a remote file is a request. The dataset checks the others as it opens them.
+        for file in files[:1] if files[0].remote else files:
+            if (kind := _sniff.kind_of(file)) is None and "seq_len" not in options:
+                with file.stream() as stream:
+                    error = _formats.wrong_format(repr(file.path), "a dataset", stream.read(64))
+                raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
+            found.setdefault(kind or "token", []).append(file.path)
+    finally:
+        for file in files:
+            file.release()
+    if len(found) > 1:
+        raise _several("The files are of several kinds", _described(found))
+    ((kind, paths),) = found.items()
+    assert kind is not None
+    if kind == "image":
+        raise OptionError(
+            f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
+        )
+    if files[0].remote:
+        if kind not in ("npy", "tar", "Parquet", "CSV", "JSONL"):
+            raise OptionError(f"{paths[0]!r} is {kind}, which is read from disk only. Download it.")
+        return _make(_DATASETS[kind], path, options)
+    return _local(kind, paths, options)
+
+
+def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
+    named, found = _survey.named_datasets(root), _survey.files_by_kind(root)
+    unknown = found.pop(None, [])
+    if named:  # their own files are not another dataset
+        others = {
+            kind: [path for path in paths if os.path.basename(path) not in _cifar.ARCHIVES]
+            for kind, paths in found.items()
+        }
+        found = {kind: paths for kind, paths in others.items() if paths and kind != "IDX"}
+    if len(named) + len(found) > 1:
+        seen = [*(dataset.__name__ for dataset in named), *_described(found)]
+        raise _several(f"{root!r} holds several kinds of data", seen)
+    if named:
+        ((dataset, defaults),) = named.items()
+        return _make(dataset, root, defaults | options)
+    if not found:
+        counts = Counter(os.path.splitext(path)[1].lower() for path in unknown).most_common(8)
+        seen = [f"{count} with the extension {extension!r}" for extension, count in counts]
+        raise MissingFileError(
+            f"{root!r} holds no dataset. Its files: "
+            f"{', '.join(seen) or 'none, apart from any hidden ones'}. {_KNOWN}"
+        )
+    ((kind, paths),) = found.items()
+    assert kind is not None
+    _survey.refuse_splits(root, kind, paths)
+    return _make(ImageFolder, root, options) if kind == "image" else _local(kind, paths, options)
+
+
+def _local(kind: Kind, paths: list[str], options: dict[str, Any]) -> Dataset[Any]:
+    dataset = _DATASETS[kind]
+    if kind == "npy" and "seq_len" in options:
+        dataset = TokenDataset
+    elif kind == "HDF5" and "keys" not in options and _calibration.has_layout(paths[0]):
+        dataset = CalibrationDataset
+    if dataset not in (IDXDataset, CalibrationDataset):
+        return _make(dataset, paths, options)
+    if len(paths) > 1:
+        raise OptionError(
+            f"{dataset.__name__} reads one file, and there are {len(paths)}, such as "
+            f"{paths[0]!r} and {paths[1]!r}. Open one of them."
+        )
+    return _make(dataset, paths[0], options)
+
+
+def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
+    signature = inspect.signature(dataset)
+    try:
+        signature.bind(path, **options)
+    except TypeError as error:
+        first = _paths.text(path if isinstance(path, _ONE_PATH) else next(iter(path)))
+        raise OptionTypeError(
+            f"{_paths.shown(first)!r} is read by {dataset.__name__}: {error}. "
+            f"Its options, which open passes on, are {list(signature.parameters)[1:]}."
+        ) from None
+    made: Dataset[Any] = dataset(path, **options)
+    return made
+
+
+def _described(found: Mapping[Kind | None, list[str]]) -> list[str]:
+    return [
+        f"{len(paths)} {kind} file{'s' * (len(paths) > 1)} such as {paths[0]!r}"
+        for kind, paths in found.items()
+    ]
+
+
+def _several(start: str, seen: Iterable[str]) -> OptionError:
+    return OptionError(
+        f"{start}: {'; '.join(seen)}. Open one kind by a glob or by its folder, "
+        "or use its class in al.datasets."
+    )

@@ -1,0 +1,78 @@
+"""What a folder holds, for `open`."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from asyncloader._errors import OptionError
+from asyncloader._images import folders
+from asyncloader.datasets import _cifar, _mnist
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io._storage import LocalFile
+from asyncloader.datasets._open import _sniff
+from asyncloader.datasets._open._sniff import Kind
+
+# Often there is one of these for each image, and opening them all would be slow.
+_NOTES = (".txt", ".md", ".xml", ".html", ".yaml", ".yml")
+_SUMMARIES = ("_metadata", "_common_metadata")  # Parquet footers without rows
+_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
+
+
+def named_datasets(root: str) -> dict[type, dict[str, Any]]:
+    """The MNIST and CIFAR datasets in `root`, each with the arguments that its files call for."""
+    found: dict[type, dict[str, Any]] = {}
+    for train in (True, False):
+        for dataset in (*_mnist.present(Path(root), train), *_cifar.present(Path(root), train)):
+            found.setdefault(dataset, {"train": train})
+    return found
+
+
+def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
+    """The files at any depth, in natural order, apart from hidden ones and the system's own."""
+    found: dict[Kind | None, list[str]] = {}
+    for path in _below(root):
+        found.setdefault(_kind(path), []).append(path)
+    return {
+        kind: paths if kind == "image" else sorted(paths, key=_paths.natural)
+        for kind, paths in found.items()
+    }
+
+
+def _below(root: str) -> Iterator[str]:
+    pending, seen = [root], set[str]()
+    while pending:
+        folder = pending.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        for entry in folders.visible_entries(folder):
+            if folders.is_folder(entry):
+                pending.append(entry.path)
+            elif entry.name not in _SUMMARIES:
+                yield entry.path
+
+
+def _kind(path: str) -> Kind | None:
+    extension = os.path.splitext(path)[1].lower()
+    if extension in folders.EXTENSIONS:
+        return "image"
+    if extension in _NOTES or not os.path.isfile(path) or not os.path.getsize(path):
+        return _sniff.by_name(path)
+    return _sniff.kind_of(LocalFile(path))
+
+
+def refuse_splits(root: str, kind: Kind, paths: list[str]) -> None:
+    """Joining a training set and a test set would go unnoticed, and spoil every score."""
+    names = {path[len(root) :].lstrip(os.sep) for path in paths}
+    if kind == "image":  # a class may well be called "test tube"
+        names = {name.partition(os.sep)[0] for name in names}
+    find = _SPLIT.fullmatch if kind == "image" else _SPLIT.search
+    splits = {match[1]: name for name in sorted(names) if (match := find(name.lower()))}
+    if len(splits) > 1:
+        raise OptionError(
+            f"{root!r} seems to hold several splits, such as {sorted(splits.values())}. Open one "
+            "of them, by its folder or a glob. To read them as one, give "
+            f"{'the folder to ImageFolder' if kind == 'image' else 'a glob of them all'}."
+        )
