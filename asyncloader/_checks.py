@@ -1,5 +1,6 @@
 """Checks of plain arguments, worded the same everywhere."""
 
+import math
 import numbers
 
 import numpy as np
@@ -24,6 +25,23 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise OptionTypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def seconds(name: str, value: object) -> float:
+    """Return `value` as a finite time that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise OptionTypeError(f"{name} must be a number of seconds, not {value!r}.")
+    if not 0 <= float(value) < math.inf:
+        raise OptionError(f"{name} must be 0 or more seconds, and finite, not {value}.")
+    return float(value)
+
+
+def function(name: str, value: object) -> None:
+    """Refuse what cannot be called, and one of our own classes in place of an instance."""
+    if not callable(value):
+        raise OptionTypeError(f"{name} takes functions, and {value!r} is not one.")
+    if isinstance(value, type) and value.__module__.startswith("asyncloader."):
+        raise OptionTypeError(f"{name} needs an instance: write {value.__name__}(...).")
 
 
 def seed(value: object) -> int:

@@ -2,66 +2,19 @@
 
 import asyncio
 import threading
-import weakref
-from collections.abc import Callable, Coroutine
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
+from asyncloader._engine.handle import cancellation_check, no_interrupt
 from asyncloader._engine.job import Job
 from asyncloader._engine.lanes import GRACE
 from asyncloader._errors import UsageError
 from asyncloader._runtime import Pass, Runtime
 
 
-class _Token:
-    """Lives as long as the iterator or a wait on it, and keeps the loader alive that long."""
-
-    __slots__ = ("__weakref__", "loader")
-
-    def __init__(self, loader: object) -> None:
-        self.loader = loader
-
-
 class Epoch:
-    """A small handle that no task refers to: dropping it stops the work behind it."""
+    """The state behind a loader's iterator."""
 
-    __slots__ = ("_state", "_token")
-
-    def __init__(
-        self, loader: object, runtime: Runtime, num_batches: int | None, numbered: bool
-    ) -> None:
-        self._state = _State(runtime, num_batches, numbered)
-        self._token = _Token(loader)
-        weakref.finalize(self._token, self._state.close)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    def __anext__(self) -> Coroutine[Any, Any, Any]:
-        # Not `async def`: a saved traceback would hold this frame, and through it the handle.
-        return self._state.next(self._token)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        state, token = self._state, self._token
-        del self
-        try:
-            return state.next_blocking()
-        finally:
-            del token
-
-    def close(self) -> None:
-        """Stop this loop's background work now."""
-        self._state.close()
-
-    async def aclose(self) -> None:
-        """Stop this loop's background work now."""
-        self._state.close()
-        await self._state.wind_down()
-
-
-class _State:
     def __init__(self, runtime: Runtime, num_batches: int | None, numbered: bool) -> None:
         self._runtime = runtime
         self._num_batches = num_batches
@@ -69,14 +22,14 @@ class _State:
         self._pass: Pass | None = None
         self._closed = False
         self._lock = threading.Lock()
-        self._interrupt: Callable[[], None] = _no_interrupt
+        self._interrupt: Callable[[], None] = no_interrupt
 
     def close(self) -> None:
         self._closed = True
         if self._pass:
             self._pass.run.stop()
 
-    async def next(self, token: _Token) -> Any:
+    async def next(self, token: object) -> Any:
         try:
             loop = asyncio.get_running_loop()
             current = self._pass or self._begin(loop, StopAsyncIteration)
@@ -97,7 +50,7 @@ class _State:
     def next_blocking(self) -> Any:
         with self._lock:
             if self._pass is None:
-                self._interrupt = _cancellation_check()
+                self._interrupt = cancellation_check()
             current = self._pass or self._begin(None, StopIteration)
             if current.run.loop is not None:
                 self._check_host(current)
@@ -162,24 +115,3 @@ class _State:
         if self._numbered:
             return self._runtime.cursor.batches, self._runtime.deliver(current, job)
         return self._runtime.deliver(current, job)
-
-
-def _no_interrupt() -> None:
-    pass
-
-
-def _cancellation_check() -> Callable[[], None]:
-    """Under `asyncio.run`, Ctrl-C cancels the main task, which a plain loop would never notice."""
-    try:
-        task = asyncio.current_task()
-    except RuntimeError:
-        task = None
-    if task is None:
-        return _no_interrupt
-    reference, before = weakref.ref(task), task.cancelling()
-
-    def check() -> None:
-        if (task := reference()) and not task.done() and task.cancelling() > before:
-            raise asyncio.CancelledError
-
-    return check

@@ -64,6 +64,10 @@ class OutOfMemory(LoaderError, MemoryError):
     """A memory resource cannot serve an allocation."""
 
 
+class Overloaded(LoaderError, RuntimeError):
+    """A batcher's queue is full, so the request was not accepted."""
+
+
 def require(module: str, *, purpose: str, install: str) -> Any:
     """Import an optional package, or say which `pip install` argument provides it."""
     try:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from asyncloader import _checks, _options, _state
+from asyncloader._engine.handle import Handle
 from asyncloader._epoch import Epoch
 from asyncloader._errors import OptionError
 from asyncloader._options import Options
@@ -91,13 +92,13 @@ class DataLoader:
         self._runtime = Runtime(dataset, _options.checked(given, unknown))
         weakref.finalize(self, self._runtime.abandon)
 
-    def __aiter__(self) -> Epoch:
-        return Epoch(self, self._runtime, None, numbered=False)
+    def __aiter__(self) -> Handle:
+        return Handle(self, Epoch(self._runtime, None, numbered=False))
 
-    def __iter__(self) -> Epoch:
-        return Epoch(self, self._runtime, None, numbered=False)
+    def __iter__(self) -> Handle:
+        return Handle(self, Epoch(self._runtime, None, numbered=False))
 
-    def epoch(self, num_batches: int | None = None) -> Epoch:
+    def epoch(self, num_batches: int | None = None) -> Handle:
         """One epoch as `(index, batch)` pairs, for either kind of loop.
 
         The epoch ends after `num_batches`. After a resume, the index goes on from the saved one.
@@ -106,7 +107,7 @@ class DataLoader:
             num_batches = _checks.integer("num_batches", num_batches, minimum=1)
             if (length := self._length()) is not None and num_batches > length:
                 raise OptionError(f"num_batches is {num_batches}, but an epoch has only {length}.")
-        return Epoch(self, self._runtime, num_batches, numbered=True)
+        return Handle(self, Epoch(self._runtime, num_batches, numbered=True))
 
     async def peek(self, batch_size: int | None = None) -> Any:
         """The batch that comes next, or `batch_size` samples from there on. Moves nothing."""
@@ -167,6 +168,10 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """The place after the samples delivered: small, versioned and JSON-serialisable."""
         return _state.dump(self._runtime.settled().here(), *self._identity())
+
+    def _upcoming_state(self) -> dict[str, Any]:
+        """The state at the start of a new loop, which after a `break` is the next epoch's."""
+        return _state.dump(self._runtime.settled().upcoming(), *self._identity())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the samples that were still to come.

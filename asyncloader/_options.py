@@ -97,7 +97,7 @@ def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
         background=_checks.flag("background", raw.background),
     )
     if options.collate_fn is not None:
-        _check_callable("collate_fn", options.collate_fn)
+        _checks.function("collate_fn", options.collate_fn)
     if options.shard is not None and not isinstance(options.shard, Shard):
         raise OptionTypeError(f"shard must be an al.Shard(rank, world_size), not {raw.shard!r}.")
     if options.executor not in (None, "thread"):
@@ -151,12 +151,5 @@ def _seconds(value: object) -> float | None:
 def _functions(name: str, value: Any) -> tuple[Function, ...]:
     functions = () if value is None else value if isinstance(value, list | tuple) else (value,)
     for function in functions:
-        _check_callable(name, function)
+        _checks.function(name, function)
     return tuple(functions)
-
-
-def _check_callable(name: str, function: Any) -> None:
-    if not callable(function):
-        raise OptionTypeError(f"{name} takes functions, and {function!r} is not one.")
-    if isinstance(function, type) and function.__module__.startswith("asyncloader."):
-        raise OptionTypeError(f"{name} needs an instance: write {function.__name__}(...).")

@@ -13,9 +13,18 @@ Explain = Callable[[Job, Step, int | None], str]
 
 
 class Flow:
-    __slots__ = ("_lock", "counters", "explain", "failed_at", "in_order", "stopped", "waiters")
-
-    def __init__(self, counters: Counters, explain: Explain, in_order: bool) -> None:
+    def __init__(
+        self,
+        counters: Counters,
+        explain: Explain,
+        in_order: bool,
+        *,
+        goes_on: bool = False,
+        one_window: bool = True,
+    ) -> None:
+        """`goes_on`: a failed job does not end the run. `one_window`: async steps share a bound."""
+        self.one_window = one_window
+        self._goes_on = goes_on
         self.counters = counters
         self.explain = explain
         self.in_order = in_order
@@ -26,7 +35,7 @@ class Flow:
 
     def wanted(self, job: Job) -> bool:
         """Whether further steps should work on the job."""
-        return job.number < self.failed_at and not job.end
+        return job.number < self.failed_at and not job.end and job.error is None
 
     def fail(self, job: Job, step: Step, offset: int | None, error: BaseException) -> None:
         """Make `error` the job's outcome."""
@@ -35,11 +44,13 @@ class Flow:
             cause = error
             error = RuntimeError(f"User code raised {type(cause).__name__} while loading a batch.")
             error.__cause__ = cause
-        job.error = error
-        with self._lock:
-            self.failed_at = min(self.failed_at, job.number)
-        note = f"asyncloader: raised {self.explain(job, step, offset)}"
-        if note not in getattr(error, "__notes__", ()):
+        job.error, job.failed_in = error, step
+        if not self._goes_on:
+            with self._lock:
+                self.failed_at = min(self.failed_at, job.number)
+        place = self.explain(job, step, offset)
+        note = f"asyncloader: raised {place}"
+        if place and note not in getattr(error, "__notes__", ()):
             # Not add_note: a frozen dataclass exception refuses it.
             vars(error).setdefault("__notes__", []).append(note)
 

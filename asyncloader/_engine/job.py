@@ -24,6 +24,7 @@ class Job:
         "at",
         "end",
         "error",
+        "failed_in",
         "last",
         "last_try",
         "number",
@@ -42,6 +43,7 @@ class Job:
         self.parts: Sequence[Job] = ()  # if it is a bundle: the jobs to deliver in its place
         self.value: Any = None
         self.error: BaseException | None = None
+        self.failed_in: Step | None = None
         self.end = False  # the source had nothing left for it
         self.last = False  # the source knows that nothing follows it
         self.at = 0  # the number of its present step in the plan

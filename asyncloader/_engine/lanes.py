@@ -46,16 +46,16 @@ class Lanes:
     """Starts threads and the background loop when a run first needs them."""
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[str, int], Threads] = {}
+        self._pools: dict[tuple[str, int, int], Threads] = {}
         self._background: _BackgroundLoop | None = None
         self.supervisors: set[asyncio.Task[None]] = set()
         self.streams: set[asyncio.Task[None]] = set()  # they can outlast the run that began them
         # The jobs of stopped runs that a call still holds, and how to say where each is.
         self.strays = weakref.WeakKeyDictionary[Job, Callable[[Job], str]]()
 
-    def pool(self, name: str, first_step: int, width: int) -> Threads:
+    def pool(self, name: str, first_step: int, width: int, line: int = 0) -> Threads:
         """The threads of the segment that starts at a step."""
-        key = (name, first_step)
+        key = (name, first_step, line)
         if key not in self._pools:
             self._pools[key] = Threads(name, width)
         self._pools[key].size = width

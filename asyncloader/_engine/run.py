@@ -4,36 +4,22 @@ import asyncio
 import contextlib
 import functools
 import math
-import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 
-from asyncloader._engine.counters import StageCounter
-from asyncloader._engine.flow import Explain, Flow
-from asyncloader._engine.job import STAGES, Job, Stage, Step
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import STAGES, Job, Stage
 from asyncloader._engine.lanes import Lanes
+from asyncloader._engine.line import Line
 from asyncloader._engine.plan import Segment
-from asyncloader._engine.station import LoopBench, Station, Workbench
-from asyncloader._engine.supervisor import Supervisor
+from asyncloader._engine.station import LoopBench, Workbench
 from asyncloader._engine.wakeup import resolve, turn, wake
-from asyncloader._engine.window import Window
 from asyncloader._errors import BatchTimeoutError
 
 _SIGNAL_CHECK = 0.05  # seconds between looks at a blocked task's pending cancellation
 _QUANTUM = 0.001  # seconds for which the parts of a bundle may follow each other without a turn
-
-
-def _nobody() -> None:
-    pass
-
-
-def _where(explain: Explain, steps: Sequence[Step], job: Job) -> str:
-    """The step and the sample that a job is at. Empty for one that is through."""
-    if (at := job.at) >= len(steps) or job.error is not None:
-        return ""
-    return explain(job, steps[at], getattr(job.progress, "offset", None))
 
 
 class Run:
@@ -53,6 +39,7 @@ class Run:
         prefetch: int,
         timeout: float | None,
         limit: int | None = None,
+        number: int = 0,
     ) -> None:
         """`loop` hosts the stage tasks. A plan with no async segment can do without one."""
         self.flow = flow
@@ -69,12 +56,12 @@ class Run:
         self._parts: deque[Job] = deque()  # of the bundle being delivered
         self._turn_due = 0.0
         self._callbacks: object = True
-        self._steps = [step for segment in segments for step in segment.steps]
-        self._strays = lanes.strays
-        self._supervisor = Supervisor(loop, lanes.supervisors) if loop else None
-        self._finisher: Step | None = None  # works on each part as it is taken
-        self._finishing: list[StageCounter] = []  # of its stage and those after it
-        self._stations = self._build(segments, lanes)
+        self._line = line = Line(segments, flow, lanes, loop, self._arrive, number=number)
+        self._supervisor, self._stations = line.supervisor, line.stations
+        self._finisher = segments[-1].steps[0] if segments[-1].lane == "delivery" else None
+        # The finisher does the work of its own stage and of those after it.
+        finishing = STAGES[STAGES.index(segments[-1].steps[0].stage) :]
+        self._finishing = [flow.counters.stages[stage] for stage in finishing]
         self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
         self._hungry = [
             station
@@ -82,56 +69,14 @@ class Run:
             if isinstance(station, Workbench)
             and any(step.awaits_memory for step in station.segment.steps)
         ]
-        for station in self._stations:
-            if isinstance(station, Workbench):
-                station.strays = lanes.strays
-
-    def _build(self, segments: Sequence[Segment], lanes: Lanes) -> list[Station]:
-        stations: list[Station] = []
-        onward: Callable[[Job], None] = self._arrive
-        first = len(self._steps)
-        widths = [segment.width or 1 for segment in segments if segment.lane == "async"]
-        limiter = asyncio.Semaphore(max(widths)) if sum(w > 1 for w in widths) > 1 else None
-        for segment in reversed(segments):
-            following = self._steps[first].stage if first < len(self._steps) else None
-            first -= len(segment.steps)
-            parts = (segment, first, self.flow, segment.steps[-1].stage != following, onward)
-            stage = segment.steps[0].stage
-            ring = self._supervisor.bells[stage].ring if self._supervisor else _nobody
-            station: Station
-            if segment.lane == "delivery":
-                (self._finisher,) = segment.steps
-                stages = STAGES[STAGES.index(stage) :]
-                self._finishing = [self.flow.counters.stages[name] for name in stages]
-                continue
-            if segment.lane == "async":
-                station = Window(*parts)
-                station.open()
-                station.ring, station.limiter = ring, limiter if station.width > 1 else None
-            elif segment.lane == "loop":
-                station = LoopBench(*parts)
-                station.ring, station.hosted = ring, self._supervisor is not None
-            else:
-                station = Workbench(*parts)
-                inline = segment.lane == "inline"
-                station.summon = (
-                    operator.call if inline else lanes.pool(segment.name, first, station.width).post
-                )
-            stations.insert(0, station)
-            onward = station.put
-        return stations
 
     def start(self, *, on_loop: bool) -> None:
         """Issue the first jobs. `on_loop` says that the caller is running on the hosting loop."""
-        if self._supervisor:
-            launch = functools.partial(self._supervisor.start, self._stations, self.stop)
-            self.on_callers_loop = on_loop
-            if on_loop:
-                # What asyncio's own loop is about to run. Any other loop always gets its turn.
-                self._callbacks = getattr(self.loop, "_ready", True)
-                launch()
-            else:
-                self._supervisor.loop.call_soon_threadsafe(launch)
+        if self._supervisor and on_loop:
+            self.on_callers_loop = True
+            # What asyncio's own loop is about to run. Any other loop always gets its turn.
+            self._callbacks = getattr(self.loop, "_ready", True)
+        self._line.start(self.stop, on_loop=on_loop)
         self._issue()
 
     def stop(self) -> None:
@@ -141,15 +86,10 @@ class Run:
         self.flow.stopped = True
         self._ready.clear()
         self._parts.clear()
-        where = functools.partial(_where, self.flow.explain, self._steps)
-        self._strays.update(dict.fromkeys(list(self._jobs.values()), where))
+        self._line.stop(list(self._jobs.values()))
         self._jobs.clear()
-        for station in self._stations:
-            station.stop()
         if self._finisher and self._finisher.close:
             self._finisher.close()
-        if self._supervisor:
-            self._supervisor.stop()
         self.flow.ring()
 
     @property
@@ -200,6 +140,11 @@ class Run:
             interrupt()
         return self._hand_over(job, asked)
 
+    def next_ready(self) -> Job | None:
+        """The next job if it is there already, and did not fail."""
+        job = self._deliverable()
+        return self._hand_over(job, self._ask()) if job and job.error is None else None
+
     def depths(self) -> dict[Stage, int]:
         """How many jobs are queued in front of each stage."""
         depths: dict[Stage, int] = {}
@@ -210,7 +155,7 @@ class Run:
 
     def doing(self) -> str:
         """Where the oldest unfinished job is."""
-        places = (_where(self.flow.explain, self._steps, job) for job in list(self._jobs.values()))
+        places = map(self._line.where, list(self._jobs.values()))
         return next(filter(None, places), "")
 
     def _issue(self) -> None:

@@ -156,7 +156,7 @@ class Workbench(Station):
         began = perf_counter()
         self._counter.waited += began - job.queued
         for step, counter, ends_stage in self._steps[job.at - self.first :]:
-            if job.number >= flow.failed_at or job.end or flow.stopped:
+            if flow.stopped or not flow.wanted(job):
                 break
             try:
                 step.run(job)

@@ -6,13 +6,12 @@ So `peek` can look at a step without taking it from the loop that follows.
 import asyncio
 import contextlib
 import copy
-import inspect
-import logging
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Iterator, Sized
 from typing import Any
 
 from asyncloader._errors import OptionTypeError, UsageError
+from asyncloader._order import closing
 from asyncloader._order.base import Draw, Mark, Order, Reader, Start
 from asyncloader._order.pump import Pump
 from asyncloader._random import Scope, current_scope
@@ -124,11 +123,8 @@ class Tape(Reader):
         self._draws.clear()
         if self.pump:
             self.pump.stop()
-        elif inspect.isgenerator(iterator) and iterator is not self.order.source:
-            try:
-                iterator.close()
-            except Exception as error:
-                _report(error)
+        else:
+            closing.close(iterator, self.order.source)
 
     async def aclose(self) -> None:
         self.close()
@@ -138,18 +134,11 @@ class Tape(Reader):
     async def _finish(self, cancellation: asyncio.CancelledError | None) -> None:
         """The pump's last call. A cancellation that is not ours comes from the stream's scopes."""
         iterator = self._iterator
-        error: BaseException | None = None
-        if inspect.isasyncgen(iterator) and iterator is not self.order.source:
-            try:
-                await iterator.aclose()
-            except BaseExceptionGroup as group:  # a task group wraps the GeneratorExit too
-                error = group.split(GeneratorExit)[1]
-            except Exception as raised:
-                error = raised
+        error = await closing.aclose(iterator, self.order.source)
         if not self._ended:
             self._error, self._ended = error or cancellation, True
         elif error:
-            _report(error)
+            closing.report(error)
 
     def _wants(self, step: int) -> bool:
         if self._ended or self._drawn > step + 1:
@@ -247,7 +236,3 @@ class Tape(Reader):
         if len(chunk) < order.dealer.per_step:
             self.final_mark: Mark = state
             self._ended = True
-
-
-def _report(error: BaseException) -> None:
-    logging.getLogger("asyncloader").error("Closing an iterator failed.", exc_info=error)

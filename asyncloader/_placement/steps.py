@@ -1,11 +1,14 @@
-"""The transfer stage: from host slabs to what the consumer is handed."""
+"""The last steps of any plan: into host slabs, and on to what the consumer is handed."""
 
 from collections.abc import Callable
 from typing import Any
 
+from asyncloader import _stacking
 from asyncloader._engine.job import Job, Step
+from asyncloader._pad import Pad
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.route import Staged
+from asyncloader.datasets._access import is_async, unsafe_of
 
 
 class Delivery:
@@ -26,6 +29,33 @@ def receive(job: Job) -> Any:
     for hand_over in value.hand_overs:
         hand_over()
     return value.batch
+
+
+def collate_steps(
+    placement: Placement, collate_fn: Any, width: int, name_of: Callable[[Job, int], str]
+) -> list[Step]:
+    """From a list of samples to a placed batch, for samples that come from no dataset.
+
+    `width` applies to our own code and to a `collate_fn` that is thread-safe.
+    """
+
+    def assemble(job: Job) -> None:
+        columns = _stacking.stack if collate_fn is None else collate_fn._columns
+        job.value = placement.assemble(columns(job.value, lambda offset: name_of(job, offset)))
+
+    def call(job: Job) -> None:
+        job.value = placement.adopt(collate_fn(job.value))
+
+    async def call_async(job: Job) -> None:
+        job.value = placement.adopt(await collate_fn(job.value))
+
+    if collate_fn is None or type(collate_fn) is Pad:
+        step = Step("collate", assemble, "threads", width)
+    elif is_async(collate_fn):
+        step = Step("collate", call_async, "async", width)
+    else:
+        step = Step("collate", call, "threads", 1 if unsafe_of(collate_fn) else width)
+    return [step, transfer_step(placement)]
 
 
 def transfer_step(placement: Placement) -> Step:

@@ -1,0 +1,228 @@
+"""The Batcher."""
+
+import asyncio
+import contextlib
+import math
+import numbers
+import weakref
+from collections.abc import Callable, Hashable
+from time import perf_counter
+from typing import Any, Self
+
+import anyio
+
+from asyncloader import _checks
+from asyncloader._engine.lanes import GRACE, Lanes
+from asyncloader._errors import (
+    BatchTimeoutError,
+    OptionError,
+    OptionTypeError,
+    Overloaded,
+    UsageError,
+)
+from asyncloader._pad import Pad
+from asyncloader._placement.placement import Placement
+from asyncloader._serving.dispatch import Dispatcher, Policy
+from asyncloader._serving.queue import Request
+from asyncloader._serving.signature import signature
+from asyncloader._serving.stats import BatcherStats, Tally
+from asyncloader._serving.steps import model_plan
+
+
+class Batcher:
+    """Turns concurrent calls into batches: `y = await batcher(x)` gives one sample's own result.
+
+    An idle model starts at once, and batches form while it is busy. A request that is bad,
+    cancelled or too large never harms another. The constructor starts nothing, so a batcher can be
+    made at import time; it then serves one event loop at a time.
+
+    Args:
+        model: Takes a collated batch; plain (run on a thread) or `async def`. In its result,
+            tuples and mappings are fields, and an array or a list has one entry for each request.
+            An entry that is an exception is raised to its caller.
+        max_batch_size: Requests in a batch, at most.
+        max_delay: Seconds for which a batch that is not full waits for more requests.
+        max_queue: Requests that may wait. One more gets `Overloaded` at once.
+        collate_fn: Makes a batch from a list of samples. The default stacks, and puts together
+            only requests of equal shapes and dtypes.
+        dtype: As for `DataLoader`, and so are `device` and `backend`.
+        concurrency: Batches that run at once.
+        key: A function of a sample. Only requests with equal keys share a batch.
+        cost: A function of a sample, such as its number of tokens.
+        max_cost: What the costs in a batch may add up to. A request over it is refused.
+        isolate_errors: Split a failing batch and run it again until the bad request stands alone.
+            Turn it off for a model with side effects; all of a batch then share its error.
+    """
+
+    def __init__(
+        self,
+        model: Callable[[Any], Any],
+        *,
+        max_batch_size: int = 64,
+        max_delay: float = 0.0,
+        max_queue: int = 1024,
+        collate_fn: Callable[[Any], Any] | None = None,
+        dtype: Any = None,
+        device: Any = None,
+        backend: Any = None,
+        concurrency: int = 1,
+        key: Callable[[Any], Hashable] | None = None,
+        cost: Callable[[Any], float] | None = None,
+        max_cost: float | None = None,
+        isolate_errors: bool = True,
+    ) -> None:
+        _checks.function("model", model)
+        for name, function in (("collate_fn", collate_fn), ("key", key), ("cost", cost)):
+            if function is not None:
+                _checks.function(name, function)
+        if (cost is None) != (max_cost is None):
+            raise OptionError("cost and max_cost go together, as in cost=len, max_cost=4096.")
+        if max_cost is not None and not _number("max_cost", max_cost) > 0:
+            raise OptionError(f"max_cost must be more than 0, not {max_cost}.")
+        self._policy = Policy(
+            _checks.integer("max_batch_size", max_batch_size, minimum=1),
+            _checks.seconds("max_delay", max_delay),
+            math.inf if max_cost is None else max_cost,
+            _checks.integer("concurrency", concurrency, minimum=1),
+            _checks.flag("isolate_errors", isolate_errors),
+        )
+        self._max_queue = _checks.integer("max_queue", max_queue, minimum=1)
+        self._key, self._cost = key, cost
+        self._padded = type(collate_fn) is Pad
+        self._by_signature = collate_fn is None or self._padded
+        self._watch_shapes = [True] if collate_fn is None else []
+        self._placement = Placement(dtype=dtype, device=device, backend=backend)
+        self._segments = model_plan(model, collate_fn, self._placement, self._policy.concurrency)
+        self._lanes = Lanes()
+        self._tally = Tally()
+        self._closed = False
+        self._current: list[Dispatcher] = []  # at most one; shared with the finalizer
+        weakref.finalize(self, _abandon, self._current, self._lanes)
+
+    async def __call__(
+        self, sample: Any, *, priority: float = 0, timeout: float | None = None
+    ) -> Any:
+        """This sample's result, or its own error.
+
+        A higher `priority` goes first. `timeout` covers the whole call and raises `TimeoutError`.
+        A request that is cancelled or expires before its batch is dispatched never runs.
+        """
+        dispatcher, tally, now = self._dispatcher(), self._tally, perf_counter()
+        queue, loop = dispatcher.queue, dispatcher.loop
+        tally.requests += 1
+        if queue.length >= self._max_queue:
+            tally.rejected += 1
+            raise Overloaded(f"{queue.length} requests are waiting already (max_queue).")
+        try:
+            if type(priority) is not int:
+                priority = _number("priority", priority)
+            deadline = math.inf if timeout is None else now + _number("timeout", timeout)
+            cost = 0 if self._cost is None else self._cost_of(self._cost(sample))
+            shape = signature(sample, self._padded) if self._by_signature else None
+            request = Request(sample, loop.create_future(), cost, now, deadline)
+            queue.add(request, (None if self._key is None else self._key(sample), shape), priority)
+        except BaseException:
+            tally.failed += 1
+            raise
+        timer = None
+        if deadline < math.inf:
+            timer = loop.call_later(deadline - now, self._expire, dispatcher, request)
+        dispatcher.poke()
+        try:
+            return await request.future
+        finally:
+            if timer:
+                timer.cancel()
+            if request.future.cancelled():
+                tally.cancelled += 1
+                queue.remove(request)
+            del request  # it holds the error, whose traceback would hold this frame
+
+    def _cost_of(self, given: Any) -> float:
+        cost = _number("The result of cost", given)
+        if not 0 <= cost <= self._policy.max_cost:
+            raise OptionError(
+                f"The request costs {given}, but a batch holds from 0 to "
+                f"max_cost={self._policy.max_cost}. Shorten the request, or split it."
+            )
+        return cost
+
+    def _expire(self, dispatcher: Dispatcher, request: Request) -> None:
+        if not request.future.done():
+            where = "in the queue" if request.group else "for the model"
+            limit = request.deadline - request.arrived
+            dispatcher.queue.remove(request)
+            self._tally.expired += 1
+            request.future.set_exception(
+                BatchTimeoutError(
+                    f"The request's timeout of {limit:.3g} s passed, waiting {where}."
+                )
+            )
+
+    def _dispatcher(self) -> Dispatcher:
+        loop = asyncio.get_running_loop()
+        if self._closed:
+            raise UsageError("The batcher is closed. Enter it again with `async with`.")
+        for current in self._current:
+            if current.loop is loop and not current.closing:
+                return current
+            if current.loop.is_running() and not current.closing:
+                raise UsageError(
+                    "The batcher is serving another event loop. Call it from that one, with "
+                    "asyncio.run_coroutine_threadsafe, or make a batcher for each loop."
+                )
+            current.stop()
+        self._placement.refresh()
+        parts = (self._segments, self._policy, self._lanes, self._tally)
+        self._current[:] = [Dispatcher(loop, *parts, watch_shapes=self._watch_shapes)]
+        return self._current[0]
+
+    def stats(self) -> BatcherStats:
+        """Counts of requests, batch sizes, and percentiles of queue time and latency."""
+        return self._tally.snapshot(sum(current.queue.length for current in self._current))
+
+    async def aclose(self) -> None:
+        """Accept no more requests, answer those that finish within a second, and fail the rest.
+
+        Then ends every task and thread. Safe to call twice, and from a cancelled task.
+        """
+        self._closed = True
+        try:
+            for current in self._current:
+                if current.loop is asyncio.get_running_loop():
+                    with anyio.CancelScope(shield=True), contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(GRACE):
+                            await current.drain()
+        finally:
+            for current in self._current:
+                current.stop()
+            await self._lanes.aclose(self._placement.release)
+
+    async def __aenter__(self) -> Self:
+        self._closed = False
+        self._dispatcher()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        policy = self._policy
+        return (
+            f"Batcher(max_batch_size={policy.max_batch_size}, max_delay={policy.max_delay}, "
+            f"max_queue={self._max_queue}, concurrency={policy.concurrency})"
+        )
+
+
+def _number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+        raise OptionTypeError(f"{name} must be a number, not {value!r}.")
+    if math.isnan(value):
+        raise OptionError(f"{name} must be a number, not NaN.")
+    return float(value)
+
+
+def _abandon(current: list[Dispatcher], lanes: Lanes) -> None:
+    for dispatcher in current:
+        dispatcher.stop()
+    lanes.dismiss()

@@ -1,0 +1,220 @@
+"""A pipeline's operations as runs of the engine.
+
+One run carries each item through as many steps as it can, so that lanes hand it on without the
+loop. A new run begins where items change their order or are merged into a batch.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import Job, Step
+from asyncloader._engine.lanes import Lanes
+from asyncloader._engine.plan import plan
+from asyncloader._engine.run import Run
+from asyncloader._errors import OptionTypeError
+from asyncloader._piping.ledger import Ledger
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import collate_steps, receive, transfer_step
+from asyncloader.datasets._access import is_async
+
+DROPPED: Any = object()  # the value of a job whose item a filter dropped
+
+
+@dataclass(frozen=True)
+class Call:
+    """`map`, or `filter`."""
+
+    function: Callable[[Any], Any]
+    concurrency: int
+    in_order: bool
+    filters: bool
+
+    def __str__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{'filter' if self.filters else 'map'}({repr(name)[1:-1]})"
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int
+    max_delay: float | None
+    drop_last: bool
+    collate_fn: Any
+    placement: Placement  # that of a `to` right after it, so that each item is written once
+
+    def __str__(self) -> str:
+        return f"batch({self.size})"
+
+
+@dataclass(frozen=True)
+class Move:
+    placement: Placement
+
+    def __str__(self) -> str:
+        return "to(...)"
+
+
+Operation = Call | Batch | Move
+
+
+def start_runs(
+    intake: Step,
+    operations: Sequence[Operation],
+    ledger: Ledger,
+    lanes: Lanes,
+    loop: asyncio.AbstractEventLoop,
+    *,
+    on_loop: bool,
+) -> list[Run]:
+    """The runs, source first. Each but the first takes its items from the one before."""
+    runs: list[Run] = []
+    names = {id(intake): "reading"}
+    steps, in_order = [intake], True
+
+    def explain(job: Job, step: Step, offset: int | None) -> str:
+        if id(step) not in names:
+            return ""  # it passes on an error that has its note
+        numbers = job.request or [ledger.read]
+        items = f"item {numbers[0]}" + f" and {len(numbers) - 1} more" * (len(numbers) > 1)
+        return f"in the pipeline's {names[id(step)]}, at {items} of its source"
+
+    def finish_run() -> Run:
+        flow = Flow(Counters(), explain, in_order, one_window=False)
+        room = 1 + sum(2 * (step.width or 0) for step in steps if step.lane != "inline")
+        segments = plan(steps, 1, fuse=False)
+        runs.append(Run(segments, flow, lanes, loop, prefetch=room, timeout=None, number=len(runs)))
+        return runs[-1]
+
+    for number, operation in enumerate(operations, 1):
+        if isinstance(operation, Batch):
+            steps, in_order = [_gathering(finish_run(), operation, ledger)], True
+        elif isinstance(operation, Call) and not (in_order and operation.in_order):
+            # An unordered step gets a run to itself, so that it reorders no other step's items.
+            if len(steps) > 1 or not in_order:
+                steps = [_passing(finish_run(), ledger)]
+            in_order = operation.in_order
+        added = _steps(operation)
+        names |= dict.fromkeys(map(id, added), f"step {number}, {operation}")
+        steps += added
+    finish_run()
+    for run in runs:
+        run.start(on_loop=on_loop)
+    return runs
+
+
+def _steps(operation: Operation) -> list[Step]:
+    if isinstance(operation, Call):
+        return [_calling(operation)]
+    placement = operation.placement
+    placement.refresh()
+    if isinstance(operation, Batch):
+        return collate_steps(placement, operation.collate_fn, 1, _name_item)
+    transfer = transfer_step(placement)
+
+    def adopt(job: Job) -> None:
+        if job.value is not DROPPED:
+            job.value = placement.adopt(receive(job), numbers=True)
+
+    def move(job: Job) -> None:
+        if job.value is not DROPPED:
+            transfer.run(job)
+
+    onward = Step("transfer", move, transfer.lane, transfer.width, where=transfer.where)
+    return [Step("collate", adopt, "threads", 1), onward]
+
+
+def _name_item(job: Job, offset: int) -> str:
+    return f"item {job.request[offset]}" if len(job.request) == job.size else f"entry {offset}"
+
+
+def _calling(call: Call) -> Step:
+    function, filters = call.function, call.filters
+
+    def run(job: Job) -> None:
+        if job.value is not DROPPED:
+            item = receive(job)
+            result = function(item)
+            if inspect.iscoroutine(result):
+                result.close()
+                raise OptionTypeError(
+                    "The function returned a coroutine but is not `async def` itself, so it was "
+                    "called on a thread. Define it with `async def`, and await the call inside."
+                )
+            job.value = (item if result else DROPPED) if filters else result
+
+    async def run_async(job: Job) -> None:
+        if job.value is not DROPPED:
+            item = receive(job)
+            result = await function(item)
+            job.value = (item if result else DROPPED) if filters else result
+
+    if is_async(function):
+        return Step("fetch", run_async, "async", call.concurrency)
+    return Step("fetch", run, "threads", call.concurrency)
+
+
+async def next_kept(run: Run, ledger: Ledger) -> Job | None:
+    """The run's next job that was not dropped. Cancelling it loses nothing."""
+    while (job := await run.next()) is not None and job.value is DROPPED and job.error is None:
+        ledger.settle(job.request)
+    return job
+
+
+def _passing(upstream: Run, ledger: Ledger) -> Step:
+    async def run(job: Job) -> None:
+        taken = await next_kept(upstream, ledger)
+        if taken is None:
+            job.end = True
+        elif taken.error is not None:
+            raise taken.error
+        else:
+            job.value, job.request, job.size = receive(taken), taken.request, 1
+
+    return Step("fetch", run, "async", 1)
+
+
+def _gathering(upstream: Run, batch: Batch, ledger: Ledger) -> Step:
+    failure: list[BaseException] = []  # comes after the items that were gathered before it
+
+    async def run(job: Job) -> None:
+        items: list[Any] = []
+        numbers: list[int] = []
+        cut_short = False
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(None) as limit:
+                while len(items) < batch.size and not failure:
+                    taken = await next_kept(upstream, ledger)
+                    if taken is None or taken.error is not None:
+                        failure.extend([taken.error] if taken and taken.error else [])
+                        cut_short = True
+                        break
+                    items.append(receive(taken))
+                    numbers += taken.request
+                    if len(items) == 1 and batch.max_delay is not None:
+                        limit.reschedule(loop.time() + batch.max_delay)
+        except TimeoutError:
+            # A blocked loop lets the delay pass while items are there; they still belong here.
+            while len(items) < batch.size and (taken := upstream.next_ready()) is not None:
+                if taken.value is DROPPED:
+                    ledger.settle(taken.request)
+                else:
+                    items.append(receive(taken))
+                    numbers += taken.request
+        if cut_short and batch.drop_last:
+            if not failure and not upstream.flow.stopped:
+                ledger.settle(numbers)
+            items = []
+        if items:
+            job.value, job.request, job.size = items, numbers, len(items)
+        elif failure:
+            raise failure[0]
+        else:
+            job.end = True
+
+    return Step("fetch", run, "async", 1)

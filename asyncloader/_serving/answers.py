@@ -1,0 +1,53 @@
+"""Dealing a model's result out to the requests of its batch."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _dtypes, _tree
+from asyncloader._errors import DataError
+
+
+def deal(result: Any, count: int) -> list[Any]:
+    """Each request's part, copied, since models reuse their output buffers."""
+    if type(result) is np.ndarray and result.ndim and len(result) == count:
+        return _entries(result)
+    leaves, structure = _tree.flatten(result)
+    if all(leaf is None for leaf in leaves):
+        raise DataError(f"The model returned {result!r}, not one entry for each request.")
+    columns = []
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        sized = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+        if leaf is not None and not (sized and len(leaf) == count):
+            place = f"{_tree.field_name(path)} of its result" if path else "its result"
+            has = f"has {len(leaf)} entries" if sized else f"is a single {type(leaf).__name__}"
+            raise DataError(
+                f"The model was given {count} request{'s' * (count != 1)}, but {place} {has}. "
+                "An array or a list needs one entry a request; a tuple or a mapping holds fields."
+            )
+        columns.append([None] * count if leaf is None else _entries(leaf))
+    if structure.kind is None:
+        return columns[0]
+    build = structure.builder()
+    return [build(list(row)) for row in zip(*columns, strict=True)]
+
+
+def _entries(column: Any) -> list[Any]:
+    if type(column) is np.ndarray and not column.dtype.hasobject and column.dtype.kind != "V":
+        return list(column) if column.ndim == 1 else [row.copy() for row in column]
+    return [_copied(column[row]) for row in range(len(column))]
+
+
+def _copied(entry: Any) -> Any:
+    if isinstance(entry, str | int | float):
+        return entry
+    shells: list[Any] = []
+    leaves, structure = _tree.flatten(entry, open_list=lambda _: True, shells=shells)
+    return structure.build(map(_copied_leaf, leaves), shells)
+
+
+def _copied_leaf(leaf: Any) -> Any:
+    if _dtypes.is_tensor(leaf):
+        return leaf.detach().clone()
+    is_array = hasattr(leaf, "shape") and hasattr(leaf, "copy") and not _dtypes.is_jax(leaf)
+    return leaf.copy() if is_array or isinstance(leaf, bytearray | set) else leaf

@@ -1,0 +1,129 @@
+"""The requests that wait, and which of them make the next batch."""
+
+import asyncio
+import heapq
+import math
+from collections.abc import Hashable
+from typing import Any
+
+# The user's key, and what our collate needs to be equal.
+GroupKey = tuple[Hashable, Hashable]
+
+
+class Request:
+    __slots__ = ("arrived", "cost", "deadline", "future", "group", "number", "sample")
+
+    def __init__(
+        self, sample: Any, future: asyncio.Future[Any], cost: float, arrived: float, deadline: float
+    ) -> None:
+        self.sample = sample
+        self.future = future
+        self.cost = cost
+        self.arrived = arrived
+        self.deadline = deadline
+        self.number = 0
+        self.group: Group | None = None  # while it waits
+
+
+class Group:
+    """Requests that may share a batch."""
+
+    __slots__ = ("cost", "heap", "key", "waiting")
+
+    def __init__(self, key: GroupKey) -> None:
+        self.key = key
+        self.waiting: dict[int, Request] = {}  # oldest first
+        # Negated priority and number. It may still list requests that have left.
+        self.heap: list[tuple[float, int]] = []
+        self.cost = 0.0
+
+    def best(self) -> tuple[float, int]:
+        while self.heap[0][1] not in self.waiting:
+            heapq.heappop(self.heap)
+        return self.heap[0]
+
+
+class RequestQueue:
+    """Higher priority first, and the oldest among equals, over all groups: none starves."""
+
+    def __init__(self, max_size: int, max_cost: float, max_delay: float) -> None:
+        self.length = 0
+        self._max_size = max_size
+        self._max_cost = max_cost
+        self._max_delay = max_delay
+        self._groups: dict[GroupKey, Group] = {}
+        self._count = 0
+
+    def add(self, request: Request, key: GroupKey, priority: float) -> None:
+        group = self._groups.get(key)
+        if group is None:
+            group = self._groups[key] = Group(key)
+        request.number = self._count = self._count + 1
+        request.group = group
+        group.waiting[request.number] = request
+        group.cost += request.cost
+        heapq.heappush(group.heap, (-priority, request.number))
+        self.length += 1
+
+    def remove(self, request: Request) -> None:
+        """Take a request out, if it is still waiting."""
+        group, request.group = request.group, None
+        if group is None:
+            return
+        del group.waiting[request.number]
+        group.cost -= request.cost
+        self.length -= 1
+        if not group.waiting:
+            del self._groups[group.key]
+        elif len(group.heap) > 2 * len(group.waiting) + 64:
+            group.heap = sorted(entry for entry in group.heap if entry[1] in group.waiting)
+
+    def all(self) -> list[Request]:
+        return [request for group in self._groups.values() for request in group.waiting.values()]
+
+    def next_due(self) -> float:
+        """When the first group stops waiting for more requests."""
+        return min(map(self._due, self._groups.values()), default=math.inf)
+
+    def ready_group(self, now: float) -> Group | None:
+        """The group to serve next, among those that are due."""
+        groups = [g for g in self._groups.values() if not self._max_delay or self._due(g) <= now]
+        return min(groups, key=Group.best, default=None)
+
+    def take(self, group: Group, now: float, lead: float) -> list[Request]:
+        """Remove a batch from the group. It is empty if all had been given up.
+
+        A request with less than `lead` seconds left would expire in the model, so it goes only
+        when no other can. Without that, an overloaded queue serves nothing but such requests.
+        """
+        batch: list[Request] = []
+        late: list[tuple[float, int]] = []
+        room = self._max_cost
+        while group.heap and len(batch) < self._max_size:
+            request = group.waiting.get(group.heap[0][1])
+            if request is not None and request.cost > room:
+                break
+            entry = heapq.heappop(group.heap)
+            if request is None:
+                continue
+            if request.future.done() or request.deadline <= now:
+                self.remove(request)  # its own timer or its caller deals with it
+            elif request.deadline < now + lead:
+                late.append(entry)
+            else:
+                self.remove(request)
+                batch.append(request)
+                room -= request.cost
+        for entry in late:
+            heapq.heappush(group.heap, entry)
+        return self.take(group, now, 0.0) if late and not batch else batch
+
+    def kept_apart(self, group: Group) -> int:
+        """How many requests wait that differ from this group's only in shape or dtype."""
+        others = (g for g in self._groups.values() if g is not group and g.key[0] == group.key[0])
+        return sum(len(other.waiting) for other in others)
+
+    def _due(self, group: Group) -> float:
+        if len(group.waiting) >= self._max_size or group.cost >= self._max_cost:
+            return -math.inf
+        return next(iter(group.waiting.values())).arrived + self._max_delay

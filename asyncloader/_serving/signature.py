@@ -1,0 +1,36 @@
+"""What must be equal in two requests, so that collating them changes neither."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _stacking, _tree
+
+
+def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
+    """The structure and each array's dtype and shape. Of a padded array, only its rank."""
+    kind: type = type(sample)
+    if kind is str or kind is bytes or kind is float or kind is bool:
+        return kind
+    if kind is int:
+        return kind, -(2**63) <= sample < 2**63
+    if kind is list:
+        try:
+            arrays = _stacking.as_arrays([sample], (), _stacking.by_offset)
+        except ValueError:
+            return object()  # it will fail, and can do so alone
+        if arrays is None:
+            return kind
+        sample = arrays[0]
+    elif _tree.is_container(kind):
+        if depth == _tree.MAX_DEPTH:
+            return object()
+        keys = _tree.keys_of(sample)
+        parts = [signature(value, padded, depth + 1) for value in _tree.values_of(sample, keys)]
+        pairs = zip(keys, parts, strict=True)
+        return kind, frozenset(pairs) if isinstance(sample, Mapping) else tuple(pairs)
+    elif kind is not np.ndarray and not (hasattr(sample, "shape") and hasattr(sample, "dtype")):
+        return kind
+    shape = len(sample.shape) if padded else tuple(sample.shape)
+    return kind, sample.dtype, shape

@@ -1,0 +1,89 @@
+"""What a batcher counts, and the snapshot of it."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+import numpy as np
+
+_RECENT = 10_000
+
+
+@dataclass(frozen=True)
+class Percentiles:
+    """Seconds, over the last 10,000 requests. Zero before the first."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {value * 1e3:.2f} ms" for name, value in vars(self).items())
+
+
+@dataclass(frozen=True)
+class BatcherStats:
+    """Every request ends in one of the five counts that follow `requests`."""
+
+    requests: int
+    answered: int
+    failed: int
+    rejected: int
+    """Turned away with `Overloaded`."""
+    expired: int
+    cancelled: int
+    queue_depth: int
+    batches: int
+    """Sent to be collated and run, retries included."""
+    batch_sizes: Mapping[int, int]
+    """How many batches had each size."""
+    mean_batch_size: float
+    queue_time: Percentiles
+    """From a call to its batch's dispatch."""
+    latency: Percentiles
+    """From a call to its answer."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests:,} requests: {self.answered:,} answered, {self.failed:,} failed, "
+            f"{self.rejected:,} rejected, {self.expired:,} expired, {self.cancelled:,} cancelled; "
+            f"{self.queue_depth:,} queued\n"
+            f"{self.batches:,} batches of {self.mean_batch_size:.1f} on average\n"
+            f"queue time: {self.queue_time}\n"
+            f"latency: {self.latency}"
+        )
+
+
+class Tally:
+    """Changed only on the batcher's loop."""
+
+    def __init__(self) -> None:
+        self.requests = self.answered = self.failed = 0
+        self.rejected = self.expired = self.cancelled = 0
+        self.sizes = Counter[int]()
+        self.queue_times = deque[float](maxlen=_RECENT)
+        self.latencies = deque[float](maxlen=_RECENT)
+
+    def snapshot(self, queue_depth: int) -> BatcherStats:
+        sizes = dict(sorted(self.sizes.copy().items()))
+        batches = sum(sizes.values())
+        return BatcherStats(
+            self.requests,
+            self.answered,
+            self.failed,
+            self.rejected,
+            self.expired,
+            self.cancelled,
+            queue_depth,
+            batches,
+            MappingProxyType(sizes),
+            sum(size * count for size, count in sizes.items()) / max(1, batches),
+            _percentiles(self.queue_times),
+            _percentiles(self.latencies),
+        )
+
+
+def _percentiles(seconds: deque[float]) -> Percentiles:
+    return Percentiles(*np.percentile(list(seconds) or [0.0], [50, 90, 99, 100]).tolist())

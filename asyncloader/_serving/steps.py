@@ -1,0 +1,41 @@
+"""The steps that take a batch of requests through the model."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from asyncloader._engine.job import Job, Step
+from asyncloader._engine.plan import Segment, plan
+from asyncloader._errors import OptionTypeError
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import collate_steps, receive
+from asyncloader._serving.answers import deal
+from asyncloader.datasets._access import is_async
+
+
+def model_plan(
+    model: Callable[[Any], Any], collate_fn: Any, placement: Placement, concurrency: int
+) -> list[Segment]:
+    """The model is the last step. Its result is copied before its thread or task goes on."""
+
+    def call(job: Job) -> None:
+        result = model(receive(job))
+        if inspect.iscoroutine(result):
+            result.close()
+            raise OptionTypeError(
+                "The model returned a coroutine but is not `async def` itself, so it was called "
+                "on a thread. Define it with `async def`, and await the call inside."
+            )
+        job.value = deal(result, job.size)
+
+    async def call_async(job: Job) -> None:
+        job.value = deal(await model(receive(job)), job.size)
+
+    steps = collate_steps(placement, collate_fn, concurrency, _name)
+    if is_async(model):
+        return plan([*steps, Step("transfer", call_async, "async", concurrency)], concurrency)
+    return plan([*steps, Step("transfer", call, "threads", concurrency)], concurrency)
+
+
+def _name(job: Job, offset: int) -> str:
+    return "the request" if job.size == 1 else f"request {offset} of the batch"
