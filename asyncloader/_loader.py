@@ -173,6 +173,9 @@ class DataLoader:
         """The state at the start of a new loop, which after a `break` is the next epoch's."""
         return _state.dump(self._runtime.settled().upcoming(), *self._identity())
 
+    def _gpus(self) -> set[int]:
+        return set(self._runtime.stages.placement.gpus)
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the samples that were still to come.
 

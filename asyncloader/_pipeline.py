@@ -1,7 +1,8 @@
 """The Pipeline."""
 
-import copy
+import asyncio
 import os
+import queue
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import replace
@@ -12,7 +13,7 @@ from asyncloader._engine.handle import Handle
 from asyncloader._errors import OptionError, OptionTypeError, StateError
 from asyncloader._loader import DataLoader
 from asyncloader._piping import ledger
-from asyncloader._piping.intake import is_sequence, is_stateful
+from asyncloader._piping.intake import is_ours, is_sequence, is_stateful
 from asyncloader._piping.looping import Loop, Works
 from asyncloader._piping.sections import Batch, Call, Move, Operation
 from asyncloader._placement.placement import Placement
@@ -33,6 +34,8 @@ class Pipeline:
         ):
             hint = " Call it, and pass the result." if callable(source) else ""
             hint = " Pass al.DataLoader(dataset, None)." if is_indexed(source) else hint
+            if isinstance(source, asyncio.Queue | queue.Queue | queue.SimpleQueue):
+                hint = " Pass a generator that yields what it gets from the queue."
             raise OptionTypeError(
                 f"A pipeline's source is an iterable of items, not a {type(source).__name__}.{hint}"
             )
@@ -110,20 +113,28 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the items that left the last stage, so work in flight is not lost."""
-        works = self._works
-        return self._dump(works.planned or works.ledger or works.upcoming())
+        self._check_traceable()
+        return self._present_state()
+
+    def _present_state(self) -> dict[str, Any]:
+        return (self._works.ledger or self._works.upcoming()).dump(in_order=self._keeps_order())
 
     def _upcoming_state(self) -> dict[str, Any]:
-        return self._dump(self._works.upcoming())
+        return self._works.upcoming().dump(in_order=self._keeps_order())
 
-    def _dump(self, place: ledger.Ledger) -> dict[str, Any]:
-        in_order = self._keeps_order()
-        if not in_order and not _repeats_its_order(self._works.source):
+    def _check_traceable(self) -> None:
+        source = self._works.source
+        if not self._keeps_order() and not _repeats_its_order(source):
             raise StateError(
-                "With in_order=False both in the source and in a map, the items that have left "
-                "cannot be told apart on a resume. Keep one of the two in order."
+                "The source's items depend on timing (it has in_order=False or max_delay), so "
+                "those that left a map with in_order=False cannot be told apart on a resume. "
+                "Keep the map in order."
             )
-        return place.dump(in_order=in_order)
+        if isinstance(source, Pipeline):
+            source._check_traceable()
+
+    def _gpus(self) -> set[int]:
+        return self._works.gpus()
 
     def _keeps_order(self) -> bool:
         return all(op.in_order for op in self._works.operations if isinstance(op, Call))
@@ -145,14 +156,15 @@ class Pipeline:
                     f"The state was saved within a pass, and {kind} has no state_dict and "
                     "load_state_dict to go back there with."
                 )
-            if position > len(works.source):
+            if (reach := done[-1].stop if done else position) > len(works.source):
                 raise StateError(
-                    f"The state is at item {position}, but the source has {len(works.source)}."
+                    f"The state is at item {reach}, but the source has {len(works.source)}."
                 )
+        if is_ours(works.source):
+            works.source.load_state_dict(mark)  # first, so that a refused state changes nothing
+            mark = works.source._upcoming_state()
         works.end("load_state_dict() was called")
-        if stateful:
-            works.source.load_state_dict(copy.deepcopy(mark))
-        works.planned = ledger.Ledger(mark, position, done)
+        works.planned, works.ledger = (mark, position, done), None
 
     def close(self) -> None:
         """End every task and thread, also those of a source that is a loader or a pipeline."""
@@ -189,5 +201,8 @@ class Pipeline:
 
 def _repeats_its_order(source: Any) -> bool:
     if isinstance(source, Pipeline):
-        return source._keeps_order() and _repeats_its_order(source._works.source)
+        timed = any(
+            isinstance(op, Batch) and op.max_delay is not None for op in source._works.operations
+        )
+        return not timed and source._keeps_order() and _repeats_its_order(source._works.source)
     return not isinstance(source, DataLoader) or source.options.in_order

@@ -15,6 +15,11 @@ from asyncloader._piping.ledger import Ledger
 _END: Any = object()
 
 
+def is_ours(source: Any) -> bool:
+    """Whether it is a loader or a pipeline."""
+    return hasattr(source, "_upcoming_state")
+
+
 def is_stateful(source: Any) -> bool:
     return hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
 
@@ -26,72 +31,127 @@ def is_sequence(source: Any) -> bool:
 
 def upcoming_mark(source: Any) -> Any:
     """The source's state at the start of a new pass."""
-    if hasattr(source, "_upcoming_state"):
-        return source._upcoming_state()
-    return _mark(source)
+    return source._upcoming_state() if is_ours(source) else _mark(source)
+
+
+def progress(mark: Any) -> list[Any]:
+    """How far into its pass the state of a loader or a pipeline is. All false at the start."""
+    return [mark.get(key) for key in ("position", "batches", "done")]
 
 
 def _mark(source: Any) -> Any:
-    if not is_stateful(source):
-        return None
-    state = source.state_dict()
-    return state if hasattr(source, "_upcoming_state") else copy.deepcopy(state)
+    if is_ours(source):
+        return getattr(source, "_present_state", source.state_dict)()
+    return copy.deepcopy(source.state_dict()) if is_stateful(source) else None
 
 
-def intake_step(source: Any, ledger: Ledger, passes: set[asyncio.Task[None]]) -> Step:
-    """Gives each job an item as its value, and the item's number as its request."""
-    ours = hasattr(source, "_upcoming_state")
-    if isinstance(source, AsyncIterable) and (ours or not isinstance(source, Iterable)):
-        intake = _AsyncIntake(source, ledger, passes)
-        return Step("fetch", intake.run, "async", 1, close=intake.close)
-    plain = _PlainIntake(source, ledger)
-    lane: Lane = "inline" if type(source) in (list, tuple, range) else "threads"
-    return Step("fetch", plain.run, lane, 1, close=plain.close)
+class Intake:
+    """Its `step` gives each job an item as its value, and the item's number as its request."""
 
-
-class _PlainIntake:
-    def __init__(self, source: Any, ledger: Ledger) -> None:
+    def __init__(self, source: Any, ledger: Ledger, restore: bool) -> None:
         self._source = source
         self._ledger = ledger
+        self._restore = restore
         self._iterator: Any = None
-        self._indexed = is_sequence(source) and not is_stateful(source)
         self._ended = False
+        self._halted = False
 
-    def run(self, job: Job) -> None:
+    def step(self) -> Step:
+        raise NotImplementedError
+
+    def halt(self) -> None:
+        """From now on the source's moves are not this loop's. Safe in a finalizer."""
+        self._halted = True
+        if isinstance(iterator := self._iterator, Handle) and iterator is not self._source:
+            iterator.close()
+
+    def _prepare(self) -> None:
+        """Only here has the last read of an earlier loop ended, which moves a user's stream."""
+        if is_stateful(self._source) and not is_ours(self._source):
+            if self._restore:
+                self._source.load_state_dict(copy.deepcopy(self._ledger.mark))
+            else:
+                self._ledger.mark = _mark(self._source)
+
+    def _enter(self, item: Any) -> int | None:
+        """The number of what was just read. None at the end, and for an item to pass over."""
+        mark = _mark(self._source)
+        if item is _END or self._halted:
+            self._ended = True
+            if not self._halted:
+                self._ledger.end(mark)
+            return None
+        number = self._ledger.enter(mark)
+        if is_ours(self._source) and not any(progress(mark)):
+            self._ledger.end(mark)
+        return number
+
+
+def open_intake(
+    source: Any, ledger: Ledger, passes: set[asyncio.Task[None]], *, restore: bool
+) -> Intake:
+    """With `restore`, a user's stream is first taken back to the ledger's mark."""
+    awaited = is_ours(source) or isinstance(source, Handle) or not isinstance(source, Iterable)
+    if awaited and isinstance(source, AsyncIterable):
+        return _AsyncIntake(source, ledger, restore, passes)
+    if is_sequence(source) and not is_stateful(source):
+        return _SequenceIntake(source, ledger, restore)
+    return _PlainIntake(source, ledger, restore)
+
+
+class _SequenceIntake(Intake):
+    def step(self) -> Step:
+        lane: Lane = "inline" if type(self._source) in (list, tuple, range) else "threads"
+        return Step("fetch", self._run, lane, 1)
+
+    def _run(self, job: Job) -> None:
         source, ledger = self._source, self._ledger
+        while job.request is None and not self._ended:
+            item = source[ledger.read] if ledger.read < len(source) else _END
+            if (number := self._enter(item)) is not None:
+                job.value, job.request, job.size = item, [number], 1
+            if not self._ended and ledger.read >= len(source):
+                self._enter(_END)
+        job.end = job.request is None
+
+
+class _PlainIntake(Intake):
+    def step(self) -> Step:
+        return Step("fetch", self._run, "threads", 1, close=self._close)
+
+    def _run(self, job: Job) -> None:
         if self._iterator is None:
-            rest = range(ledger.read, len(source)) if self._indexed else None
-            self._iterator = iter(source) if rest is None else map(source.__getitem__, rest)
+            self._prepare()
+            self._iterator = iter(self._source)
         while not self._ended:
             item = next(self._iterator, _END)
-            number = None if item is _END else ledger.enter(_mark(source))
-            if item is _END or (self._indexed and ledger.read == len(source)):
-                self._ended = True
-                ledger.end(_mark(source))
-            if number is not None:
+            if (number := self._enter(item)) is not None:
                 job.value, job.request, job.size = item, [number], 1
                 return
         job.end = True
 
-    def close(self) -> None:
-        closing.close(self._iterator, self._source)
+    def _close(self) -> None:
+        iterator, self._iterator = self._iterator, None
+        closing.close(iterator, self._source)
 
 
-class _AsyncIntake:
+class _AsyncIntake(Intake):
     """One task drives the iterator from start to end, for the reasons that `Pump` gives."""
 
-    def __init__(self, source: Any, ledger: Ledger, passes: set[asyncio.Task[None]]) -> None:
-        self._source = source
-        self._ledger = ledger
+    def __init__(
+        self, source: Any, ledger: Ledger, restore: bool, passes: set[asyncio.Task[None]]
+    ) -> None:
+        super().__init__(source, ledger, restore)
         self._passes = passes
-        self._iterator: Any = None
         self._pump: Pump | None = None
         self._items: deque[tuple[int, Any]] = deque()
         self._count = 0
-        self._ended = False
-        self._error: BaseException | None = None
+        self._errors: list[BaseException] = []  # not kept once raised: it leads to the pipeline
 
-    async def run(self, job: Job) -> None:
+    def step(self) -> Step:
+        return Step("fetch", self._run, "async", 1, close=self._close)
+
+    async def _run(self, job: Job) -> None:
         if self._pump is None:
             self._pump = Pump(self._wants, self._pull, self._finish, self._passes)
         while not self._items and not self._ended:
@@ -99,32 +159,33 @@ class _AsyncIntake:
         if self._items:
             number, job.value = self._items.popleft()
             job.request, job.size = [number], 1
-        elif self._error is not None:
-            raise self._error
+        elif self._errors:
+            raise self._errors.pop()
         else:
             job.end = True
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         if self._pump:
             self._pump.stop()
             await asyncio.wait([self._pump.task])
+        self._items.clear()
 
     def _wants(self, target: int) -> bool:
-        return self._count <= target
+        return self._count <= target and not self._halted
 
     async def _pull(self) -> bool:
         try:
             if self._iterator is None:
+                self._prepare()
                 self._iterator = aiter(self._source)
             item = await anext(self._iterator, _END)
-            if item is _END:
-                self._ledger.end(_mark(self._source))
-                self._ended = True
-            elif (number := self._ledger.enter(_mark(self._source))) is not None:
+            if (number := self._enter(item)) is not None:
                 self._items.append((number, item))
                 self._count += 1
-        except Exception as error:
-            self._error, self._ended = error, True
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._errors, self._ended = [error], True
         return not self._ended
 
     async def _finish(self, cancellation: asyncio.CancelledError | None) -> None:
@@ -132,7 +193,8 @@ class _AsyncIntake:
         if isinstance(iterator, Handle) and iterator is not self._source:
             await iterator.aclose()
         error = await closing.aclose(iterator, self._source)
-        if not self._ended:
-            self._error, self._ended = error or cancellation, True
-        elif error:
+        if error is not None and (self._ended or self._halted):
             closing.report(error)
+        elif not self._ended:
+            self._errors = [e for e in (cancellation, error) if e is not None][-1:]
+        self._ended = True

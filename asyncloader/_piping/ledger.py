@@ -9,6 +9,8 @@ from asyncloader._errors import StateError
 
 VERSION = 1
 
+Place = tuple[Any, int, list[range]]  # the arguments of a `Ledger`
+
 
 class Ledger:
     """Items are numbered from the start of the source's pass."""
@@ -16,8 +18,9 @@ class Ledger:
     def __init__(self, mark: Any, position: int = 0, done: Iterable[range] = ()) -> None:
         """`mark` is the source's own state at `position`; `done` had left before a resume."""
         self.read = position
-        self._mark = mark  # the source's state after the last item read
+        self.mark = mark  # the source's state after the last item read
         self._done = list(done)
+        self._inherits = bool(self._done)
         self._pending: dict[int, Any] = {}  # each item inside, and the source's state before it
         self._ended = False
         self._lock = threading.Lock()
@@ -30,8 +33,8 @@ class Ledger:
                 del self._done[0]
             repeated = bool(self._done) and number in self._done[0]
             if not repeated:
-                self._pending[number] = self._mark
-            self._mark = mark
+                self._pending[number] = self.mark
+            self.mark = mark
             return None if repeated else number
 
     def settle(self, numbers: Iterable[int]) -> None:
@@ -43,18 +46,19 @@ class Ledger:
     def end(self, mark: Any) -> None:
         """The source has nothing more, and `mark` is its state for the next pass."""
         with self._lock:
-            self._mark, self._ended = mark, True
+            self.mark, self._ended = mark, True
 
     def dump(self, *, in_order: bool) -> dict[str, Any]:
         """In order, whatever lies after the oldest item inside is simply read again."""
         with self._lock:
             inside = list(self._pending)
             position = inside[0] if inside else 0 if self._ended else self.read
-            mark = self._pending[position] if inside else self._mark
+            mark = self._pending[position] if inside else self.mark
             stops = [*inside[1:], self.read]
             gaps = [range(first + 1, stop) for first, stop in zip(inside, stops, strict=False)]
             unread = [range(max(r.start, self.read), r.stop) for r in self._done]
-        done = [] if in_order else [[r.start, r.stop] for r in (*gaps, *unread) if r]
+        ranges = () if in_order and not self._inherits else (*gaps, *unread)
+        done = [[r.start, r.stop] for r in ranges if r]
         return {
             "version": VERSION,
             "position": position,
@@ -63,16 +67,16 @@ class Ledger:
         }
 
 
-def parse(state: Any) -> tuple[Any, int, list[range]]:
-    """The arguments of the `Ledger` that a stored state describes."""
-    keys = {"version", "position", "done", "source"}
-    if not isinstance(state, Mapping) or not keys <= state.keys():
-        raise StateError("This is not a pipeline's state. Pass what its state_dict() gave.")
-    if state["version"] != VERSION:
+def parse(state: Any) -> Place:
+    """The place that a stored state describes."""
+    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
         raise StateError(
             f"The state has version {state['version']!r}, but this asyncloader reads version "
             f"{VERSION}. Upgrade asyncloader."
         )
+    keys = {"version", "position", "done", "source"}
+    if not isinstance(state, Mapping) or not keys <= state.keys():
+        raise StateError("This is not a pipeline's state. Pass what its state_dict() gave.")
     position = state["position"]
     try:
         done = [range(first, stop) for first, stop in state["done"]]

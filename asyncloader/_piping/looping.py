@@ -5,15 +5,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from asyncloader._cuda.frameworks import current_streams
+from asyncloader._cuda.leases import record_stream
 from asyncloader._engine.handle import cancellation_check, no_interrupt
 from asyncloader._engine.job import Job
 from asyncloader._engine.lanes import GRACE, Lanes
 from asyncloader._engine.run import Run
 from asyncloader._errors import UsageError
-from asyncloader._piping.intake import intake_step, upcoming_mark
-from asyncloader._piping.ledger import Ledger
-from asyncloader._piping.sections import DROPPED, Operation, next_kept, start_runs
-from asyncloader._placement.steps import receive
+from asyncloader._piping.intake import Intake, is_ours, open_intake, progress, upcoming_mark
+from asyncloader._piping.ledger import Ledger, Place
+from asyncloader._piping.sections import Operation, is_dropped, next_kept, start_runs
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import Delivery, receive
+from asyncloader.memory._driver import cuda
 
 
 class Works:
@@ -24,11 +28,21 @@ class Works:
         self.operations = operations
         self.lanes = Lanes()
         self.current: Loop | None = None
-        self.planned: Ledger | None = None  # restored, for the next loop
-        self.ledger: Ledger | None = None  # of the latest loop
+        self.planned: Place | None = None  # restored, for the next loop
+        self.ledger: Ledger | None = None  # of the latest loop, unless that came to its end
+        self.used = False
 
     def upcoming(self) -> Ledger:
-        return self.planned or Ledger(upcoming_mark(self.source))
+        """The place where a new loop would begin."""
+        if self.planned and not is_ours(self.source):
+            return Ledger(*self.planned)
+        mark = upcoming_mark(self.source)
+        if self.planned:
+            loaded, position, done = self.planned
+            # The loader may have been moved since, by set_epoch() for one.
+            if (progress(loaded), loaded.get("epoch")) == (progress(mark), mark.get("epoch")):
+                return Ledger(mark, position, done)
+        return Ledger(mark)
 
     def end(self, reason: str) -> None:
         current, self.current = self.current, None
@@ -36,12 +50,22 @@ class Works:
             current.stop(reason)
 
     def release(self) -> list[threading.Thread]:
-        placements = [op.placement for op in self.operations if hasattr(op, "placement")]
-        return [thread for placement in placements for thread in placement.release()]
+        return [thread for placement in self._placements() for thread in placement.release()]
 
     def abandon(self) -> None:
         self.end("the pipeline was dropped")
         self.lanes.dismiss()
+        if self.used:  # otherwise the placements are those of a longer pipeline, made from this
+            for placement in self._placements():
+                placement.abandon()
+
+    def gpus(self) -> set[int]:
+        """Those on which an item's arrays may lie."""
+        gpus = {index for placement in self._placements() for index in placement.gpus}
+        return gpus | self.source._gpus() if is_ours(self.source) else gpus
+
+    def _placements(self) -> list[Placement]:
+        return [op.placement for op in self.operations if hasattr(op, "placement")]
 
 
 class Loop:
@@ -49,6 +73,8 @@ class Loop:
         self._works = works
         self._runs: list[Run] = []
         self._ledger = Ledger(None)
+        self._intake: Intake | None = None
+        self._gpus = works.gpus()
         self._finished = False
         self._closed_by = "its event loop ended"
         self._lock = threading.Lock()
@@ -73,12 +99,16 @@ class Loop:
                 self._interrupt = cancellation_check()
                 self._begin(None, StopIteration)
             self._check_host(None)
-            while job := self._runs[-1].next_blocking(self._interrupt):
-                if job.value is not DROPPED or job.error is not None:
-                    return self._deliver(job, StopIteration)
-                self._ledger.settle(job.request)
-            self._conclude()
-            return self._deliver(None, StopIteration)
+            try:
+                while (job := self._runs[-1].next_blocking(self._interrupt)) and is_dropped(job):
+                    self._ledger.settle(job.request)
+            except KeyboardInterrupt:
+                # It can strike between any two instructions, so the run cannot be trusted.
+                self.stop("it was interrupted; loop over the pipeline again")
+                raise
+            if job is None:
+                self._conclude()
+            return self._deliver(job, StopIteration)
 
     def close(self) -> None:
         self._finished = True
@@ -90,6 +120,8 @@ class Loop:
         # The last first: a run that saw its upstream stop would take that for the end.
         for run in reversed(self._runs):
             run.stop()
+        if self._intake:
+            self._intake.halt()
 
     async def wind_down(self) -> None:
         loop = asyncio.get_running_loop()
@@ -103,8 +135,11 @@ class Loop:
         works = self._works
         works.end("a newer loop over the pipeline began")
         self._ledger = works.ledger = works.upcoming()
-        works.planned, works.current = None, self
-        intake = intake_step(works.source, self._ledger, works.lanes.streams)
+        self._intake = open_intake(
+            works.source, self._ledger, works.lanes.streams, restore=works.planned is not None
+        )
+        works.planned, works.current, works.used = None, self, True
+        intake = self._intake.step()
         host = caller or works.lanes.background_loop()
         self._runs = start_runs(
             intake, works.operations, self._ledger, works.lanes, host, on_loop=host is caller
@@ -122,6 +157,7 @@ class Loop:
         """Whether the source was used up, and no run was cut off on the way."""
         if not any(run.flow.stopped for run in self._runs):
             self.close()
+            self._works.ledger = None
         return self._finished
 
     def _deliver(self, job: Job | None, stop: type[Exception]) -> Any:
@@ -136,5 +172,10 @@ class Loop:
                 raise error
             finally:
                 del error
+        if type(job.value) is not Delivery:
+            # An earlier step took the batch over, on its own thread and so for its own streams.
+            for index in self._gpus:
+                for stream in current_streams(cuda(), index).values():
+                    record_stream(job.value, stream)
         self._ledger.settle(job.request)
         return receive(job)

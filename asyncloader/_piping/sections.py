@@ -16,6 +16,7 @@ from asyncloader._engine.job import Job, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import plan
 from asyncloader._engine.run import Run
+from asyncloader._engine.wakeup import turn
 from asyncloader._errors import OptionTypeError
 from asyncloader._piping.ledger import Ledger
 from asyncloader._placement.placement import Placement
@@ -23,6 +24,8 @@ from asyncloader._placement.steps import collate_steps, receive, transfer_step
 from asyncloader.datasets._access import is_async
 
 DROPPED: Any = object()  # the value of a job whose item a filter dropped
+_TURNS = 16  # of the loop: enough for an item that is waiting to get through a few async steps
+_MAX_SPARE = 64  # items that may lie ready in front of a batch, beyond the steps' own queues
 
 
 @dataclass(frozen=True)
@@ -83,16 +86,17 @@ def start_runs(
         items = f"item {numbers[0]}" + f" and {len(numbers) - 1} more" * (len(numbers) > 1)
         return f"in the pipeline's {names[id(step)]}, at {items} of its source"
 
-    def finish_run() -> Run:
+    def finish_run(spare: int = 1) -> Run:
         flow = Flow(Counters(), explain, in_order, one_window=False)
-        room = 1 + sum(2 * (step.width or 0) for step in steps if step.lane != "inline")
+        room = spare + sum(2 * (step.width or 0) for step in steps if step.lane != "inline")
         segments = plan(steps, 1, fuse=False)
         runs.append(Run(segments, flow, lanes, loop, prefetch=room, timeout=None, number=len(runs)))
         return runs[-1]
 
     for number, operation in enumerate(operations, 1):
         if isinstance(operation, Batch):
-            steps, in_order = [_gathering(finish_run(), operation, ledger)], True
+            upstream = finish_run(min(operation.size, _MAX_SPARE))
+            steps, in_order = [_gathering(upstream, operation, ledger)], True
         elif isinstance(operation, Call) and not (in_order and operation.in_order):
             # An unordered step gets a run to itself, so that it reorders no other step's items.
             if len(steps) > 1 or not in_order:
@@ -158,9 +162,13 @@ def _calling(call: Call) -> Step:
     return Step("fetch", run, "threads", call.concurrency)
 
 
+def is_dropped(job: Job) -> bool:
+    return job.value is DROPPED and job.error is None
+
+
 async def next_kept(run: Run, ledger: Ledger) -> Job | None:
     """The run's next job that was not dropped. Cancelling it loses nothing."""
-    while (job := await run.next()) is not None and job.value is DROPPED and job.error is None:
+    while (job := await run.next()) is not None and is_dropped(job):
         ledger.settle(job.request)
     return job
 
@@ -179,42 +187,56 @@ def _passing(upstream: Run, ledger: Ledger) -> Step:
 
 
 def _gathering(upstream: Run, batch: Batch, ledger: Ledger) -> Step:
-    failure: list[BaseException] = []  # comes after the items that were gathered before it
+    # It comes after the items gathered before it. Not kept once raised: it leads to the pipeline.
+    failure: list[BaseException] = []
 
     async def run(job: Job) -> None:
-        items: list[Any] = []
-        numbers: list[int] = []
-        cut_short = False
+        taken: list[Job] = []
+        ended = False
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(None) as limit:
-                while len(items) < batch.size and not failure:
-                    taken = await next_kept(upstream, ledger)
-                    if taken is None or taken.error is not None:
-                        failure.extend([taken.error] if taken and taken.error else [])
-                        cut_short = True
-                        break
-                    items.append(receive(taken))
-                    numbers += taken.request
-                    if len(items) == 1 and batch.max_delay is not None:
-                        limit.reschedule(loop.time() + batch.max_delay)
+                while len(taken) < batch.size and not failure and not ended:
+                    if (part := await next_kept(upstream, ledger)) is None:
+                        ended = True
+                    elif part.error is not None:
+                        failure.append(part.error)
+                    else:
+                        taken.append(part)
+                        if len(taken) == 1 and batch.max_delay is not None:
+                            limit.reschedule(loop.time() + batch.max_delay)
         except TimeoutError:
-            # A blocked loop lets the delay pass while items are there; they still belong here.
-            while len(items) < batch.size and (taken := upstream.next_ready()) is not None:
-                if taken.value is DROPPED:
-                    ledger.settle(taken.request)
-                else:
-                    items.append(receive(taken))
-                    numbers += taken.request
-        if cut_short and batch.drop_last:
-            if not failure and not upstream.flow.stopped:
+            taken += await _backlog(upstream, batch.size - len(taken), ledger)
+        numbers = [number for part in taken for number in part.request]
+        if batch.drop_last and (ended or failure):
+            if ended and not upstream.flow.stopped:
                 ledger.settle(numbers)
-            items = []
-        if items:
-            job.value, job.request, job.size = items, numbers, len(items)
+            taken = []
+        if taken:
+            job.value, job.request, job.size = list(map(receive, taken)), numbers, len(taken)
         elif failure:
-            raise failure[0]
+            raise failure.pop()
         else:
             job.end = True
 
     return Step("fetch", run, "async", 1)
+
+
+async def _backlog(upstream: Run, limit: int, ledger: Ledger) -> list[Job]:
+    """The jobs that need no wait, only turns of the loop.
+
+    A training step that blocks the loop lets the delay pass while the source is full.
+    """
+    taken: list[Job] = []
+    for _ in range(limit):  # dropped items count too, or an endless run of them would never end
+        turns = _TURNS
+        while (job := upstream.next_ready()) is None and turns:
+            turns -= 1
+            await turn()
+        if job is None:
+            break
+        if is_dropped(job):
+            ledger.settle(job.request)
+        else:
+            taken.append(job)
+    return taken
