@@ -3,11 +3,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench check-install test-gpu bench-gpu
+.PHONY: demo serve test lint bench check-install test-gpu bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/.group-demo
 	@$(BIN)/python examples/train_digits.py $${DATA:+"$$DATA"}
+
+serve: .venv/.group-serve
+	@$(BIN)/python examples/embedding_server.py $(ARGS)
 
 test: .venv/.group-test
 	$(BIN)/python -m pytest $(ARGS)

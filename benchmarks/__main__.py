@@ -10,16 +10,20 @@ from pathlib import Path
 
 from .harness import report, rounds
 from .harness.case import BOUND, OURS, Settings, SetupError
+from .http_server import LITSERVE
 from .peers import MODULES
 from .workloads import WORKLOADS
+
+HTTP = "http"  # it measures servers, so it has a harness of its own
 
 
 def parse(argv):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    libraries = [OURS, BOUND, *MODULES]
+    libraries = [OURS, BOUND, *MODULES, LITSERVE]
+    workloads = [*WORKLOADS, HTTP]
     parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="workload", help=f"{', '.join(WORKLOADS)}; all by default")
+    add("workloads", nargs="*", metavar="workload", help=f"{', '.join(workloads)}; all by default")
     add("--quick", action="store_true", help="a quarter of the samples and one round")
     add("--only", action="append", metavar="NAMES", help=f"some of {','.join(libraries)}")
     add("--rounds", type=int, metavar="N", help="timed rounds, instead of each workload's own")
@@ -29,9 +33,9 @@ def parse(argv):
     add("--fashion-mnist", type=Path, metavar="FOLDER", default="/usr/share/datasets/fashion-mnist",
         help="holds the four .gz files (%(default)s)")  # fmt: skip
     options = parser.parse_args(argv)
-    options.workloads = options.workloads or list(WORKLOADS)
+    options.workloads = options.workloads or workloads
     options.only = ",".join(options.only or libraries).lower().split(",")
-    for given, known in [(options.workloads, WORKLOADS), (options.only, libraries)]:
+    for given, known in [(options.workloads, workloads), (options.only, libraries)]:
         for name in given:
             if name not in known:
                 parser.error(f"{name!r} is not one of {', '.join(known)}")
@@ -50,11 +54,18 @@ def run(options):
             f"{', '.join(missing)} not installed: run `make bench`, or pass --only {OURS},{BOUND}"
         )
     # Declaring the cases first reports missing data before any time is spent.
-    plan = [(WORKLOADS[w], case) for w in options.workloads for case in WORKLOADS[w](settings)]
+    makers = [WORKLOADS[name] for name in options.workloads if name != HTTP]
+    plan = [(make_cases, case) for make_cases in makers for case in make_cases(settings)]
     rounds.preload([f"{__package__}.workloads", *peers.values()])
 
     record = {"machine": report.machine(["numpy", *packages]), "quick": options.quick, "cases": []}
     print(report.machine_markdown(record["machine"]), flush=True)
+
+    def save(case_json):
+        record["cases"].append(case_json)
+        if options.json:
+            options.json.write_text(json.dumps(record, indent=2) + "\n")
+
     correct = True
     for make_cases, case in plan:
         contestants = [c for c in case.contestants if c.library in options.only]
@@ -66,9 +77,15 @@ def run(options):
         print(report.case_markdown(case, results), flush=True)
         print(f"({case.name} took {time.monotonic() - started:.0f} s)\n", file=sys.stderr)
         correct &= not any(result.error for result in results.values())
-        record["cases"].append(report.case_json(case, results))
-        if options.json:
-            options.json.write_text(json.dumps(record, indent=2) + "\n")
+        save(report.case_json(case, results))
+    if HTTP in options.workloads and OURS in options.only:
+        from .http_server import workload  # the others run without its packages
+
+        started = time.monotonic()
+        markdown, case_json = workload.run(LITSERVE in options.only, options.quick)
+        print(markdown, flush=True)
+        print(f"({HTTP} took {time.monotonic() - started:.0f} s)\n", file=sys.stderr)
+        save(case_json)
     return correct
 
 

@@ -1,0 +1,5 @@
+"""The example server over HTTP, beside itself unbatched and beside LitServe. See docs/server.md."""
+
+UNBATCHED = "unbatched"
+LITSERVE = "litserve"
+DEADLINE = 0.5  # seconds, within which an answer is on time

@@ -1,0 +1,42 @@
+"""The example server with a thread pool in place of its batcher, and nothing else changed."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import asyncloader as al
+from examples import embedding_server as server
+
+
+class Pool:
+    """One text a call. It sheds when full, and a request that expires in the queue never runs."""
+
+    def __init__(self):
+        self._threads = ThreadPoolExecutor(server.CONCURRENCY)
+        self._room = server.CONCURRENCY + server.MAX_QUEUE
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        self._threads.shutdown(cancel_futures=True)
+
+    async def __call__(self, ids, *, timeout):
+        if not self._room:
+            raise al.Overloaded("The queue is full.")
+        self._room -= 1
+        try:
+            async with asyncio.timeout(timeout):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, _embed, ids)
+        finally:
+            self._room += 1
+
+
+def _embed(ids):
+    return server.encoder((ids[None], np.ones((1, len(ids)), bool)))[0]
+
+
+if __name__ == "__main__":
+    server.batcher = Pool()
+    server.main()
