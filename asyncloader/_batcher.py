@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import math
 import numbers
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from time import perf_counter
@@ -13,13 +15,7 @@ import anyio
 
 from asyncloader import _checks
 from asyncloader._engine.lanes import GRACE, Lanes
-from asyncloader._errors import (
-    BatchTimeoutError,
-    OptionError,
-    OptionTypeError,
-    Overloaded,
-    UsageError,
-)
+from asyncloader._errors import OptionError, OptionTypeError, Overloaded, UsageError
 from asyncloader._pad import Pad
 from asyncloader._placement.placement import Placement
 from asyncloader._serving.dispatch import Dispatcher, Policy
@@ -82,7 +78,7 @@ class Batcher:
         self._policy = Policy(
             _checks.integer("max_batch_size", max_batch_size, minimum=1),
             _checks.seconds("max_delay", max_delay),
-            math.inf if max_cost is None else max_cost,
+            math.inf if max_cost is None else float(max_cost),
             _checks.integer("concurrency", concurrency, minimum=1),
             _checks.flag("isolate_errors", isolate_errors),
         )
@@ -96,8 +92,12 @@ class Batcher:
         self._lanes = Lanes()
         self._tally = Tally()
         self._closed = False
-        self._current: list[Dispatcher] = []  # at most one; shared with the finalizer
-        weakref.finalize(self, _abandon, self._current, self._lanes)
+        self._context = contextvars.copy_context()
+        self._starting = threading.Lock()
+        self._current: Dispatcher | None = None
+        # Weak, since the model may lead back to this batcher, as a method of its owner does.
+        self._started = weakref.WeakSet[Dispatcher]()
+        weakref.finalize(self, _abandon, self._started, self._lanes)
 
     async def __call__(
         self, sample: Any, *, priority: float = 0, timeout: float | None = None
@@ -107,8 +107,11 @@ class Batcher:
         A higher `priority` goes first. `timeout` covers the whole call and raises `TimeoutError`.
         A request that is cancelled or expires before its batch is dispatched never runs.
         """
-        dispatcher, tally, now = self._dispatcher(), self._tally, perf_counter()
-        queue, loop = dispatcher.queue, dispatcher.loop
+        dispatcher, loop = self._current, asyncio.get_running_loop()
+        if dispatcher is None or dispatcher.loop is not loop or dispatcher.closing:
+            # Our tasks would otherwise show this caller's context variables to every batch.
+            dispatcher = self._context.copy().run(self._start, loop)
+        queue, tally, now = dispatcher.queue, self._tally, perf_counter()
         tally.requests += 1
         if queue.length >= self._max_queue:
             tally.rejected += 1
@@ -124,18 +127,20 @@ class Batcher:
         except BaseException:
             tally.failed += 1
             raise
-        timer = None
         if deadline < math.inf:
-            timer = loop.call_later(deadline - now, self._expire, dispatcher, request)
-        dispatcher.poke()
+            dispatcher.expire_later(request, deadline - now)
+        if not dispatcher.due:
+            dispatcher.poke()
         try:
             return await request.future
-        finally:
-            if timer:
-                timer.cancel()
-            if request.future.cancelled():
+        except asyncio.CancelledError:
+            if request.future.cancelled():  # if not, it was counted when it was answered
                 tally.cancelled += 1
                 queue.remove(request)
+            raise
+        finally:
+            if request.timer:
+                request.timer.cancel()
             del request  # it holds the error, whose traceback would hold this frame
 
     def _cost_of(self, given: Any) -> float:
@@ -143,64 +148,55 @@ class Batcher:
         if not 0 <= cost <= self._policy.max_cost:
             raise OptionError(
                 f"The request costs {given}, but a batch holds from 0 to "
-                f"max_cost={self._policy.max_cost}. Shorten the request, or split it."
+                f"max_cost={self._policy.max_cost:.12g}. Shorten the request, or split it."
             )
         return cost
 
-    def _expire(self, dispatcher: Dispatcher, request: Request) -> None:
-        if not request.future.done():
-            where = "in the queue" if request.group else "for the model"
-            limit = request.deadline - request.arrived
-            dispatcher.queue.remove(request)
-            self._tally.expired += 1
-            request.future.set_exception(
-                BatchTimeoutError(
-                    f"The request's timeout of {limit:.3g} s passed, waiting {where}."
-                )
-            )
-
-    def _dispatcher(self) -> Dispatcher:
-        loop = asyncio.get_running_loop()
-        if self._closed:
-            raise UsageError("The batcher is closed. Enter it again with `async with`.")
-        for current in self._current:
-            if current.loop is loop and not current.closing:
-                return current
-            if current.loop.is_running() and not current.closing:
-                raise UsageError(
-                    "The batcher is serving another event loop. Call it from that one, with "
-                    "asyncio.run_coroutine_threadsafe, or make a batcher for each loop."
-                )
-            current.stop()
-        self._placement.refresh()
-        parts = (self._segments, self._policy, self._lanes, self._tally)
-        self._current[:] = [Dispatcher(loop, *parts, watch_shapes=self._watch_shapes)]
-        return self._current[0]
+    def _start(self, loop: asyncio.AbstractEventLoop) -> Dispatcher:
+        """The dispatcher for this loop. It replaces one whose loop has ended."""
+        with self._starting:
+            if self._closed:
+                raise UsageError("The batcher is closed. Enter it again with `async with`.")
+            if current := self._current:
+                if current.loop is loop and not current.closing:
+                    return current
+                if current.loop.is_running() and not current.closing:
+                    raise UsageError(
+                        "The batcher is serving another event loop. Call it from that one, with "
+                        "asyncio.run_coroutine_threadsafe, or make a batcher for each loop."
+                    )
+                current.stop()
+            self._placement.refresh()
+            parts = (self._segments, self._policy, self._lanes, self._tally)
+            self._current = current = Dispatcher(loop, *parts, watch_shapes=self._watch_shapes)
+            self._started.add(current)
+            return current
 
     def stats(self) -> BatcherStats:
         """Counts of requests, batch sizes, and percentiles of queue time and latency."""
-        return self._tally.snapshot(sum(current.queue.length for current in self._current))
+        return self._tally.snapshot(self._current.queue.length if self._current else 0)
 
     async def aclose(self) -> None:
         """Accept no more requests, answer those that finish within a second, and fail the rest.
 
         Then ends every task and thread. Safe to call twice, and from a cancelled task.
         """
-        self._closed = True
+        with self._starting:
+            self._closed, current = True, self._current
         try:
-            for current in self._current:
-                if current.loop is asyncio.get_running_loop():
-                    with anyio.CancelScope(shield=True), contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(GRACE):
-                            await current.drain()
+            if current and current.loop is asyncio.get_running_loop():
+                with anyio.CancelScope(shield=True), contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(GRACE):
+                        await current.drain()
         finally:
-            for current in self._current:
+            if current:
                 current.stop()
-            await self._lanes.aclose(self._placement.release)
+            if self._current is current:  # if not, it was entered again and needs its threads
+                await self._lanes.aclose(self._placement.release)
 
     async def __aenter__(self) -> Self:
         self._closed = False
-        self._dispatcher()
+        self._start(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -215,14 +211,15 @@ class Batcher:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+    kind = type(value)
+    if kind is bool or not (kind is float or kind is int or isinstance(value, numbers.Real)):
         raise OptionTypeError(f"{name} must be a number, not {value!r}.")
     if math.isnan(value):
         raise OptionError(f"{name} must be a number, not NaN.")
     return float(value)
 
 
-def _abandon(current: list[Dispatcher], lanes: Lanes) -> None:
-    for dispatcher in current:
+def _abandon(started: weakref.WeakSet[Dispatcher], lanes: Lanes) -> None:
+    for dispatcher in list(started):
         dispatcher.stop()
     lanes.dismiss()

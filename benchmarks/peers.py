@@ -16,6 +16,7 @@ MODULES = {
     "torchdata": "torchdata.nodes",
     "spdl": "spdl.pipeline",
     "grain": "grain",
+    "batched": "batched.aio",
 }
 
 

@@ -7,6 +7,8 @@ import numpy as np
 from asyncloader import _dtypes, _tree
 from asyncloader._errors import DataError
 
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+
 
 def deal(result: Any, count: int) -> list[Any]:
     """Each request's part, copied, since models reuse their output buffers."""
@@ -29,18 +31,32 @@ def deal(result: Any, count: int) -> list[Any]:
     if structure.kind is None:
         return columns[0]
     build = structure.builder()
-    return [build(list(row)) for row in zip(*columns, strict=True)]
+    answers = [build(list(row)) for row in zip(*columns, strict=True)]
+    for column in reversed(columns):  # an error in any field is the whole answer
+        for row, entry in enumerate(column):
+            if isinstance(entry, BaseException):
+                answers[row] = entry
+    return answers
 
 
 def _entries(column: Any) -> list[Any]:
-    if type(column) is np.ndarray and not column.dtype.hasobject and column.dtype.kind != "V":
-        return list(column) if column.ndim == 1 else [row.copy() for row in column]
-    return [_copied(column[row]) for row in range(len(column))]
+    if type(column) is np.ndarray and column.dtype.kind not in "OV":
+        if column.ndim == 1:
+            return list(column)
+        # Iterating over an array ends with an IndexError, whose message is slow to make.
+        return [column[row].copy() for row in range(len(column))]
+    rows = getattr(column, "iloc", column)  # pandas' own brackets go by label
+    return [_copied(rows[row]) for row in range(len(column))]
 
 
 def _copied(entry: Any) -> Any:
-    if isinstance(entry, str | int | float):
+    kind: type = type(entry)
+    if kind in _IMMUTABLE or isinstance(entry, BaseException):
         return entry
+    if kind is list and _IMMUTABLE.issuperset(map(type, entry)):
+        return entry.copy()
+    if kind is not list and not _tree.is_container(kind):
+        return _copied_leaf(entry)
     shells: list[Any] = []
     leaves, structure = _tree.flatten(entry, open_list=lambda _: True, shells=shells)
     return structure.build(map(_copied_leaf, leaves), shells)

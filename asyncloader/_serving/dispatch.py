@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import math
-import statistics
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -17,11 +16,11 @@ from asyncloader._engine.job import Job, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.line import Line
 from asyncloader._engine.plan import Segment
-from asyncloader._errors import UsageError
+from asyncloader._errors import BatchTimeoutError, UsageError
 from asyncloader._serving.queue import Group, Request, RequestQueue
 from asyncloader._serving.stats import Tally
 
-_MARGIN = 1.5  # times the usual time in the model: a request with less left is served last
+_TICK = 0.001  # seconds: the step of uvloop's timers
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Dispatcher:
         self.loop = loop
         self.queue = RequestQueue(policy.max_batch_size, policy.max_cost, policy.max_delay)
         self.closing = False  # no request is accepted, and none waits for company
+        self.due = False  # a dispatch will come without a `poke`
         self._policy = policy
         self._tally = tally
         self._watch_shapes = watch_shapes
@@ -58,30 +58,28 @@ class Dispatcher:
         self._running: dict[int, Job] = {}
         self._retries: deque[list[Request]] = deque()
         self._durations = deque[float](maxlen=7)
-        self._lead = 0.0
+        self._usual = 0.0  # seconds from a batch's dispatch to its answers
         self._count = 0
-        self._scheduled = False
+        self._fault: Exception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
         self._flow = Flow(Counters(), self._explain, False, goes_on=True, one_window=False)
         self._line = Line(segments, self._flow, lanes, loop, self._arrive)
         self._line.start(self.stop, on_loop=True)
 
-    @property
-    def stopped(self) -> bool:
-        return self._flow.stopped
-
     def poke(self) -> None:
         """A request was queued. Those that come in the same turn of the loop go together."""
-        if not self._scheduled and len(self._running) < self._policy.concurrency:
-            self._scheduled = True
-            self.loop.call_soon(self._dispatch)
+        self.due = True
+        self.loop.call_soon(self._dispatch)
+
+    def expire_later(self, request: Request, seconds: float) -> None:
+        request.timer = self.loop.call_later(seconds, self._expire, request)
 
     async def drain(self) -> None:
         """Accept no more, and wait until all that was accepted has been answered."""
         self.closing = True
         self._dispatch()
-        if not self.stopped:
+        if not self._flow.stopped:
             await self._idle.wait()
 
     def stop(self) -> None:
@@ -90,32 +88,60 @@ class Dispatcher:
             return
         self._flow.stopped = self.closing = True
         self._line.stop(list(self._running.values()))
-        with contextlib.suppress(RuntimeError):  # the loop is closed, and its waiters with it
+        try:
             self.loop.call_soon_threadsafe(self._fail_all)
+        except RuntimeError:  # the loop is closed, and its waiters with it
+            self._tally.cancelled += sum(not r.future.done() for r in self._forget_all())
 
-    def _fail_all(self) -> None:
+    def _expire(self, request: Request) -> None:
+        if request.future.done():
+            return
+        if (left := request.deadline - perf_counter()) > 0:  # a loop's timers may round down
+            self.expire_later(request, max(left, _TICK))
+            return
+        sent = not request.group and any(request in j.request[0] for j in self._running.values())
+        self.queue.remove(request)
+        self._tally.expired += 1
+        request.future.set_exception(
+            BatchTimeoutError(
+                f"The request's timeout of {request.deadline - request.arrived:.3g} s passed, "
+                f"waiting {'for the model' if sent else 'in the queue'}."
+            )
+        )
+
+    def _forget_all(self) -> list[Request]:
         groups = [self.queue.all(), *self._retries, *(j.request[0] for j in self._running.values())]
         self._retries.clear()
         self._running.clear()
+        for request in groups[0]:
+            self.queue.remove(request)
+        return [request for group in groups for request in group]
+
+    def _fail_all(self) -> None:
         if self._timer:
             self._timer.cancel()
-        for request in (request for group in groups for request in group):
-            self._refuse(request, UsageError("The batcher was closed before it could answer."))
+        fault, self._fault = self._fault, None
+        text = f"could not start a batch: {fault}" if fault else "was closed before it could answer"
+        for request in self._forget_all():
+            error = UsageError(f"The batcher {text}.")
+            error.__cause__ = fault
+            self._refuse(request, error)
         self._idle.set()
 
     def _dispatch(self) -> None:
-        self._scheduled = False
+        self.due = True  # if every place is taken, the end of a batch comes here
         while len(self._running) < self._policy.concurrency and not self._flow.stopped:
             now = perf_counter()
             if self._retries:
                 live = self._retries.popleft()
                 batch = [r for r in live if not r.future.done() and r.deadline > now]
             elif group := self.queue.ready_group(math.inf if self.closing else now):
-                batch = self.queue.take(group, now, self._lead)
+                batch = self.queue.take(group, now, self._usual)
                 self._tally.queue_times.extend([now - request.arrived for request in batch])
                 if self._watch_shapes and 0 < len(batch) < self._policy.max_batch_size:
                     self._check_shapes(group)
             else:
+                self.due = False
                 self._rest(now)
                 return
             if batch:
@@ -136,11 +162,17 @@ class Dispatcher:
         job.request, job.size = (batch, now), len(batch)
         job.value = [request.sample for request in batch]
         self._tally.sizes[job.size] += 1
-        self._line.put(job)
+        try:
+            self._line.put(job)
+        except Exception as error:  # as when the system has no thread left
+            self._fault = error
+            self.stop()  # the next request starts afresh
 
     def _arrive(self, job: Job) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop is closed
+        try:
             self.loop.call_soon_threadsafe(self._complete, job)
+        except RuntimeError:  # the loop is closed
+            self.stop()
 
     def _complete(self, job: Job) -> None:
         if self._flow.stopped:
@@ -152,7 +184,7 @@ class Dispatcher:
         if error is None:
             self._durations.append(now - sent)
             if len(self._durations) >= 3:
-                self._lead = _MARGIN * statistics.median_low(self._durations)
+                self._usual = sorted(self._durations)[(len(self._durations) - 1) // 2]
         elif len(batch) > 1 and (self._policy.isolate_errors or job.failed_in is not self._model):
             half = len(batch) // 2
             self._retries.extendleft([batch[half:], batch[:half]])
@@ -172,7 +204,6 @@ class Dispatcher:
                 tally.latencies.append(now - request.arrived)
 
     def _refuse(self, request: Request, error: BaseException) -> None:
-        self.queue.remove(request)
         if request.future.done():
             return
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
@@ -187,8 +218,8 @@ class Dispatcher:
         if self._left_behind > 1:
             self._watch_shapes.clear()
             text = (
-                "Requests of different shapes or dtypes cannot share a batch, which keeps batches "
-                "small. Pass collate_fn=al.collate.Pad(), or key= if that is intended."
+                "Requests of different shapes, dtypes or fields cannot share a batch, which keeps "
+                "batches small. Pass collate_fn=al.collate.Pad(), or key= if that is intended."
             )
             self.loop.call_soon(warnings.warn, text)  # apart, since a filter may make it raise
 
@@ -199,11 +230,9 @@ class Dispatcher:
 
 def _twin(error: BaseException) -> BaseException:
     """An error for one of several callers, whose tracebacks would pile up on a shared one."""
-    try:
+    with contextlib.suppress(Exception):  # its class may refuse any of this
         twin = copy.copy(error)
-    except Exception:
-        return error
-    if str(twin) != str(error):
-        return error
-    twin.__cause__ = error.__cause__
-    return twin.with_traceback(error.__traceback__)
+        if str(twin) == str(error):
+            twin.__cause__ = error.__cause__
+            return twin.with_traceback(error.__traceback__)
+    return error

@@ -9,9 +9,11 @@ from typing import Any
 # The user's key, and what our collate needs to be equal.
 GroupKey = tuple[Hashable, Hashable]
 
+_MARGIN = 1.5  # times the usual time in the model: a request with less left is served last
+
 
 class Request:
-    __slots__ = ("arrived", "cost", "deadline", "future", "group", "number", "sample")
+    __slots__ = ("arrived", "cost", "deadline", "future", "group", "number", "sample", "timer")
 
     def __init__(
         self, sample: Any, future: asyncio.Future[Any], cost: float, arrived: float, deadline: float
@@ -23,6 +25,7 @@ class Request:
         self.deadline = deadline
         self.number = 0
         self.group: Group | None = None  # while it waits
+        self.timer: asyncio.TimerHandle | None = None
 
 
 class Group:
@@ -67,15 +70,10 @@ class RequestQueue:
 
     def remove(self, request: Request) -> None:
         """Take a request out, if it is still waiting."""
-        group, request.group = request.group, None
-        if group is None:
+        if (group := request.group) is None:
             return
-        del group.waiting[request.number]
-        group.cost -= request.cost
-        self.length -= 1
-        if not group.waiting:
-            del self._groups[group.key]
-        elif len(group.heap) > 2 * len(group.waiting) + 64:
+        self._unlist(request, group)
+        if len(group.heap) > 2 * len(group.waiting) + 64:
             group.heap = sorted(entry for entry in group.heap if entry[1] in group.waiting)
 
     def all(self) -> list[Request]:
@@ -90,38 +88,57 @@ class RequestQueue:
         groups = [g for g in self._groups.values() if not self._max_delay or self._due(g) <= now]
         return min(groups, key=Group.best, default=None)
 
-    def take(self, group: Group, now: float, lead: float) -> list[Request]:
+    def take(self, group: Group, now: float, usual: float) -> list[Request]:
         """Remove a batch from the group. It is empty if all had been given up.
 
-        A request with less than `lead` seconds left would expire in the model, so it goes only
-        when no other can. Without that, an overloaded queue serves nothing but such requests.
+        A batch takes `usual` seconds. A request with little more than that left gets only a spare
+        place, and one with less goes only when no other can. Without that, an overloaded queue
+        serves nothing but requests that expire in the model.
         """
         batch: list[Request] = []
         late: list[tuple[float, int]] = []
-        room = self._max_cost
-        while group.heap and len(batch) < self._max_size:
-            request = group.waiting.get(group.heap[0][1])
+        heap, waiting = group.heap, group.waiting
+        room, safe = self._max_cost, now + _MARGIN * usual
+        while heap and len(batch) < self._max_size:
+            request = waiting.get(heap[0][1])
             if request is not None and request.cost > room:
                 break
-            entry = heapq.heappop(group.heap)
+            entry = heapq.heappop(heap)
             if request is None:
                 continue
             if request.future.done() or request.deadline <= now:
-                self.remove(request)  # its own timer or its caller deals with it
-            elif request.deadline < now + lead:
+                self._unlist(request, group)  # its own timer or its caller deals with it
+            elif request.deadline < safe:
                 late.append(entry)
             else:
-                self.remove(request)
+                self._unlist(request, group)
                 batch.append(request)
                 room -= request.cost
         for entry in late:
-            heapq.heappush(group.heap, entry)
+            request = waiting[entry[1]]
+            fits = len(batch) < self._max_size and request.cost <= room
+            if fits and request.deadline >= now + usual:
+                self._unlist(request, group)
+                batch.append(request)
+                room -= request.cost
+            else:
+                heapq.heappush(heap, entry)
         return self.take(group, now, 0.0) if late and not batch else batch
 
     def kept_apart(self, group: Group) -> int:
         """How many requests wait that differ from this group's only in shape or dtype."""
-        others = (g for g in self._groups.values() if g is not group and g.key[0] == group.key[0])
-        return sum(len(other.waiting) for other in others)
+        key = {group.key[0]}  # compared as `add` compares it: a tensor's == gives no bool
+        return sum(
+            len(g.waiting) for g in self._groups.values() if g is not group and g.key[0] in key
+        )
+
+    def _unlist(self, request: Request, group: Group) -> None:
+        request.group = None
+        del group.waiting[request.number]
+        group.cost -= request.cost
+        self.length -= 1
+        if not group.waiting:
+            del self._groups[group.key]
 
     def _due(self, group: Group) -> float:
         if len(group.waiting) >= self._max_size or group.cost >= self._max_cost:

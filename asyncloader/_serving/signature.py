@@ -1,17 +1,19 @@
 """What must be equal in two requests, so that collating them changes neither."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from asyncloader import _stacking, _tree
+from asyncloader import _dtypes, _stacking, _tree
 
 
 def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
     """The structure and each array's dtype and shape. Of a padded array, only its rank."""
     kind: type = type(sample)
-    if kind is str or kind is bytes or kind is float or kind is bool:
+    if kind is np.ndarray:
+        return kind, sample.dtype, sample.ndim if padded else sample.shape
+    if kind is float or kind is bool or issubclass(kind, (str, bytes)):
         return kind
     if kind is int:
         return kind, -(2**63) <= sample < 2**63
@@ -28,9 +30,11 @@ def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
             return object()
         keys = _tree.keys_of(sample)
         parts = [signature(value, padded, depth + 1) for value in _tree.values_of(sample, keys)]
-        pairs = zip(keys, parts, strict=True)
-        return kind, frozenset(pairs) if isinstance(sample, Mapping) else tuple(pairs)
-    elif kind is not np.ndarray and not (hasattr(sample, "shape") and hasattr(sample, "dtype")):
+        # A batch has its first sample's order of keys, on which a model may depend.
+        return kind, keys, tuple(parts)
+    elif not (hasattr(sample, "shape") and hasattr(sample, "dtype")):
         return kind
     shape = len(sample.shape) if padded else tuple(sample.shape)
+    if _dtypes.is_tensor(sample):
+        return kind, sample.dtype, shape, sample.device, sample.layout
     return kind, sample.dtype, shape

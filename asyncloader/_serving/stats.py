@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 
 import numpy as np
 
@@ -78,7 +77,7 @@ class Tally:
             self.cancelled,
             queue_depth,
             batches,
-            MappingProxyType(sizes),
+            sizes,
             sum(size * count for size, count in sizes.items()) / max(1, batches),
             _percentiles(self.queue_times),
             _percentiles(self.latencies),

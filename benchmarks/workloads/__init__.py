@@ -1,6 +1,6 @@
 """The registry: a workload is a function from `Settings` to a list of `Case`."""
 
-from . import arrays, disk, latency, overlap, per_sample, scale, tokens
+from . import arrays, disk, latency, overlap, per_sample, scale, serve, tokens
 
 WORKLOADS = {
     "arrays": arrays.cases,
@@ -10,4 +10,5 @@ WORKLOADS = {
     "latency": latency.cases,
     "overlap": overlap.cases,
     "scale": scale.cases,
+    "serve": serve.cases,
 }
