@@ -10,7 +10,7 @@ from asyncloader import _dtypes, _stacking, _tree
 
 def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
     """The structure and each array's dtype and shape. Of a padded array, only its rank."""
-    kind: type = type(sample)
+    kind: Any = type(sample)
     if kind is np.ndarray:
         return kind, sample.dtype, sample.ndim if padded else sample.shape
     if kind is float or kind is bool or issubclass(kind, (str, bytes)):
