@@ -10,10 +10,10 @@ from asyncloader import _dtypes, _stacking, _tree
 
 def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
     """The structure and each array's dtype and shape. Of a padded array, only its rank."""
-    kind: Any = type(sample)
+    kind: type = type(sample)
     if kind is np.ndarray:
         return kind, sample.dtype, sample.ndim if padded else sample.shape
-    if kind is float or kind is bool or issubclass(kind, (str, bytes)):
+    if kind is str or kind is float or kind is bool or isinstance(sample, str | bytes):
         return kind
     if kind is int:
         return kind, -(2**63) <= sample < 2**63
