@@ -45,7 +45,7 @@ def started(name):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+b") as log:
-        # A killed server's temporary files go with the folder. FastAPI exports no traces unless told to.
+        # A killed server's temporary files go with the folder, and no traces are exported.
         own = {"TMPDIR": folder, "FASTAPI_OTEL_AUTO_CONFIGURE": "false"}
         command = [sys.executable, "-m", MODULES[name], "--port", str(port)]
         env = os.environ | own

@@ -24,6 +24,9 @@ def run(with_litserve, quick):
     verdicts = [[text, shown, "met" if met else "MISSED"] for text, shown, met in judge(levels)]
     header = ["target", "measured", "result"]
     parts = ["### http", description, _results(levels), _table(header, verdicts)]
+    capacity, overloaded = (levels[n].results[OURS].on_time_per_second for n in ("capacity", OVER))
+    if overloaded > 1.2 * capacity:
+        parts.append("DISTURBED: the capacity was measured too low, so every rate is. Run again.")
     return "\n\n".join(parts) + "\n", {
         "name": "http",
         "description": description,
