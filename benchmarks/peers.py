@@ -17,6 +17,7 @@ MODULES = {
     "spdl": "spdl.pipeline",
     "grain": "grain",
     "webdataset": "webdataset",
+    "batched": "batched.aio",
 }
 
 

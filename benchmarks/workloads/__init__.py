@@ -1,6 +1,19 @@
 """The registry: a workload is a function from `Settings` to a list of `Case`."""
 
-from . import arrays, disk, hdf5, jpeg, latency, overlap, per_sample, scale, tables, tar, tokens
+from . import (
+    arrays,
+    disk,
+    hdf5,
+    jpeg,
+    latency,
+    overlap,
+    per_sample,
+    scale,
+    serve,
+    tables,
+    tar,
+    tokens,
+)
 
 WORKLOADS = {
     "arrays": arrays.cases,
@@ -18,4 +31,5 @@ WORKLOADS = {
     "latency": latency.cases,
     "overlap": overlap.cases,
     "scale": scale.cases,
+    "serve": serve.cases,
 }

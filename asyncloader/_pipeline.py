@@ -1,0 +1,208 @@
+"""The Pipeline."""
+
+import asyncio
+import os
+import queue
+import weakref
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+from asyncloader import _checks
+from asyncloader._engine.handle import Handle
+from asyncloader._errors import OptionError, OptionTypeError, StateError
+from asyncloader._loader import DataLoader
+from asyncloader._piping import ledger
+from asyncloader._piping.intake import is_ours, is_sequence, is_stateful
+from asyncloader._piping.looping import Loop, Works
+from asyncloader._piping.sections import Batch, Call, Move, Operation
+from asyncloader._placement.placement import Placement
+from asyncloader.datasets._access import is_indexed
+
+
+class Pipeline:
+    """Steps over any plain or async iterable, or a loader, each a stage with a bounded queue.
+
+    Each method returns a new pipeline and starts nothing. A loop, `async for` or plain, is one
+    pass over the source, under the same contracts as a loader's: an error arrives as itself after
+    all earlier items, a cancelled wait consumes nothing, and `break` stops the work.
+    """
+
+    def __init__(self, source: Iterable[Any] | AsyncIterable[Any]) -> None:
+        if isinstance(source, str | os.PathLike) or not isinstance(
+            source, Iterable | AsyncIterable
+        ):
+            hint = " Call it, and pass the result." if callable(source) else ""
+            hint = " Pass al.DataLoader(dataset, None)." if is_indexed(source) else hint
+            if isinstance(source, asyncio.Queue | queue.Queue | queue.SimpleQueue):
+                hint = " Pass a generator that yields what it gets from the queue."
+            raise OptionTypeError(
+                f"A pipeline's source is an iterable of items, not a {type(source).__name__}.{hint}"
+            )
+        self._works = Works(source, ())
+        weakref.finalize(self, self._works.abandon)
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        *,
+        concurrency: int = 1,
+        in_order: bool = True,
+        on_error: None = None,
+    ) -> "Pipeline":
+        """Replace each item with the function's result. Plain functions run on threads.
+
+        `concurrency` calls run at once. With `in_order=False` a result goes on when it is ready.
+        """
+        if on_error is not None:
+            raise OptionError(f"on_error must be None, not {on_error!r}: an error ends the loop.")
+        return self._calling("map", function, concurrency, _checks.flag("in_order", in_order))
+
+    def filter(self, predicate: Callable[[Any], Any], *, concurrency: int = 1) -> "Pipeline":
+        """Keep the items for which the predicate is true."""
+        return self._calling("filter", predicate, concurrency, True)
+
+    def batch(
+        self,
+        size: int,
+        *,
+        max_delay: float | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+    ) -> "Pipeline":
+        """Collate `size` items, or as many as came within `max_delay` seconds of the first.
+
+        `drop_last` leaves out a batch that the source's end cuts short.
+        """
+        if collate_fn is not None:
+            _checks.function("collate_fn", collate_fn)
+        operation = Batch(
+            _checks.integer("size", size, minimum=1),
+            None if max_delay is None else _checks.seconds("max_delay", max_delay),
+            _checks.flag("drop_last", drop_last),
+            collate_fn,
+            Placement(),
+        )
+        return self._with(*self._works.operations, operation)
+
+    def to(self, device: Any = None, *, dtype: Any = None, backend: Any = None) -> "Pipeline":
+        """Place each item's arrays, as the loader's options of these names do."""
+        placement = Placement(dtype=dtype, device=device, backend=backend)
+        *earlier, last = self._works.operations or (None,)
+        if isinstance(last, Batch) and not last.placement.asks:
+            return self._with(*filter(None, earlier), replace(last, placement=placement))
+        return self._with(*self._works.operations, Move(placement))
+
+    def _calling(self, name: str, function: Any, concurrency: int, in_order: bool) -> "Pipeline":
+        _checks.function(name, function)
+        width = _checks.integer("concurrency", concurrency, minimum=1)
+        return self._with(
+            *self._works.operations, Call(function, width, in_order, name == "filter")
+        )
+
+    def _with(self, *operations: Operation) -> "Pipeline":
+        longer = Pipeline(self._works.source)
+        longer._works.operations = operations
+        return longer
+
+    def __aiter__(self) -> Handle:
+        return Handle(self, Loop(self._works))
+
+    def __iter__(self) -> Handle:
+        return Handle(self, Loop(self._works))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the items that left the last stage, so work in flight is not lost."""
+        self._check_traceable()
+        return self._present_state()
+
+    def _present_state(self) -> dict[str, Any]:
+        return (self._works.ledger or self._works.upcoming()).dump(in_order=self._keeps_order())
+
+    def _upcoming_state(self) -> dict[str, Any]:
+        return self._works.upcoming().dump(in_order=self._keeps_order())
+
+    def _check_traceable(self) -> None:
+        source = self._works.source
+        if not self._keeps_order() and not _repeats_its_order(source):
+            raise StateError(
+                "The source's items depend on timing (it has in_order=False or max_delay), so "
+                "those that left a map with in_order=False cannot be told apart on a resume. "
+                "Keep the map in order."
+            )
+        if isinstance(source, Pipeline):
+            source._check_traceable()
+
+    def _gpus(self) -> set[int]:
+        return self._works.gpus()
+
+    def _keeps_order(self) -> bool:
+        return all(op.in_order for op in self._works.operations if isinstance(op, Call))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop yield what was still to come.
+
+        The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`.
+        """
+        mark, position, done = ledger.parse(state)
+        works, kind = self._works, type(self._works.source).__name__
+        stateful = is_stateful(works.source)
+        if stateful != (mark is not None):
+            had = "had no" if stateful else "had a"
+            raise StateError(f"The state's source {had} state of its own, unlike this {kind}.")
+        if not stateful and (position or done):
+            if not is_sequence(works.source):
+                raise StateError(
+                    f"The state was saved within a pass, and {kind} has no state_dict and "
+                    "load_state_dict to go back there with."
+                )
+            if (reach := done[-1].stop if done else position) > len(works.source):
+                raise StateError(
+                    f"The state is at item {reach}, but the source has {len(works.source)}."
+                )
+        if is_ours(works.source):
+            works.source.load_state_dict(mark)  # first, so that a refused state changes nothing
+            mark = works.source._upcoming_state()
+        works.end("load_state_dict() was called")
+        works.planned, works.ledger = (mark, position, done), None
+
+    def close(self) -> None:
+        """End every task and thread, also those of a source that is a loader or a pipeline."""
+        self._works.end("the pipeline was closed")
+        self._works.lanes.close(self._works.release)
+        if isinstance(source := self._works.source, DataLoader | Pipeline):
+            source.close()
+
+    async def aclose(self) -> None:
+        """`close` that does not block the loop. Safe to call from a cancelled task."""
+        self._works.end("the pipeline was closed")
+        try:
+            await self._works.lanes.aclose(self._works.release)
+        finally:
+            if isinstance(source := self._works.source, DataLoader | Pipeline):
+                await source.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        source = f"Pipeline({type(self._works.source).__name__})"
+        return ".".join([source, *map(str, self._works.operations)])
+
+
+def _repeats_its_order(source: Any) -> bool:
+    if isinstance(source, Pipeline):
+        timed = any(
+            isinstance(op, Batch) and op.max_delay is not None for op in source._works.operations
+        )
+        return not timed and source._keeps_order() and _repeats_its_order(source._works.source)
+    return not isinstance(source, DataLoader) or source.options.in_order
