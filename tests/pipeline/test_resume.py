@@ -48,8 +48,7 @@ def test_any_chain_of_resumes_gives_each_item_once(front, source, length, steps,
             state = saved(pipeline)
             if len(numbers(seen)) >= len(expected):
                 break
-            # Before its first batch a loader has no state of its stream, so cannot rewind it.
-            if afresh or (source == "stream loader" and "mark" not in state["source"]):
+            if afresh:
                 pipeline = driver.own(build(source, length, steps, sieve)[0])
             pipeline.load_state_dict(state)
             assert saved(pipeline) == state
