@@ -135,7 +135,9 @@ class Dispatcher:
             if self._retries:
                 live = self._retries.popleft()
                 batch = [r for r in live if not r.future.done() and r.deadline > now]
-            elif group := self.queue.ready_group(math.inf if self.closing else now):
+            elif group := self.queue.ready_group(
+                math.inf if self.closing else now, now + self._usual
+            ):
                 batch = self.queue.take(group, now, self._usual)
                 self._tally.queue_times.extend([now - request.arrived for request in batch])
                 if self._watch_shapes and 0 < len(batch) < self._policy.max_batch_size:

@@ -40,6 +40,9 @@ class Group:
         self.heap: list[tuple[float, int]] = []
         self.cost = 0.0
 
+    def lasts_until(self, time: float) -> bool:
+        return any(request.deadline >= time for request in reversed(self.waiting.values()))
+
     def best(self) -> tuple[float, int]:
         while self.heap[0][1] not in self.waiting:
             heapq.heappop(self.heap)
@@ -83,9 +86,14 @@ class RequestQueue:
         """When the first group stops waiting for more requests."""
         return min(map(self._due, self._groups.values()), default=math.inf)
 
-    def ready_group(self, now: float) -> Group | None:
-        """The group to serve next, among those that are due."""
+    def ready_group(self, now: float, answered_at: float = -math.inf) -> Group | None:
+        """The group to serve next, among those that are due.
+
+        One whose requests would all expire before `answered_at` gives way to the others.
+        """
         groups = [g for g in self._groups.values() if not self._max_delay or self._due(g) <= now]
+        if len(groups) > 1:
+            groups = [g for g in groups if g.lasts_until(answered_at)] or groups
         return min(groups, key=Group.best, default=None)
 
     def take(self, group: Group, now: float, usual: float) -> list[Request]:

@@ -142,6 +142,16 @@ async def test_a_request_that_would_expire_in_the_model_gives_way(deadlines, bat
     assert taken == batches
 
 
+async def test_a_key_whose_requests_would_all_expire_gives_way_to_another():
+    queue = RequestQueue(3, math.inf, 0)
+    for key, deadline in [("old", 0.5), ("old", 0.9), ("new", 5)]:
+        queue.add(Request(None, asyncio.Future(), 0, 0, deadline), (key, None), 0)
+    served = []
+    while group := queue.ready_group(0, answered_at=1):
+        served.append((group.key[0], len(queue.take(group, now=0, usual=1))))
+    assert served == [("new", 1), ("old", 2)]
+
+
 async def test_stats_describe_the_batches_and_turn_into_json():
     async with al.Batcher(double, max_batch_size=4) as batcher:
         assert batcher.stats().latency.max == 0
