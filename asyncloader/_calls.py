@@ -1,17 +1,20 @@
 """Calling the user's functions, each under its own `al.rng()`, and checking their results."""
 
 import inspect
+import time
 from collections.abc import Callable
-from types import CoroutineType
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 from asyncloader import _dtypes, _tree
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job
-from asyncloader._errors import DataError, OptionTypeError
+from asyncloader._errors import DataError, MissingFileError, OptionTypeError
 from asyncloader._random import Scope, current_scope
 
 Stream = tuple[int, int]
+
+_SEARCH_SECONDS = 1.0  # spent on finding the bad sample of a batch
 
 
 class Calls:
@@ -111,3 +114,24 @@ def _unawaited(function: Any, results: list[Any]) -> OptionTypeError:
         f"{name} returned a coroutine but is not `async def` itself, so it was called on a thread. "
         "Define it with `async def`, and await the call inside."
     )
+
+
+def blaming(run: Callable[[Job], None], read_one: Callable[[int], Any]) -> Callable[[Job], None]:
+    """`run`, which reads a whole batch. On bad data, the note names the first bad sample."""
+
+    def blame(job: Job) -> None:
+        try:
+            run(job)
+        except (DataError, MissingFileError):
+            deadline = time.monotonic() + _SEARCH_SECONDS
+            for offset, index in enumerate(job.request.draw.items.tolist()):
+                if time.monotonic() > deadline:
+                    break
+                try:
+                    read_one(index)
+                except Exception:
+                    job.progress = SimpleNamespace(offset=offset)
+                    break
+            raise
+
+    return blame

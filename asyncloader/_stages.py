@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from asyncloader import _bundles, _dtypes, _stacking, _tree
-from asyncloader._calls import Calls, Stream, check_batch, check_samples
+from asyncloader._calls import Calls, Stream, blaming, check_batch, check_samples
 from asyncloader._cores import usable_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
 from asyncloader._errors import OptionError
@@ -24,6 +24,7 @@ from asyncloader._placement.steps import transfer_step
 from asyncloader._random import BATCH_TRANSFORM, COLLATE, READ, TRANSFORM
 from asyncloader._source import Source
 from asyncloader.datasets._access import Access, is_async, unsafe_of
+from asyncloader.datasets._combine import item_reader
 
 _LOOP_BYTES = 512 * 1024  # reading a smaller batch from RAM costs less than a hop to a thread
 _MAX_THREADS = 8
@@ -183,6 +184,8 @@ class Stages:
             1 if self.access.unsafe else None if self._small else self.threads
         )
         step = self._user(calls, "fetch", reader, (READ, 0), each, self.access.is_async, width)
+        if not (each or self.access.unsafe or self.access.is_async):
+            step = replace(step, run=blaming(step.run, item_reader(self.access)))
         if step.lane != "threads" or not self._locks:
             return Lender.of(step) if lends else step
         # Another loader may call the dataset as soon as its lock is free.

@@ -202,15 +202,16 @@ def cut_tar(folder):
 
 @pytest.mark.parametrize("transform", [None, dict])
 @pytest.mark.parametrize(("make", "bad"), [(bad_hdf5, 40), (bad_parquet, 40), (cut_tar, 30)])
+@pytest.mark.parametrize("size", [7, 120])
 def test_damage_names_the_file_and_the_sample_after_the_earlier_batches(
-    make, bad, transform, tmp_path
+    make, bad, transform, size, tmp_path
 ):
     seen = []
-    loader = al.DataLoader(make(tmp_path), 7, transform=transform)
+    loader = al.DataLoader(make(tmp_path), size, transform=transform)
     with loader, pytest.raises(al.LoaderError) as caught:
         for batch in loader:
             seen += ids(batch)
-    assert seen == list(range(bad // 7 * 7))
+    assert seen == list(range(bad // size * size))
     assert "part1" in str(caught.value)
     assert re.search(rf"sample {bad}\b", "\n".join(caught.value.__notes__)), caught.value.__notes__
 
