@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import Lane, Stage
+from asyncloader._substitutes import Substitutes
 
 # What resuming needs beside the position: {"crc": ...} or {"state": ...}.
 Mark = dict[str, Any] | None
@@ -73,6 +74,14 @@ class Order(ABC):
     @abstractmethod
     def reader(self, start: Start) -> Reader:
         """A pass from `start`. It does no work until it is asked for a step."""
+
+    @property
+    def substitutes(self) -> Substitutes | None:
+        """Draws replacements for bad samples; picklable. None where samples have no indices.
+
+        Take it once an epoch, since a dataset may grow.
+        """
+        return None
 
     def check_resumable(self, start: Start) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""

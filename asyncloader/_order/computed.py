@@ -10,6 +10,7 @@ from asyncloader._dtypes import Array
 from asyncloader._errors import SampleIndexError, StateError
 from asyncloader._order.base import Draw, Order, Reader, Start
 from asyncloader._shard import Dealer
+from asyncloader._substitutes import Substitutes, Uniform
 from asyncloader.samplers._base import BatchSampler, IndexSampler
 
 _BLOCK = 8192  # positions computed at a time
@@ -29,6 +30,14 @@ class _Computed(Order):
 
     def identity(self) -> dict[str, Any]:
         return {**self.sampler._identity(), "seed": self.seed}
+
+    @property
+    def substitutes(self) -> Substitutes:
+        self._follow()
+        return Uniform(self.sampler._size)
+
+    def _follow(self) -> None:
+        """Take up the dataset's present length, if the sampler is meant to."""
 
     def check_size(self) -> None:
         if self.sampler._size > self.length():

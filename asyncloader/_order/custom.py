@@ -13,6 +13,7 @@ from asyncloader._errors import OptionError, OptionTypeError, SampleIndexError, 
 from asyncloader._order.base import Draw, Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._shard import Dealer
+from asyncloader._substitutes import Substitutes, Uniform
 
 
 class SamplerOrder(TapedOrder):
@@ -33,6 +34,10 @@ class SamplerOrder(TapedOrder):
 
     def reader(self, start: Start) -> Reader:
         return _SamplerTape(self, start)
+
+    @property
+    def substitutes(self) -> Substitutes:
+        return Uniform(self.length())
 
     def check_resumable(self, start: Start) -> None:
         needed = "state" if self.stateful else "crc"
