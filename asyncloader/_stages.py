@@ -111,6 +111,8 @@ class Stages:
                 needed += 2 * math.ceil(width / size) if each else width
             elif lane in ("threads", "copy"):
                 needed += width
+        if self.placement.gpus:  # reads end in bursts, which then queue for the one bus
+            needed += max((w for lane, w, _ in widths if lane == "threads"), default=0) // 2
         return needed + (needed == 2)
 
     def steps(self, calls: Calls, *, bundled: bool = False) -> list[Step]:

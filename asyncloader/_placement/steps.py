@@ -76,7 +76,7 @@ def transfer_step(placement: Placement) -> Step:
 
     if not placement.gpus:
         return Step("transfer", wrap, "inline")
-    # With two threads the next copy is queued while one waits, so the bus never idles.
+    # A thread wakes some time after its copy has ended. The others keep the bus busy meanwhile.
     bounded = placement.device_is_bounded
     where = ", ".join(f"cuda:{index}" for index in placement.gpus)
-    return Step("transfer", ship, "copy", 1 if bounded else 2, awaits_memory=bounded, where=where)
+    return Step("transfer", ship, "copy", 1 if bounded else 3, awaits_memory=bounded, where=where)
