@@ -18,7 +18,7 @@ Words = NDArray[np.uint64]
 MAX_SIZE = 2**63 - 1
 
 # What a key is for. Each purpose gives draws independent of the others.
-SHUFFLE, REPLACEMENT, WEIGHTED, BUCKETS, BATCHES, BLOCKS, WINDOWS = range(7)
+SHUFFLE, REPLACEMENT, WEIGHTED, BUCKETS, BATCHES, BLOCKS, WINDOWS, MIXED = range(8)
 
 _VERSION = 1
 _SORTED_UP_TO = 4096  # a Feistel network over few values is uneven

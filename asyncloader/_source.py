@@ -16,13 +16,15 @@ from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.chunks import ChunkOrder
 from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.custom import SamplerOrder
+from asyncloader._order.mixed import mixed_order
 from asyncloader._order.stream import StreamOrder
 from asyncloader._shard import Dealer, Shard, launched_ranks
-from asyncloader.datasets._access import Access, access, is_indexed, unsafe_of
+from asyncloader.datasets._access import Access, access, is_indexed, mixture_of, unsafe_of
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.samplers import BlockShuffle, Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
+from asyncloader.samplers._mixed import Mixed
 
 _MANY_REREADS = 4
 
@@ -130,12 +132,20 @@ def _indexed_order(
     length, seed = dataset.__len__, options.seed
     batches = options.batch_sampler is not None
     sampler = options.batch_sampler if batches else options.sampler
+    name = "batch_sampler" if batches else "sampler"
+    if mixture := mixture_of(dataset):
+        if sampler is not None:
+            raise OptionError(
+                f"A Mix draws its own order, so it takes no {name}. Pass shuffle=True, or use the "
+                f"{name} on al.datasets.Concat(mix.datasets)."
+            )
+        mixed = Mixed(mixture, len(dataset), options.shuffle)
+        return mixed_order(mixed, dealer, seed), mixed
     if options.shuffle == "blocks" and blocks is not None:
         sampler = BlockShuffle(dataset)
     if sampler is None:
         made = Random(len(dataset)) if options.shuffle else Sequential(len(dataset))
         return IndexOrder(made, dealer, seed, length, follows_dataset=True), made
-    name = "batch_sampler" if batches else "sampler"
     if not isinstance(sampler, Iterable) or isinstance(sampler, str | Mapping | Set):
         raise OptionTypeError(f"{name} must be an iterable with a fixed order, not {sampler!r}.")
     if isinstance(sampler, BatchSampler if not batches else IndexSampler):

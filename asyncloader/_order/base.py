@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import Lane, Stage
-from asyncloader._substitutes import Substitutes
+from asyncloader.samplers._substitutes import Substitutes
 
 # What resuming needs beside the position: {"crc": ...} or {"state": ...}.
 Mark = dict[str, Any] | None

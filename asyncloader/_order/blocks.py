@@ -27,6 +27,10 @@ class BlockOrder(IndexOrder):
         self.check_size()
         return _BlockReader(self, start)
 
+    def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
+        """The order of this rank's run of the epoch."""
+        return self.sampler._part(self.seed, epoch, begin, end)
+
     def check_resumable(self, start: Start) -> None:
         super().check_resumable(start)
         if start.position % (ranks := self.dealer.shard.world_size):
@@ -60,7 +64,7 @@ class _BlockReader(Reader):
     @cached_property
     def _take(self) -> Callable[[int, int], Array]:
         order, begin = self._order, self._begin % self._total
-        return order.sampler._part(order.seed, self._start.epoch, begin, begin + self._length)
+        return order.part(self._start.epoch, begin, begin + self._length)
 
     def get(self, step: int) -> Draw | None:
         dealer = self._order.dealer

@@ -10,8 +10,8 @@ from asyncloader._dtypes import Array
 from asyncloader._errors import SampleIndexError, StateError
 from asyncloader._order.base import Draw, Order, Reader, Start
 from asyncloader._shard import Dealer
-from asyncloader._substitutes import Substitutes, Uniform
 from asyncloader.samplers._base import BatchSampler, IndexSampler
+from asyncloader.samplers._substitutes import Substitutes
 
 _BLOCK = 8192  # positions computed at a time
 
@@ -34,7 +34,8 @@ class _Computed(Order):
     @property
     def substitutes(self) -> Substitutes:
         self._follow()
-        return Uniform(self.sampler._size)
+        substitutes: Substitutes = self.sampler._substitutes()
+        return substitutes
 
     def _follow(self) -> None:
         """Take up the dataset's present length, if the sampler is meant to."""

@@ -13,7 +13,7 @@ from asyncloader._errors import OptionError, OptionTypeError, SampleIndexError, 
 from asyncloader._order.base import Draw, Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._shard import Dealer
-from asyncloader._substitutes import Substitutes, Uniform
+from asyncloader.samplers._substitutes import Among, Substitutes, Uniform
 
 
 class SamplerOrder(TapedOrder):
@@ -37,6 +37,14 @@ class SamplerOrder(TapedOrder):
 
     @property
     def substitutes(self) -> Substitutes:
+        # A list of indices, or torch's SubsetRandomSampler, may be holding a validation set back.
+        inner = getattr(self.source, "sampler", self.source)
+        listed = getattr(inner, "indices", inner)
+        if isinstance(listed, range):
+            return Among(listed)
+        if isinstance(listed, list | tuple) or hasattr(listed, "shape"):
+            nested = inner is self.source and (self.batches or self.keys)
+            return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
         return Uniform(self.length())
 
     def check_resumable(self, start: Start) -> None:

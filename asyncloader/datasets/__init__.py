@@ -9,6 +9,7 @@ from asyncloader.datasets._hdf5._calibration import CalibrationDataset
 from asyncloader.datasets._hdf5._dataset import HDF5Dataset
 from asyncloader.datasets._idx import IDXDataset
 from asyncloader.datasets._image_folder import ImageFolder
+from asyncloader.datasets._mix import Mix
 from asyncloader.datasets._mnist import MNIST, FashionMNIST
 from asyncloader.datasets._npy import NpyDataset
 
@@ -36,6 +37,7 @@ __all__ = [
     "IDXDataset",
     "ImageFolder",
     "JSONLDataset",
+    "Mix",
     "NpyDataset",
     "ParquetDataset",
     "Subset",

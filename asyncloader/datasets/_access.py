@@ -13,12 +13,13 @@ import numpy as np
 
 from asyncloader import _dtypes, _tree
 from asyncloader._dtypes import Array
-from asyncloader._errors import DataError, OptionTypeError
+from asyncloader._errors import DataError, OptionError, OptionTypeError
 from asyncloader._layout import Field
 from asyncloader.datasets import _methods
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._columns import ArrayColumn, Table, is_dense
+from asyncloader.datasets._mixture import Mixture
 
 _READERS = {
     "read_into": "read_into",
@@ -42,6 +43,8 @@ class Access:
 
     The loader prefers them in the order listed. It passes only indices in `range(len(dataset))`,
     at least one a call, and the readers must not change or keep an array of indices.
+
+    Where `mixture_of(dataset)` is set, the indices are those of its sources laid end to end.
     """
 
     # (int64 array, tree of C-contiguous arrays: `schema` with a first axis added). Never async.
@@ -98,6 +101,21 @@ def batched_access(dataset: Any) -> Access:
 def is_indexed(dataset: Any) -> bool:
     """Whether it has a length and a reader. The placeholders of base classes do not count."""
     return _methods.owner(dataset, "__len__") is not None and bool(_methods.readers(dataset))
+
+
+def mixture_of(dataset: Any) -> Mixture | None:
+    """That of a `Mix`, or of a view that keeps its order."""
+    mixture: Mixture | None = _methods.attribute(dataset, "_al_mixture")
+    return mixture
+
+
+def refuse_mixture(dataset: Any, use: str) -> None:
+    """`use` chooses samples by index, which would make every epoch of a `Mix` its first."""
+    if mixture_of(dataset):
+        raise OptionError(
+            f"{use} cannot be applied to a Mix, whose samples change from epoch to epoch. Apply it "
+            "to the datasets before mixing them, or pass length= for a shorter epoch."
+        )
 
 
 def is_async(function: Any) -> bool:
@@ -171,7 +189,10 @@ def _builtin(dataset: Any, plain: bool) -> Access:
     own: Access = dataset._al_access(plain)
     readers = _methods.readers(dataset)
     held = dataset._length
-    if all(_methods.is_ours(_methods.owner(dataset, name)) for name in readers):
+    ours = all(_methods.is_ours(_methods.owner(dataset, name)) for name in readers)
+    if not ours or len(dataset) != held:
+        refuse_mixture(dataset, f"{type(dataset).__name__}'s own reader or __len__")
+    if ours:
         if len(dataset) > held:
             raise DataError(
                 f"{type(dataset).__name__} gives its length as {len(dataset)} but holds {held} "
@@ -226,6 +247,8 @@ def _through_torch(dataset: Any, found: Access) -> Access:
         members = dataset.datasets
     else:
         return found
+    for member in members:
+        refuse_mixture(member, f"torch's {type(dataset).__name__}")
     parts = [access(m, plain=True) if is_indexed(m) else Access(unsafe=(m,)) for m in members]
     unsafe = [part.unsafe for part in parts]
     if not type(dataset).__module__.startswith("torch."):

@@ -88,6 +88,16 @@ def subset(base: Access, chosen: range | Array) -> Access:
         many = (lambda i: i + start) if step == 1 else (lambda i: i * step + start)
     else:
         one, many = chosen.item, chosen.take
+    blocks = _block_views.of_subset(base.blocks, chosen)
+    return dataclasses.replace(_reindexed(base, one, many), blocks=blocks)
+
+
+def computed(base: Access, one: Callable[[int], int]) -> Access:
+    """Sample i is sample `one(i)` of `base`."""
+    return _reindexed(base, one, lambda i: np.fromiter(map(one, i.tolist()), np.int64))
+
+
+def _reindexed(base: Access, one: Callable[[int], int], many: Callable[[Array], Array]) -> Access:
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
     return dataclasses.replace(
         base,
@@ -95,7 +105,7 @@ def subset(base: Access, chosen: range | Array) -> Access:
         get_batch=batch and (lambda indices: batch(many(indices))),
         get_items=items and (lambda indices: items(list(map(one, indices)))),
         get_item=item and (lambda index: item(one(index))),
-        blocks=_block_views.of_subset(base.blocks, chosen),
+        blocks=None,
         locate=lambda index: base.locate(one(index)),
     )
 
@@ -303,7 +313,8 @@ def _join_batches(batches: list[Any], order: list[int]) -> Any:
         by_path = dict(zip(other.paths(), leaves, strict=True))
         if by_path.keys() != set(paths):
             raise CollateError(
-                f"The datasets of a Concat give different fields: {paths} and {other.paths()}."
+                f"The datasets of a Concat or Mix give different fields: {paths} and "
+                f"{other.paths()}."
             )
         columns.append([by_path[path] for path in paths])
     pairs = zip(paths, zip(*columns, strict=True), strict=True)
@@ -316,8 +327,9 @@ def _join_leaves(path: _tree.Path, pieces: Sequence[Any], order: list[int]) -> A
     shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
     if len(shapes) > 1:
         raise CollateError(
-            f"In a Concat, {_tree.field_name(path)} has shape {shapes[0]} in one dataset but "
-            f"{shapes[1]} in another. Resize in a transform, or pass collate_fn=al.collate.Pad()."
+            f"In a Concat or Mix, {_tree.field_name(path)} has shape {shapes[0]} in one dataset "
+            f"but {shapes[1]} in another. Resize in a transform, or pass "
+            "collate_fn=al.collate.Pad()."
         )
     join = sys.modules["torch"].cat if all(map(_dtypes.is_tensor, pieces)) else np.concatenate
     return _counted(join(pieces), len(order))[order]

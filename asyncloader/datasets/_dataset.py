@@ -20,6 +20,8 @@ from asyncloader.datasets._access import (
     batched_access,
     is_async,
     is_indexed,
+    mixture_of,
+    refuse_mixture,
     table_access,
 )
 from asyncloader.datasets._columns import Table
@@ -86,6 +88,7 @@ class Dataset(Generic[_Sample]):
         If the dataset or the predicate is async, await the result.
         """
         _check_callable("filter", predicate)
+        refuse_mixture(self, "filter")
         reading = access(self, plain=True)
         length = len(self)  # type: ignore[arg-type]
         if not reading.is_async and not is_async(predicate):
@@ -102,6 +105,7 @@ class Dataset(Generic[_Sample]):
         `sizes` are counts that add up to the length, or fractions that add up to 1. The result
         depends only on them, the length and the seed.
         """
+        refuse_mixture(self, "split")
         length = len(self)  # type: ignore[arg-type]
         return [Subset(self, part) for part in _select.split(length, sizes, _checks.seed(seed))]
 
@@ -117,7 +121,8 @@ class Builtin(Dataset[Any]):
 
     @functools.cached_property
     def _reading(self) -> Access:
-        return self._al_access(True)
+        reading, mixture = self._al_access(True), mixture_of(self)
+        return _combine.computed(reading, mixture.unshuffled) if mixture else reading
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_reading"}
@@ -226,6 +231,7 @@ class Subset(Builtin):
     """
 
     def __init__(self, dataset: Any, indices: Any) -> None:
+        refuse_mixture(dataset, "A Subset or a slice")
         length, name = _length_of(dataset), type(dataset).__name__
         if isinstance(indices, slice):
             indices = range(length)[indices]
@@ -270,6 +276,8 @@ class Concat(Builtin):
         self._datasets = tuple(datasets)
         if not self._datasets:
             raise OptionError("Concat needs at least one dataset.")
+        for dataset in self._datasets:
+            refuse_mixture(dataset, "Concat")
         *self._starts, self._length = 0, *itertools.accumulate(map(_length_of, self._datasets))
 
     @property
@@ -293,6 +301,7 @@ class Enumerate(Builtin):
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._length = dataset, _length_of(dataset)
+        self._al_mixture = mixture_of(dataset)
 
     def _al_access(self, plain: bool) -> Access:
         return _combine.enumerated(access(self._dataset, plain=plain))
@@ -307,6 +316,7 @@ class Mapped(Builtin):
     def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
         _check_callable("map", function)
         self._dataset, self._function, self._length = dataset, function, _length_of(dataset)
+        self._al_mixture = mixture_of(dataset)
 
     def _al_access(self, plain: bool) -> Access:
         # A plain function needs a thread anyway, so the read shares its trip there.

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from asyncloader import _checks
 from asyncloader._errors import StateError, UsageError
 from asyncloader._permutation import Indices
+from asyncloader.samplers._substitutes import Substitutes, Uniform
 
 Take = Callable[[int, int], Indices]
 _Item = TypeVar("_Item")
@@ -39,6 +40,10 @@ class Sampler(ABC, Generic[_Item]):
     @abstractmethod
     def _items(self, seed: int, epoch: int, start: int) -> Iterator[_Item]:
         """An epoch's items from position `start` on."""
+
+    def _substitutes(self) -> Substitutes:
+        """Draws what stands in for a bad sample."""
+        return Uniform(self._size)
 
     @property
     def epoch(self) -> int:

@@ -11,10 +11,11 @@ import numpy as np
 
 from asyncloader import _checks
 from asyncloader._permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
-from asyncloader.datasets._access import access
+from asyncloader.datasets._access import access, refuse_mixture
 from asyncloader.datasets._blocks._finder import BlockFinder
 from asyncloader.samplers._arguments import digest
 from asyncloader.samplers._base import IndexSampler, Take
+from asyncloader.samplers._substitutes import SameBlock, Substitutes
 
 _WINDOW_BYTES = 64 << 20
 _FEW_BLOCKS, _FEW_BLOCKS_BYTES = 8, 512 << 20  # large blocks get more room, so that some mix
@@ -36,6 +37,7 @@ class BlockShuffle(IndexSampler):
         super().__init__(seed)
         if window is not None:
             window = _checks.integer("window", window, minimum=1, maximum=MAX_SIZE)
+        refuse_mixture(dataset, "BlockShuffle")
         blocks = access(dataset, plain=True).blocks
         self._size = len(dataset)
         self._bounds: Indices | None = None  # of the blocks that hold something
@@ -64,6 +66,11 @@ class BlockShuffle(IndexSampler):
             "window": self._window,
             "blocks": self._digest,
         }
+
+    def _substitutes(self) -> Substitutes:
+        if self._bounds is None:
+            return super()._substitutes()
+        return SameBlock(self._bounds, self._samples)
 
     def _order(self, seed: int, epoch: int) -> Take:
         return self._part(seed, epoch, 0, self._size)

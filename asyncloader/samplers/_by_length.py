@@ -11,6 +11,7 @@ from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._permutation import BATCHES, BUCKETS, MAX_SIZE, Indices, Permutation
 from asyncloader.samplers._arguments import digest, per_sample, refuse
 from asyncloader.samplers._base import BatchSampler
+from asyncloader.samplers._substitutes import NoLonger, Substitutes
 
 _MAX_LENGTH = 2**53  # every whole number up to here is exact as a float
 
@@ -78,6 +79,9 @@ class ByLength(BatchSampler):
             "drop_last": self._drop_last,
             "tolerance": self._tolerance,
         }
+
+    def _substitutes(self) -> Substitutes:
+        return NoLonger(self._lengths)
 
     def _plan(self, negated: Indices) -> tuple[list[int], Indices]:
         """The sizes of the buckets and of the batches, given the negated lengths in rising order.

@@ -10,6 +10,7 @@ from asyncloader._errors import OptionError
 from asyncloader._permutation import MAX_SIZE, WEIGHTED, Draws, Indices
 from asyncloader.samplers._arguments import digest, per_sample
 from asyncloader.samplers._base import IndexSampler, Take
+from asyncloader.samplers._substitutes import Among, ByWeight, Substitutes
 
 _QUICK_UP_TO = 2**18  # in a larger table, a block of searches would stall the event loop
 
@@ -65,6 +66,9 @@ class Weighted(IndexSampler):
             "replacement": self._replacement,
             "num_samples": self._num_samples,
         }
+
+    def _substitutes(self) -> Substitutes:
+        return ByWeight(self._cumulative) if self._replacement else Among(self._drawable)
 
     def _order(self, seed: int, epoch: int) -> Take:
         draws = Draws(self._size, seed, epoch, WEIGHTED)

@@ -1,0 +1,29 @@
+"""The order of a `Mix`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncloader._dtypes import Array
+from asyncloader._order.blocks import BlockOrder
+from asyncloader._order.computed import IndexOrder
+from asyncloader._shard import Dealer
+from asyncloader.samplers._mixed import Mixed
+
+
+def mixed_order(sampler: Mixed, dealer: Dealer, seed: int) -> IndexOrder:
+    kind = _MixedBlockOrder if sampler._blocked else IndexOrder
+    return kind(sampler, dealer, seed, lambda: sampler._size, follows_dataset=False)
+
+
+class _MixedBlockOrder(BlockOrder):
+    """Each rank mixes blocks of its own."""
+
+    sampler: Mixed  # type: ignore[assignment]
+
+    def identity(self) -> dict[str, Any]:
+        # Laps run across epochs, so not even an epoch's start suits another number of ranks.
+        return {**super().identity(), "world_size": self.dealer.shard.world_size}
+
+    def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
+        shard = self.dealer.shard
+        return self.sampler._of_rank(self.seed, epoch, shard.rank, shard.world_size)

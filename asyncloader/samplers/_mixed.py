@@ -1,0 +1,127 @@
+"""The order of a `Mix`. The constants and every step here are part of the stored order."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from asyncloader._permutation import MIXED, Draws, Indices, Permutation
+from asyncloader.datasets._mixture import MAX_RUN, Mixture
+from asyncloader.samplers._base import IndexSampler, Take
+from asyncloader.samplers._block_shuffle import BlockShuffle
+from asyncloader.samplers._substitutes import SameSource, Substitutes, Uniform
+
+_SHORT_LAP = 1024  # the laps of a source up to this size are shuffled many at a time
+_PERIOD = 2**62  # draws, after which the epochs repeat
+_INSTANT_SOURCES = 32  # chooses a lane, never the order
+
+
+class Mixed(IndexSampler):
+    """Yields indices into the sources laid end to end.
+
+    The epochs are consecutive stretches of one endless sequence. In it, each source goes through
+    one lap after another, and a lap has each of its samples once.
+    """
+
+    def __init__(self, mixture: Mixture, length: int, shuffle: bool | str) -> None:
+        super().__init__(None)
+        self._mixture, self._length, self._size = mixture, length, mixture.size
+        self._shuffle = bool(shuffle)
+        self._blocked: dict[int, BlockShuffle] = {}
+        for number, dataset in enumerate(mixture.datasets if shuffle == "blocks" else ()):
+            if mixture.shares[number] and (blocks := BlockShuffle(dataset))._window is not None:
+                self._blocked[number] = blocks
+        self._instant = not self._blocked and len(mixture.sizes) <= _INSTANT_SOURCES
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _identity(self) -> dict[str, Any]:
+        identity: dict[str, Any] = {
+            "kind": "mix",
+            "sizes": list(self._mixture.sizes),
+            "weights": list(self._mixture.shares),
+            "shuffle": "blocks" if self._blocked else self._shuffle,
+        }
+        if self._blocked:
+            identity["blocks"] = [[k, b._window, b._digest] for k, b in self._blocked.items()]
+        return identity
+
+    def _substitutes(self) -> Substitutes:
+        parts = [
+            self._blocked[number]._substitutes() if number in self._blocked else Uniform(size)
+            for number, size in enumerate(self._mixture.sizes)
+        ]
+        return SameSource(self._mixture.starts, parts)
+
+    def _order(self, seed: int, epoch: int) -> Take:
+        return self._of_rank(seed, epoch, 0, 1)
+
+    def _of_rank(self, seed: int, epoch: int, rank: int, ranks: int) -> Take:
+        """The epoch of a rank that mixes its own part of each lap of each source."""
+        mixture = self._mixture
+        length = max(1, (self._length - rank + ranks - 1) // ranks)
+        behind = epoch % max(1, _PERIOD // self._length) * length
+
+        @cache
+        def walk(number: int) -> Take:
+            size = mixture.sizes[number]
+            if not self._shuffle:
+                return lambda start, stop: np.arange(start, stop, dtype=np.int64) % size
+            own_seed = int(Draws(size, seed, number, MIXED).words(0, 1)[0])
+            if (blocks := self._blocked.get(number)) is not None:
+                return _laps(size, rank, ranks, lambda *part: blocks._part(own_seed, *part))
+            if size <= _SHORT_LAP and ranks == 1:
+                return _short_laps(size, own_seed)
+            return _laps(size, rank, ranks, lambda *part: _shuffled(size, own_seed, *part))
+
+        def take(start: int, stop: int) -> Indices:
+            indices = np.empty(max(0, min(stop, length) - start), np.int64)
+            for at in range(0, len(indices), MAX_RUN):
+                run = indices[at : at + MAX_RUN]
+                for number, first, places in mixture.run(behind + start + at, len(run)):
+                    run[places] = walk(number)(first, first + len(places)) + mixture.starts[number]
+            return indices
+
+        return take
+
+
+def _shuffled(size: int, seed: int, lap: int, begin: int, end: int) -> Take:
+    take = Permutation(size, seed, lap).take
+    return lambda start, stop: take(begin + start, min(begin + stop, end))
+
+
+def _short_laps(size: int, seed: int) -> Take:
+    words = Draws(size, seed, 0, MIXED).words
+
+    def take(start: int, stop: int) -> Indices:
+        first = start - start % size
+        laps = words(first, stop + -stop % size).reshape(-1, size).argsort(axis=1)
+        return laps.ravel()[start - first : stop - first]
+
+    return take
+
+
+def _laps(size: int, rank: int, ranks: int, part: Callable[[int, int, int], Take]) -> Take:
+    """A rank's draws from a source. `part(lap, begin, end)` orders a run of one lap.
+
+    The source's draws go to the ranks in turn, and those that a rank gets in one lap make one run.
+    """
+    each, extra = divmod(size, ranks)
+
+    @lru_cache(maxsize=1)
+    def run(lap: int, number: int) -> Take:
+        begin = number * each + min(number, extra)
+        return part(lap, begin, begin + each + (number < extra))
+
+    def take(start: int, stop: int) -> Indices:
+        pieces = []
+        while start < stop:
+            lap, offset = divmod(start * ranks + rank, size)
+            first, number = divmod(offset, ranks)
+            pieces.append(run(lap, number)(first, first + stop - start))
+            start += len(pieces[-1])
+        return np.concatenate(pieces)
+
+    return take
