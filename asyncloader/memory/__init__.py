@@ -6,6 +6,7 @@ from asyncloader.memory._host import HostMemory
 from asyncloader.memory._limited import Limited
 from asyncloader.memory._pooled import Pooled
 from asyncloader.memory._resource import Buffer, MemoryResource
+from asyncloader.memory._shared import SharedMemory
 from asyncloader.memory._torch import TorchMemory
 from asyncloader.memory._tracked import Tracked
 
@@ -19,6 +20,7 @@ __all__ = [
     "MemoryResource",
     "PinnedMemory",
     "Pooled",
+    "SharedMemory",
     "TorchMemory",
     "Tracked",
 ]

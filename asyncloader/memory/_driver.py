@@ -15,6 +15,7 @@ from asyncloader._layout import Field
 Kind = Literal["pinned", "device", "managed"]
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_REGISTER_PORTABLE = 1  # cudaHostRegisterPortable, which CuPy does not name
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 _THREADS_PER_BLOCK = 256
 _MAX_BLOCKS = 8192
@@ -84,6 +85,21 @@ class Driver:
 
     def free(self, kind: Kind, ptr: int) -> None:
         (self._runtime.freeHost if kind == "pinned" else self._runtime.free)(ptr)
+
+    def register(self, ptr: int, nbytes: int) -> None:
+        """Page-lock host memory where it lies, for every GPU."""
+        try:
+            self._runtime.hostRegister(ptr, nbytes, _REGISTER_PORTABLE)
+        except self._runtime.CUDARuntimeError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemory(str(error)) from error
+            raise DeviceError(
+                f"CUDA cannot pin shared memory in place ({error}). Pass "
+                "memory=al.memory.Pooled(al.memory.SharedMemory()), which is not pinned."
+            ) from error
+
+    def unregister(self, ptr: int) -> None:
+        self._runtime.hostUnregister(ptr)
 
     def stream(self) -> Any:
         """A stream that does not synchronise with stream 0, where frameworks run by default."""

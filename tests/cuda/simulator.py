@@ -78,6 +78,16 @@ class Block:
         self._pages[:] = POISON
 
 
+class Registration:
+    """The caller's own memory, pinned where it lies until it is unregistered."""
+
+    kind, freed = "pinned", False
+
+    def __init__(self, device, ptr, nbytes):
+        self.device, self.ptr, self.nbytes = device, ptr, nbytes
+        self.accesses = []
+
+
 class Stream:
     """As CuPy's: `with stream:` makes it current on this thread."""
 
@@ -202,11 +212,33 @@ class Simulator:
         """Waits for nothing: CUDA says that freeing may synchronise, not that it does."""
         with self._call("free"):
             block = self.block_at(ptr)
-            if block is None or (block.kind, block.ptr, block.freed) != (kind, ptr, False):
+            live = isinstance(block, Block) and not block.freed
+            if not live or (block.kind, block.ptr) != (kind, ptr):
                 raise self._invalid(f"{ptr:#x} is no live allocation of {kind} memory")
             self._check_order(block, Access("a free", ptr, ptr + block.nbytes, True, "the host", 0))
             block.freed = True
             block.poison()
+
+    def register(self, ptr, nbytes):
+        with self._call("register"):
+            if nbytes < 1:
+                raise self._invalid("registering no bytes")
+            if any(max(ptr, b.ptr) < min(ptr + nbytes, b.ptr + b.nbytes) for b in self.blocks):
+                raise self._invalid(f"{ptr:#x} is known to CUDA already")
+            if self.in_use("pinned") + nbytes > self.capacity["pinned"]:
+                raise OutOfMemory("cudaErrorMemoryAllocation: out of memory")
+            self.blocks.append(Registration(self.thread.device, ptr, nbytes))
+
+    def unregister(self, ptr):
+        with self._call("unregister"):
+            block = self.block_at(ptr)
+            if not isinstance(block, Registration) or block.ptr != ptr:
+                raise self._invalid(f"{ptr:#x} is not registered")
+            end = Access("unregistering", ptr, ptr + block.nbytes, True, "the host", 0)
+            self._check_order(block, end)
+            for late in block.accesses:  # faults already; later, their pages may be unmapped
+                self._run(late.stream, late.tick)
+            self.blocks.remove(block)
 
     def stream(self):
         with self._call("stream"):
@@ -364,7 +396,11 @@ class Simulator:
         return sum(block.nbytes for block in self.blocks if block.kind == kind and not block.freed)
 
     def block_at(self, ptr):
-        return next((b for b in reversed(self.blocks) if b.ptr <= ptr <= b.ptr + b.nbytes), None)
+        """An allocation owns the address of its end too; registered memory has neighbours."""
+        for block in reversed(self.blocks):
+            if block.ptr <= ptr < block.ptr + block.nbytes + isinstance(block, Block):
+                return block
+        return None
 
     def finish(self):
         """Run all that is still queued and can run, so that its faults show."""

@@ -97,6 +97,8 @@ def test_every_call_fits_cupys_signature(cupy, driver):
         "on": [(0,)],
         "allocate": [(kind, 8) for kind in ("pinned", "device", "managed")],
         "free": [(kind, 256) for kind in ("pinned", "device", "managed")],
+        "register": [(4096, 8)],
+        "unregister": [(4096,)],
         "current_stream": [(0,)],
         "copy": [(256, 512, 8, stream)],
         "load": [(KERNEL, 0)],
@@ -141,6 +143,19 @@ def test_cupy_accepts_a_launch_up_to_the_missing_kernel(cupy, driver):
     nothing = cupy.cuda.Function.__new__(cupy.cuda.Function)
     with pytest.raises(RuntimeError, match=r"(?i)cuda"):
         driver.launch(nothing, (2**63, 512, 0, 9, 1, 1), 9, cupy.cuda.Stream.null)
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "message"),
+    [(2, al.OutOfMemory, "out of memory"), (801, al.LoaderError, r"not supported.*not pinned")],
+)
+def test_a_refusal_to_pin_in_place_is_explained(cupy, driver, monkeypatch, status, kind, message):
+    def refuse(ptr, nbytes, flags):
+        raise cupy.cuda.runtime.CUDARuntimeError(status)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "hostRegister", refuse)
+    with pytest.raises(kind, match=message):
+        driver.register(4096, 8)
 
 
 def test_a_launch_has_enough_blocks_but_not_too_many(driver):

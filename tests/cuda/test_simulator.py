@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 from tests.cuda.simulator import PER_THREAD, POISON, CUDARuntimeError, bytes_at
@@ -50,6 +51,46 @@ def test_writing_the_source_of_a_queued_copy_is_a_race(simulator, copying):
 def test_freeing_under_a_queued_copy_is_a_race(simulator, copying):
     simulator.free("device", copying[1])
     simulator.expect("race: a free")
+
+
+def test_memory_is_pinned_only_while_it_is_registered(simulator, copying):
+    _, device, stream = copying
+    own = np.zeros(16, np.uint8)
+    ptr = own.ctypes.data
+    simulator.register(ptr + 8, 8)
+    simulator.register(ptr, 8)
+    simulator.copy(device, ptr + 8, 8, stream)
+    simulator.synchronize()
+    simulator.unregister(ptr + 8)
+    simulator.copy(device, ptr + 8, 8, stream)
+    assert [copy.source_kind for copy in simulator.copies[1:]] == ["pinned", "pageable"]
+
+
+def test_unregistering_under_a_queued_copy_is_a_race(simulator, copying):
+    _, device, stream = copying
+    own = np.zeros(8, np.uint8)
+    simulator.register(own.ctypes.data, 8)
+    simulator.copy(device, own.ctypes.data, 8, stream)
+    simulator.unregister(own.ctypes.data)
+    simulator.expect("race: unregistering")
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda simulator, ptr: simulator.register(ptr + 4, 8),
+        lambda simulator, ptr: simulator.register(ptr + 8, 0),
+        lambda simulator, ptr: simulator.unregister(ptr + 4),
+        lambda simulator, ptr: simulator.free("pinned", ptr),
+    ],
+)
+def test_misuse_of_registered_memory_is_refused(simulator, misuse):
+    own = np.zeros(16, np.uint8)
+    with simulator.on(0):
+        simulator.register(own.ctypes.data, 8)
+        with pytest.raises(CUDARuntimeError):
+            misuse(simulator, own.ctypes.data)
+    simulator.excused = True
 
 
 def test_freed_memory_is_poisoned(simulator, copying):

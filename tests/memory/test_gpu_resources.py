@@ -11,6 +11,7 @@ from asyncloader.memory import (
     ManagedMemory,
     PinnedMemory,
     Pooled,
+    SharedMemory,
     TorchMemory,
     Tracked,
 )
@@ -20,6 +21,8 @@ from tests.cuda.rigs import TorchRig, simulated
 CPU, GPU = Device("cpu"), Device("cuda", 1)
 ROWS = {
     "pinned": (lambda: PinnedMemory(1), CPU, True, True),
+    "shared": (SharedMemory, CPU, True, False),
+    "shared and pinned": (lambda: SharedMemory(pinned=1), CPU, True, True),
     "device": (lambda: DeviceMemory(1), GPU, False, True),
     "managed": (lambda: ManagedMemory(1), GPU, True, True),
     "torch on a GPU": (lambda: TorchMemory(1), GPU, False, True),

@@ -11,11 +11,20 @@ import numpy as np
 import pytest
 
 from asyncloader._errors import LoaderError, OutOfMemory, UsageError
-from asyncloader.memory import Buffer, Device, HostMemory, Limited, MemoryResource, Pooled, Tracked
+from asyncloader.memory import (
+    Buffer,
+    Device,
+    HostMemory,
+    Limited,
+    MemoryResource,
+    Pooled,
+    SharedMemory,
+    Tracked,
+)
 
 LIMIT = 64 << 20
 STACKS = {
-    "host": lambda base: base,
+    "bare": lambda base: base,
     "tracked": Tracked,
     "limited": lambda base: Limited(base, LIMIT),
     "pooled": Pooled,
@@ -29,9 +38,14 @@ def wrap(request):
     return STACKS[request.param]
 
 
+@pytest.fixture(params=[HostMemory, SharedMemory])
+def base(request):
+    return request.param
+
+
 @pytest.fixture
-def resource(wrap):
-    return wrap(HostMemory())
+def resource(wrap, base):
+    return wrap(base())
 
 
 def view(buffer):
@@ -40,7 +54,7 @@ def view(buffer):
 
 def assert_balanced(resource):
     """With every buffer returned, each layer's books are back at zero."""
-    while not isinstance(resource, HostMemory):
+    while not isinstance(resource, HostMemory | SharedMemory):
         if isinstance(resource, Pooled):
             resource.release()
             assert resource._idle == resource._used == 0
@@ -113,18 +127,20 @@ def test_exhaustion_gives_the_size_and_loses_nothing(resource, nbytes):
     assert_balanced(resource)
 
 
-def test_a_buffer_keeps_its_memory_after_the_resource_is_dropped(wrap):
-    buffer = owner = wrap(HostMemory()).allocate(100)
+def test_a_buffer_keeps_its_memory_after_the_resource_is_dropped(wrap, base):
+    buffer = owner = wrap(base()).allocate(100)
+    view(buffer)[:] = 7
     while isinstance(owner, Buffer):
         owner = owner.owner
     block = weakref.ref(owner)
     del owner
     gc.collect()
-    assert block().ctypes.data <= buffer.ptr
+    assert block() is not None
+    assert (view(buffer) == 7).all()
 
 
-def test_a_returned_buffer_does_not_hold_its_memory():
-    host = HostMemory()
+def test_a_returned_buffer_does_not_hold_its_memory(base):
+    host = base()
     buffer = host.allocate(100)
     block = weakref.ref(buffer.owner)
     host.deallocate(buffer)
@@ -156,9 +172,9 @@ def test_threads_never_share_a_buffer(resource):
     assert_balanced(resource)
 
 
-def test_a_finalizer_may_deallocate_between_any_two_lines(wrap):
+def test_a_finalizer_may_deallocate_between_any_two_lines(wrap, base):
     def interrupt_at(line):
-        resource = wrap(HostMemory())
+        resource = wrap(base())
         victims = [resource.allocate(size) for size in (1000, 2000)]
         lines = 0
 
