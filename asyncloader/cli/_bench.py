@@ -1,0 +1,165 @@
+"""`asyncloader bench`."""
+
+import asyncio
+import dataclasses
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncloader._errors import BatchTimeoutError, CollateError, DataError
+from asyncloader._loader import DataLoader
+from asyncloader._stats import Stats
+from asyncloader.cli import _opening, _output
+from asyncloader.cli._output import counted
+
+SHUFFLES: dict[str, bool | Literal["blocks"]] = {"true": True, "false": False, "blocks": "blocks"}
+
+_FIRST_BATCH_SECONDS = 60.0  # it is awaited for this long, even in a shorter run
+_WEIGHING_SHARE = 0.02  # of the time; beyond it, a batch's bytes are not counted
+
+
+@dataclass(frozen=True)
+class _Report:
+    dataset: str
+    length: int
+    batch_size: int
+    shuffle: bool | str
+    collated: bool
+    seconds: float
+    samples: int
+    samples_per_second: float
+    bytes_per_second: float
+    first_batch_seconds: float
+    stats: Stats
+
+
+def run(arguments: Namespace) -> int:
+    dataset = _opening.dataset(arguments)
+    if not len(dataset):
+        raise DataError(f"This {type(dataset).__name__} has no samples to load.")
+    try:
+        report = asyncio.run(_measure(dataset, arguments, collated=True))
+    except CollateError as error:
+        message = f"Measuring lists of samples, because they cannot be stacked: {error}"
+        warnings.warn(message, stacklevel=1)
+        report = asyncio.run(_measure(dataset, arguments, collated=False))
+    if arguments.json:
+        _output.say_json(report)
+    else:
+        _output.say(*_lines(report))
+    return 0
+
+
+async def _measure(dataset: Any, arguments: Namespace, *, collated: bool) -> _Report:
+    shuffle, meter = SHUFFLES[arguments.shuffle], _Meter()
+    async with DataLoader(
+        dataset,
+        arguments.batch_size,
+        shuffle=shuffle,
+        num_workers=arguments.num_workers,
+        collate_fn=None if collated else list,
+    ) as loader:
+        await meter.run(loader, arguments.seconds)
+        stats = _without_consumer(loader.stats())
+    speed = meter.samples / meter.seconds
+    return _Report(
+        type(dataset).__name__,
+        len(dataset),
+        arguments.batch_size,
+        shuffle,
+        collated,
+        meter.seconds,
+        meter.samples,
+        speed,
+        speed * meter.weighed_bytes / meter.weighed_samples,
+        meter.first_batch,
+        stats,
+    )
+
+
+class _Meter:
+    """A consumer that does nothing but count."""
+
+    def __init__(self) -> None:
+        self.samples = self.weighed_samples = self.weighed_bytes = 0
+        self.seconds = self.first_batch = self._weighing = 0.0
+
+    async def run(self, loader: DataLoader, seconds: float) -> None:
+        patience, start = max(seconds, _FIRST_BATCH_SECONDS), time.perf_counter()
+        end = asyncio.get_running_loop().time() + seconds
+        length, size = len(loader.dataset), loader.batch_size or 1
+        try:
+            async with asyncio.timeout(patience) as limit:
+                while self.seconds < seconds:
+                    left = length
+                    async for batch in loader:
+                        self.seconds = time.perf_counter() - start
+                        if not self.samples:
+                            self.first_batch = self.seconds
+                            limit.reschedule(end)
+                        self._count(batch, min(size, left))
+                        left -= size
+                        if self.seconds >= seconds:
+                            break
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            if not self.samples:
+                raise BatchTimeoutError(
+                    f"No batch came in {patience:g} s. Raise --seconds, or lower --batch-size."
+                ) from None
+            self.seconds = time.perf_counter() - start
+
+    def _count(self, batch: Any, samples: int) -> None:
+        self.samples += samples
+        if self._weighing <= _WEIGHING_SHARE * self.seconds:
+            start = time.perf_counter()
+            self.weighed_bytes += _nbytes(batch)
+            self.weighed_samples += samples
+            self._weighing += time.perf_counter() - start
+
+
+def _nbytes(value: Any) -> int:
+    """Of arrays, bytes and text as UTF-8. Any other value counts as 8."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.nbytes
+    if isinstance(value, str | bytes):
+        return len(value.encode(errors="replace") if isinstance(value, str) else value)
+    if isinstance(value, Mapping | tuple | list):
+        return sum(map(_nbytes, value.values() if isinstance(value, Mapping) else value))
+    return 0 if value is None else 8
+
+
+def _without_consumer(stats: Stats) -> Stats:
+    """A consumer that does no work is never what a user should speed up."""
+    if stats.bottleneck in stats.stages:
+        return stats
+    return dataclasses.replace(
+        stats,
+        bottleneck=max(stats.stages, key=lambda name: stats.stages[name].busy),
+        advice="it is the busiest stage, yet batches are ready as fast as a loop can take them",
+    )
+
+
+def _lines(report: _Report) -> list[str]:
+    epochs = report.samples / report.length
+    cached = ", so the data may have come from a cache" if epochs > 1 else ""
+    figures = [
+        ("samples a second", f"{report.samples_per_second:,.0f}"),
+        ("bytes a second", _output.in_units(report.bytes_per_second)),
+        ("first batch after", f"{report.first_batch_seconds * 1000:,.1f} ms"),
+        ("ran for", f"{report.seconds:,.1f} s: {epochs:,.2f} epochs{cached}"),
+    ]
+    return [
+        f"{report.dataset}: {counted(report.length, 'sample')}, "
+        f"batch_size={report.batch_size}, shuffle={report.shuffle}",
+        "",
+        *_output.table(figures),
+        "",
+        *str(report.stats).splitlines(),
+    ]

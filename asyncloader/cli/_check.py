@@ -1,0 +1,42 @@
+"""`asyncloader check`."""
+
+import contextlib
+from argparse import Namespace
+
+from asyncloader.cli import _faults, _opening, _output
+from asyncloader.cli._faults import Fault
+from asyncloader.cli._output import counted
+from asyncloader.datasets._access import access
+
+
+def run(arguments: Namespace) -> int:
+    dataset = _opening.dataset(arguments)
+    name, length, reading = type(dataset).__name__, len(dataset), access(dataset, plain=True)
+    faults: list[Fault] = []
+    try:
+        with (
+            _output.progress(length) as advance,
+            contextlib.closing(_faults.scan(reading, length)) as runs,
+        ):
+            for count, found in runs:
+                faults += found
+                advance(count)
+                if found and not arguments.json:
+                    _output.say(*map(_line, found))
+    finally:
+        reading.release()
+    bad = sum(fault.count for fault in faults)
+    if arguments.json:
+        _output.say_json({"dataset": name, "length": length, "bad_samples": bad, "bad": faults})
+    else:
+        verdict = f"{bad:,} bad" if bad else "none bad"
+        _output.say(f"{name}: {counted(length, 'sample')}, {verdict}")
+    return 1 if bad else 0
+
+
+def _line(fault: Fault) -> str:
+    last = fault.index + fault.count - 1
+    which = f"sample {last}" if fault.count == 1 else f"samples {fault.index} to {last}"
+    if fault.file is None or repr(fault.file) in fault.error:
+        return f"{which}: {fault.error}"
+    return f"{which} ({fault.file}): {fault.error}"

@@ -1,0 +1,96 @@
+"""A dataset's fields: from its schema if it has one, and otherwise from a few samples."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _tree
+from asyncloader._layout import Field
+from asyncloader.cli import _faults, _output
+from asyncloader.datasets._access import Access
+from asyncloader.datasets._combine import item_reader
+
+_SAMPLES = 32
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Described:
+    name: str
+    """Its keys or positions with slashes between them. Empty where a sample is one value."""
+    dtypes: list[str]
+    min_shape: Shape | None
+    """Axis by axis. None if the values have no shape, or differ in their number of axes."""
+    max_shape: Shape | None
+    varies: bool
+    seen: int | None
+    """How many of the samples read had it. None if it is from the schema."""
+
+
+def describe(reading: Access, length: int) -> tuple[list[Described], int | None]:
+    """The fields, and how many samples they are from: None if the schema settles them."""
+    from_schema = reading.schema is not None
+    trees = [reading.schema] if from_schema else _some_samples(reading, length)
+    found: dict[_tree.Path, list[Any]] = {}
+    for tree in trees:
+        leaves, structure = _tree.flatten(tree)
+        for path, leaf in zip(structure.paths(), leaves, strict=True):
+            found.setdefault(path, []).append(leaf)
+    fields = [_merged(path, values, from_schema) for path, values in found.items()]
+    return fields, None if from_schema else len(trees)
+
+
+def _merged(path: _tree.Path, values: list[Any], from_schema: bool) -> Described:
+    dtypes = list(dict.fromkeys(map(_dtype, values)))
+    shapes = {shape for value in values if (shape := _shape(value)) is not None}
+    axes = list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else None
+    return Described(
+        "/".join(map(str, path)),
+        dtypes,
+        None if axes is None else tuple(map(min, axes)),
+        None if axes is None else tuple(map(max, axes)),
+        len(dtypes) > 1 or len(shapes) > 1,
+        None if from_schema else len(values),
+    )
+
+
+def _dtype(value: Any) -> str:
+    if isinstance(value, Field | np.ndarray | np.generic):
+        return str(value.dtype)
+    return "None" if value is None else type(value).__name__
+
+
+def _shape(value: Any) -> Shape | None:
+    return value.shape if isinstance(value, Field | np.ndarray | np.generic) else None
+
+
+def _some_samples(reading: Access, length: int) -> list[Any]:
+    """Spread over the dataset, or over its first and last blocks where those must be decoded."""
+    bounds = _faults.decoded_bounds(reading)
+    if bounds is None or length <= _SAMPLES:
+        groups = [[index] for index in _spread(0, length, _SAMPLES)]
+    else:
+        ends = sorted({tuple(bounds[:2].tolist()), tuple(bounds[-2:].tolist())})
+        groups = [_spread(start, stop, _SAMPLES // len(ends)) for start, stop in ends]
+    read, samples, failures = item_reader(reading), [], []
+    for group in groups:
+        try:
+            samples += [read(index) for index in group]
+        except _faults.NOT_THE_SAMPLE:
+            raise
+        except Exception as error:
+            failures.append(error)
+    if failures and not samples:
+        raise failures[0]
+    if failures:
+        message = f"{_output.cause(failures[0])} asyncloader check lists every bad sample."
+        warnings.warn(message, stacklevel=1)
+    return samples
+
+
+def _spread(start: int, stop: int, most: int) -> list[int]:
+    count = min(most, stop - start)
+    return [start + n * (stop - start - 1) // max(1, count - 1) for n in range(count)]

@@ -1,0 +1,120 @@
+"""`asyncloader inspect`."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncloader._source import _MANY_REREADS
+from asyncloader.cli import _fields, _opening, _output
+from asyncloader.cli._fields import Described
+from asyncloader.cli._output import counted
+from asyncloader.datasets._access import access
+from asyncloader.datasets._blocks._cache import Blocks
+from asyncloader.samplers import BlockShuffle
+
+BATCH_SIZE = 256  # that the advice is for
+
+
+@dataclass(frozen=True)
+class _Storage:
+    count: int
+    min_samples: int
+    max_samples: int
+    decoded_bytes: int
+
+
+@dataclass(frozen=True)
+class _Report:
+    dataset: str
+    length: int
+    fields: list[Described]
+    samples_read: int | None
+    blocks: _Storage | None
+    shuffle: Literal[True, "blocks"]
+    advice: str
+    python: str
+
+
+def run(arguments: Namespace) -> int:
+    dataset = _opening.dataset(arguments)
+    length, reading = len(dataset), access(dataset, plain=True)
+    try:
+        fields, samples_read = _fields.describe(reading, length)
+    finally:
+        reading.release()
+    blocks = reading.blocks if length else None
+    report = _Report(
+        type(dataset).__name__,
+        length,
+        fields,
+        samples_read,
+        blocks and _storage(blocks),
+        *_shuffling(dataset, blocks),
+        _opening.python(arguments),
+    )
+    if arguments.json:
+        _output.say_json(report)
+    else:
+        _output.say(*_lines(report))
+    return 0
+
+
+def _storage(blocks: Blocks) -> _Storage:
+    sizes = np.diff(np.unique(blocks.bounds))
+    return _Storage(len(sizes), int(sizes.min()), int(sizes.max()), blocks.nbytes)
+
+
+def _shuffling(dataset: Any, blocks: Blocks | None) -> tuple[Literal[True, "blocks"], str]:
+    if blocks is None or not blocks.nbytes:
+        return True, "Use shuffle=True: each sample can be read on its own."
+    rereads = blocks.rereads(BATCH_SIZE)
+    if rereads < _MANY_REREADS:
+        times = "at most once" if rereads == 1 else f"about {rereads:.1f} times"
+        return True, f"Use shuffle=True: it decodes the data {times} in an epoch."
+    return "blocks", (
+        f'Use shuffle="blocks": shuffle=True would decode the data about {rereads:,.0f} times in '
+        f"an epoch. It mixes {counted(BlockShuffle(dataset)._window or 0, 'block')} at a time; for "
+        "data sorted by label, widen that with al.samplers.BlockShuffle(dataset, window=...)."
+    )
+
+
+def _lines(report: _Report) -> list[str]:
+    lines = [f"{report.dataset}: {counted(report.length, 'sample')}", ""]
+    if report.fields:
+        rows = [_row(field, report.samples_read) for field in report.fields]
+        lines += [*_output.table([("field", "dtype", "shape", ""), *rows]), *_basis(report), ""]
+    return [
+        *lines,
+        f"Blocks: {_blocks(report.blocks)}.",
+        report.advice,
+        "",
+        f"dataset = {report.python}",
+    ]
+
+
+def _row(field: Described, samples_read: int | None) -> tuple[str, ...]:
+    shape, notes = "", ["varies"] * field.varies
+    if field.min_shape is not None and field.max_shape is not None:
+        ends = zip(field.min_shape, field.max_shape, strict=True)
+        axes = [str(low) if low == high else f"{low}..{high}" for low, high in ends]
+        shape = f"({', '.join(axes)}{',' * (len(axes) == 1)})"
+    if field.seen != samples_read:
+        notes.append(f"in {field.seen} of the {samples_read} samples")
+    return field.name or "(sample)", " or ".join(field.dtypes), shape, ", ".join(notes)
+
+
+def _basis(report: _Report) -> list[str]:
+    if report.samples_read is None or report.samples_read == report.length:
+        return []
+    return [f"Seen in {counted(report.samples_read, 'sample')} only; others may differ."]
+
+
+def _blocks(storage: _Storage | None) -> str:
+    if storage is None:
+        return "none"
+    low = f"{storage.min_samples:,} to " * (storage.min_samples < storage.max_samples)
+    size = storage.decoded_bytes
+    way = f"about {_output.in_units(size)} in all once decoded" if size else "read in place"
+    return f"{storage.count:,} of {low}{counted(storage.max_samples, 'sample')}, {way}"

@@ -1,0 +1,37 @@
+"""Running a command, and turning whatever ends it into one line and an exit code."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from asyncloader._errors import require
+from asyncloader.cli import _arguments, _output
+
+_FAILED, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # the last two as a shell reports the signals
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, by default this process's, and return its exit code."""
+    try:
+        with _output.plain_warnings():
+            arguments = _arguments.parser().parse_args(argv)
+            require("rich", purpose="The command line", install="'asyncloader[cli]'")
+            code: int = arguments.run(arguments)
+            return code
+    except KeyboardInterrupt:
+        _output.complain("interrupted")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        _discard_output()
+        _output.complain("the output was closed before its end")
+        return _CLOSED_PIPE
+    except Exception as error:  # a traceback's exit code would be taken for a bad sample
+        notes = [note.removeprefix("asyncloader: ") for note in getattr(error, "__notes__", ())]
+        _output.complain(" ".join(["error:", _output.cause(error), *(f"({n})" for n in notes)]))
+        return _FAILED
+
+
+def _discard_output() -> None:
+    """Python flushes stdout as it exits, which would fail again."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
