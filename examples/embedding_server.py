@@ -54,7 +54,10 @@ class Encoder:
 
     def load(self):
         tokenizer_file, network_file = model_files(MODEL)
-        self.tokenizer = Tokenizer.from_file(tokenizer_file).compile()
+        self.tokenizer = Tokenizer.from_file(tokenizer_file)
+        # The file's own settings would pad every text, and cut a long one silently.
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = THREADS
         # A thread that spins between operators takes a core from the event loop.
@@ -62,7 +65,7 @@ class Encoder:
         self.session = onnxruntime.InferenceSession(network_file, options, ["CPUExecutionProvider"])
 
     def tokenize(self, text):
-        ids = self.tokenizer.encode(text, padding=None, truncation=None).ids
+        ids = self.tokenizer.encode(text).ids
         if len(ids) <= 2:  # the marks for start and end
             raise HTTPException(422, "text: There is nothing in it to embed.")
         if len(ids) > MAX_TOKENS:
