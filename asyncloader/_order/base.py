@@ -2,12 +2,14 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import Lane, Stage
 from asyncloader.samplers._substitutes import Substitutes
 
-# What resuming needs beside the position: {"crc": ...} or {"state": ...}.
+# What resuming needs beside the position: {"crc": ...}, {"state": ...} and so on.
+# docs/order-and-resume.md lists the keys. Only a mark with "state" outlives its epoch.
 Mark = dict[str, Any] | None
 
 
@@ -19,6 +21,7 @@ class Start(NamedTuple):
     batches: int = 0
     mark: Mark = None  # set only if it came from a saved state
     done: frozenset[int] = frozenset()  # later steps that were delivered out of order
+    skipped: int = 0  # bad samples in the batches delivered
 
 
 class Draw(NamedTuple):
@@ -38,6 +41,7 @@ class Request(NamedTuple):
     draw: Draw
     step: int
     through: int  # the steps after `step`, up to this one, were delivered before a resume
+    rows: Sequence[int] = ()  # if bad samples were left out: the offsets of the others
 
 
 class Reader(ABC):

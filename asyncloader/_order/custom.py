@@ -10,7 +10,8 @@ import numpy as np
 
 from asyncloader._dtypes import Array
 from asyncloader._errors import OptionError, OptionTypeError, SampleIndexError, StateError
-from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order import foreign
+from asyncloader._order.base import Draw, Mark, Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._shard import Dealer
 from asyncloader.samplers._substitutes import Among, Substitutes, Uniform
@@ -28,6 +29,8 @@ class SamplerOrder(TapedOrder):
         self.batches = batches
         self.keys = keys
         self.name = "batch_sampler" if batches else "sampler"
+        self.label = foreign.replica(sampler, batches=batches)
+        self.first_step = (-1, 0)  # the epoch of the latest pass from a start, and a checksum
         if batches:
             size = getattr(sampler, "batch_size", None)
             self.typical_size = size if isinstance(size, int) else 32
@@ -47,9 +50,24 @@ class SamplerOrder(TapedOrder):
             return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
         return Uniform(self.length())
 
+    def opening_mark(self, epoch: int) -> Mark:
+        # Out of order, later steps may be delivered while there is nothing behind to check.
+        mark, (begun, crc) = super().opening_mark(epoch), self.first_step
+        if self.stateful or begun != epoch:
+            return mark
+        return {**(mark or {"crc": 0}), "first": crc, **self.label}
+
     def check_resumable(self, start: Start) -> None:
-        needed = "state" if self.stateful else "crc"
-        if (start.position or start.mark) and needed not in (start.mark or {}):
+        mark = start.mark or {}
+        saved, own = mark.get("num_replicas"), self.label.get("num_replicas")
+        if (start.position or start.done) and saved is not None and saved != own:
+            raise StateError(
+                f"The state belongs to another {self.name}: num_replicas is {saved!r} there and "
+                f"{own!r} here. To resume on any number of ranks, use shard=al.Shard.from_env()."
+            )
+        if not (start.position or mark):
+            return
+        if self.saved_with_state(mark) != self.stateful or not mark.keys() & {"state", "crc"}:
             raise StateError(
                 f"The state was saved with a {self.name} that "
                 f"{'had no' if self.stateful else 'had'} state_dict and load_state_dict, "
@@ -74,15 +92,24 @@ class _SamplerTape(Tape):
             if not (chunk := list(islice(iterator, count))):
                 break
             left -= sum(map(len, self._convert(chunk)))
-        if self.start.position and (left or self._crc != (self.start.mark or {}).get("crc")):
-            raise StateError(
-                f"The {self.order.name} gives another order than when the state was saved, so "
-                "resuming would repeat some samples and miss others. Seed it from its epoch, give "
-                "it state_dict and load_state_dict, or use one of al.samplers."
-            )
+        mark, own = self.start.mark or {}, self.order.label.get("rank")
+        ours = mark.get("rank", own) == own  # or else the rank that saved it does the checking
+        if self.start.position and (left or (ours and self._crc != mark.get("crc"))):
+            raise self._another_order()
+
+    def _another_order(self) -> StateError:
+        return StateError(
+            f"The {self.order.name} gives another order than when the state was saved, so "
+            "resuming would repeat some samples and miss others. Seed it from its epoch, give "
+            "it state_dict and load_state_dict, or use one of al.samplers."
+        )
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
         arrays, begin = self._convert(chunk), self.position
+        if begin == 0:
+            if self.start.done and (self.start.mark or {}).get("first", self._crc) != self._crc:
+                raise self._another_order()
+            self.order.first_step = self.start.epoch, self._crc
         self.position += sum(map(len, arrays))
         first, stop = share
         if self.order.batches or self.order.keys:
@@ -92,7 +119,9 @@ class _SamplerTape(Tape):
         else:
             position = begin + first
             indices = arrays[0].take(np.arange(first, stop), mode="wrap")
-        return Draw(indices, position, 1, self.position, mark={"crc": self._crc})
+        return Draw(
+            indices, position, 1, self.position, mark={"crc": self._crc, **self.order.label}
+        )
 
     def _convert(self, chunk: list[Any]) -> list[Array]:
         """One array for each batch or key, or one for a chunk of indices. Feeds the checksum."""

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from asyncloader._errors import StateError
+from asyncloader._order import foreign
 from asyncloader._order.base import Draw, Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._random import READ, Scope
@@ -18,7 +19,7 @@ class StreamOrder(TapedOrder):
     def __init__(self, stream: Any, dealer: Dealer, seed: int, *, is_async: bool) -> None:
         self.seed = seed
         self.own = Shard(0, 1)  # the part that the stream selects by itself
-        if dealer.shard.world_size > 1 and callable(getattr(stream, "shard", None)):
+        if dealer.shard.world_size > 1 and foreign.shards_itself(stream, dealer.shard):
             self.own = dealer.shard
             stream = _own_shard(stream, dealer.shard)
             dealer = Dealer(Shard(0, 1), dealer.per_rank, dealer.drop_last)
@@ -30,13 +31,15 @@ class StreamOrder(TapedOrder):
         return StreamTape(self, start)
 
     def check_resumable(self, start: Start) -> None:
-        kind = type(self.source).__name__
+        kind, mark = type(self.source).__name__, start.mark or {}
+        if "iterator" in mark and self.saved_with_state(mark) == self.stateful:
+            return  # its iterator is checked once there is one
         if (start.position or start.done or start.mark) and not self.stateful:
             raise StateError(
                 f"The state was saved within a pass over a stream, and {kind} has no "
                 "state_dict and load_state_dict to go back there with."
             )
-        if (start.position or start.mark) and "state" not in (start.mark or {}):
+        if (start.position or start.mark) and not self.saved_with_state(mark):
             raise StateError(f"The state holds no place in the stream for {kind} to load.")
 
 

@@ -7,11 +7,11 @@ import asyncio
 import contextlib
 import copy
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sized
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from typing import Any
 
-from asyncloader._errors import OptionTypeError, UsageError
-from asyncloader._order import closing
+from asyncloader._errors import OptionTypeError, StateError, UsageError
+from asyncloader._order import closing, foreign
 from asyncloader._order.base import Draw, Mark, Order, Reader, Start
 from asyncloader._order.pump import Pump
 from asyncloader._random import Scope, current_scope
@@ -30,10 +30,13 @@ class TapedOrder(Order):
         self.dealer = dealer
         self.lane = "threads"
         self.typical_size = dealer.per_rank
-        self.stateful = all(hasattr(source, m) for m in ("state_dict", "load_state_dict"))
+        self.stateful = foreign.has_state(source)
+        self.from_epoch = foreign.starts_from_epoch(source)
         self.one_shot = isinstance(source, Iterator | AsyncIterator)
         self.has_yielded = False
-        self._opening: dict[int, Mark] = {}  # of the first pass, by its epoch
+        self.label: dict[str, int] = {}  # goes into every mark
+        self._opening: dict[int, Mark] = {}  # of the latest passes, by their epochs
+        self.resting: Mark = None  # where the latest pass left the source, if it was not broken off
         self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
         self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
 
@@ -49,15 +52,25 @@ class TapedOrder(Order):
         return {"kind": self.name}
 
     def opening_mark(self, epoch: int) -> Mark:
-        # Once a pass has begun, read-ahead has moved the source to a place that means nothing.
+        if self.from_epoch:
+            return None
         if self.stateful and not self._opening:
             return self._snapshot()
-        return self._opening.get(epoch)
+        # Within a pass, read-ahead has moved the source to a place that means nothing.
+        return self._opening.get(epoch, self.resting)
 
     def note_opening(self, start: Start) -> None:
-        """A pass is about to begin. Before the first, remember how the source stands."""
-        if self.stateful and not self._opening:
-            self._opening[start.epoch] = None if start.position else start.mark or self._snapshot()
+        """A pass is about to begin. Remember how the source stands."""
+        before = {epoch: mark for epoch, mark in self._opening.items() if epoch == start.epoch - 1}
+        if start.position or start.mark:
+            opening = None if start.position else start.mark
+        else:
+            opening = self.resting if self._opening else self.opening_mark(start.epoch)
+        self._opening, self.resting = before | {start.epoch: opening}, None
+
+    def saved_with_state(self, mark: dict[str, Any]) -> bool:
+        """Whether the mark comes from a source with state methods, not just from its iterator."""
+        return mark.get("state") is not None if "iterator" in mark else "state" in mark
 
     def _snapshot(self) -> Mark:
         try:
@@ -83,8 +96,9 @@ class Tape(Reader):
         self._ended = False
         self._error: BaseException | None = None
         self._length: int | None = None
+        self._iterator_has_state = False
         # A state saved at an epoch's end may leave the object at the end of that pass.
-        self._may_restart = start.position == 0 and start.mark is not None
+        self._may_restart = False
 
     @abstractmethod
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
@@ -167,10 +181,11 @@ class Tape(Reader):
         if self._drawn == self.limit:
             return False
         if self._length is None or behind is None:
-            return self.looks_ahead
+            return self.looks_ahead or self._iterator_has_state
         return self._length - behind < self.order.dealer.per_step
 
-    def _prepare(self) -> None:
+    def _open(self, iterate: Callable[[Any], Any]) -> None:
+        """Make the iterator, at `start`. `iterate` is `iter` or `aiter`."""
         source = self.order.source
         self._length = len(source) if isinstance(source, Sized) else None
         self.order.note_opening(self.start)
@@ -179,21 +194,34 @@ class Tape(Reader):
             if holder is not None and hasattr(holder, "set_epoch"):
                 holder.set_epoch(self.start.epoch)
                 break
-        if self.order.stateful and self.start.mark:
-            source.load_state_dict(copy.deepcopy(self.start.mark["state"]))
-            if self.start.position == 0 and hasattr(source, "set_epoch"):
-                source.set_epoch(self.start.epoch)  # the state was that of the epoch before
+        between = self.start.position == 0  # then the mark is that of the pass before
+        mark = {} if between and self.order.from_epoch else copy.deepcopy(self.start.mark or {})
+        if self.order.stateful and mark:
+            source.load_state_dict(mark["state"])
+            self._may_restart = between
+            if between and hasattr(source, "set_epoch"):
+                source.set_epoch(self.start.epoch)
+        self._iterator = iterate(self.units())
+        self._iterator_has_state = foreign.holds_a_place(source, self._iterator)
+        if "iterator" in mark:
+            if not self._iterator_has_state:
+                raise StateError(
+                    f"The state holds the place of the {self.order.name}'s iterator, but that of "
+                    f"{type(source).__name__} has no state_dict and load_state_dict."
+                )
+            self._iterator.load_state_dict(mark["iterator"])
+            if between:  # loading has put back what the iterators share, such as a generator
+                self._iterator = iterate(self.units())
+        elif not self.order.stateful:
+            self.skip(self._iterator)
 
     def _pull(self) -> None:
         chunk: list[Any] = []
         scope = self.scope = self.begin_chunk()
-        token = current_scope.set(scope)
+        token, first = current_scope.set(scope), self._iterator is None
         try:
-            if self._iterator is None:
-                self._prepare()
-                self._iterator = iter(self.units())
-                if not self.order.stateful:
-                    self.skip(self._iterator)
+            if first:
+                self._open(iter)
             iterator, keep = self._iterator, self.keep
             for offset in range(self.order.dealer.per_step):
                 if scope:
@@ -209,6 +237,8 @@ class Tape(Reader):
             self._error, self._ended = error, True
         finally:
             current_scope.reset(token)
+            if first and self.start.position:
+                foreign.forget_loaded_state(self.order.source)
 
     async def _pull_async(self) -> bool:
         chunk: list[Any] = []
@@ -216,8 +246,7 @@ class Tape(Reader):
         current_scope.set(scope)
         try:
             if self._iterator is None:
-                self._prepare()
-                self._iterator = aiter(self.units())
+                self._open(aiter)
             for offset in range(self.order.dealer.per_step):
                 if scope:
                     scope.offset = offset
@@ -247,11 +276,22 @@ class Tape(Reader):
                 "epochs, pass an object whose __iter__ or __aiter__ starts afresh."
             )
         order.has_yielded |= bool(chunk)
-        state = {"state": copy.deepcopy(order.source.state_dict())} if order.stateful else None
+        state = self._state()
         if (share := order.dealer.share(len(chunk))) is not None:
             draw = self.cut(chunk, share)
             self._draws[self._drawn] = draw._replace(mark=state) if state else draw
             self._drawn += 1
         if len(chunk) < order.dealer.per_step:
-            self.final_mark: Mark = state
+            self.final_mark: Mark = None if order.from_epoch else state
             self._ended = True
+        if len(chunk) < order.dealer.per_step or self._drawn == self.limit:
+            order.resting = state
+
+    def _state(self) -> Mark:
+        order = self.order
+        if not (order.stateful or self._iterator_has_state):
+            return None
+        state = {"state": order.source.state_dict() if order.stateful else None}
+        if self._iterator_has_state:
+            state["iterator"] = self._iterator.state_dict()
+        return copy.deepcopy(state) | order.label
