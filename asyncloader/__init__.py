@@ -8,6 +8,7 @@ from asyncloader._loader import DataLoader
 from asyncloader._pipeline import Pipeline
 from asyncloader._random import rng
 from asyncloader._shard import Shard
+from asyncloader._skip import Skip
 from asyncloader.datasets import Dataset
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Overloaded",
     "Pipeline",
     "Shard",
+    "Skip",
     "collate",
     "datasets",
     "memory",

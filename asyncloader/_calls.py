@@ -1,5 +1,7 @@
 """Calling the user's functions, each under its own `al.rng()`, and checking their results."""
 
+import asyncio
+import functools
 import inspect
 import time
 from collections.abc import Callable
@@ -8,11 +10,14 @@ from typing import Any
 
 from asyncloader import _dtypes, _tree
 from asyncloader._engine.flow import Flow
-from asyncloader._engine.job import Job
+from asyncloader._engine.job import Job, Step
 from asyncloader._errors import DataError, MissingFileError, OptionTypeError
-from asyncloader._random import Scope, current_scope
+from asyncloader._random import Scope, current_scope, narrowed
+from asyncloader.samplers._substitutes import Substitutes
 
 Stream = tuple[int, int]
+# Runs a coroutine function on a job to its end, from a thread that has no running loop.
+Complete = Callable[[Callable[[Job], Any], Job], None]
 
 _SEARCH_SECONDS = 1.0  # spent on finding the bad sample of a batch
 
@@ -20,18 +25,30 @@ _SEARCH_SECONDS = 1.0  # spent on finding the bad sample of a batch
 class Calls:
     """Makes the `run` functions of one epoch's steps."""
 
-    def __init__(self, seed: int, epoch: int, flow: Flow) -> None:
-        self._seed = seed
-        self._epoch = epoch
-        self._flow = flow
+    def __init__(
+        self, seed: int, epoch: int, flow: Flow, complete: Complete, substitutes: Substitutes | None
+    ) -> None:
+        self.seed = seed
+        self.epoch = epoch
+        self.flow = flow
+        self.substitutes = substitutes
+        self._complete = complete
+
+    def perform(self, step: Step, job: Job) -> None:
+        """Run a step of any lane from this thread."""
+        if step.lane != "async":
+            step.run(job)
+        else:
+            self._complete(functools.partial(_all_samples, step) if step.each else step.run, job)
 
     def scope(self, job: Job, stream: Stream) -> Scope:
         draw = job.request.draw
-        return Scope(self._seed, self._epoch, stream, draw.position, draw.stride)
+        scope = Scope(self.seed, self.epoch, stream, draw.position, draw.stride)
+        return narrowed(scope, job.request.rows) if job.request.rows else scope
 
     def each(self, function: Callable[[Any], Any], stream: Stream) -> Callable[[Job], None]:
         """Replace each item of the job's list with the function's result."""
-        flow = self._flow
+        flow = self.flow
 
         def run(job: Job) -> None:
             job.progress = scope = self.scope(job, stream)
@@ -79,6 +96,23 @@ class Calls:
             job.value = await function(job.value)
 
         return run
+
+
+async def _all_samples(step: Step, job: Job) -> None:
+    """Up to `step.width` at once. Of several errors, that of the first sample is raised."""
+    offsets, errors = iter(range(job.size)), dict[int, BaseException]()
+
+    async def work() -> None:
+        while not errors and (offset := next(offsets, None)) is not None:
+            try:
+                await step.run(job, offset)
+            except Exception as error:
+                errors[offset] = error
+
+    await asyncio.gather(*(work() for _ in range(min(job.size, step.width or 1))))
+    if errors:
+        job.progress = SimpleNamespace(offset=min(errors))
+        raise errors[min(errors)]
 
 
 def check_batch(job: Job) -> None:

@@ -11,7 +11,7 @@ class Cursor:
 
     def move(self, start: Start) -> None:
         """Make `start` the place where the next loop begins."""
-        self.epoch, self.position, self.batches, self.mark, done = start
+        self.epoch, self.position, self.batches, self.mark, done, self.skipped = start
         self.step = 0  # of this pass: all steps before it were delivered
         self._done = set(done)  # steps after `step` that were delivered
         self._ahead: dict[int, tuple[Draw, int]] = {}
@@ -66,4 +66,4 @@ class Cursor:
     def here(self) -> Start:
         """The place after what was delivered."""
         done = frozenset(step - self.step for step in self._done)
-        return Start(self.epoch, self.position, self.batches, self.mark, done)
+        return Start(self.epoch, self.position, self.batches, self.mark, done, self.skipped)

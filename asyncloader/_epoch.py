@@ -37,7 +37,9 @@ class Epoch:
                 self._check_host(current)
             run = current.run
             job = await run.next()
-            while run is not current.run or (job and job.parts and self._unbundled(current, job)):
+            while run is not current.run or (
+                job and (job.parts or job.skipped) and self._passed_over(current, job)
+            ):
                 run = current.run
                 job = await run.next()
             if job is None and current.run.exhausted:
@@ -56,7 +58,7 @@ class Epoch:
                 self._check_host(current)
             try:
                 job = current.run.next_blocking(self._interrupt)
-                if job and job.parts and self._unbundled(current, job):
+                while job and (job.parts or job.skipped) and self._passed_over(current, job):
                     job = current.run.next_blocking(self._interrupt)
             except KeyboardInterrupt:
                 # It can strike between any two instructions, so the run cannot be trusted.
@@ -87,10 +89,16 @@ class Epoch:
                 "event loop. Go on awaiting it there, or pass background=True."
             )
 
-    def _unbundled(self, current: Pass, failed: Job) -> bool:
-        if retry := isinstance(failed.error, Exception):
-            self._runtime.unbundle(current)
-        return retry
+    def _passed_over(self, current: Pass, job: Job) -> bool:
+        """Deal with a failed bundle or with bad samples. True if another job is to be taken."""
+        if job.parts:
+            if retry := isinstance(job.error, Exception):
+                self._runtime.unbundle(current)
+            return retry
+        self._runtime.count_skipped(job)
+        if empty := job.void and job.error is None:
+            self._runtime.deliver(current, job)
+        return empty
 
     def _conclude(self, current: Pass) -> None:
         if not current.run.flow.stopped:

@@ -64,8 +64,27 @@ class OutOfMemory(LoaderError, MemoryError):
     """A memory resource cannot serve an allocation."""
 
 
+class WorkerError(LoaderError, RuntimeError):
+    """A worker process or a Ray actor died, or could not send its result."""
+
+
 class Overloaded(LoaderError, RuntimeError):
     """A batcher's queue is full, so the request was not accepted."""
+
+
+def summary(error: BaseException) -> str:
+    """The type and the message on one line, with nothing in it that a terminal would obey."""
+    return printable(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, once, which also works on a frozen dataclass."""
+    if note not in getattr(error, "__notes__", ()):
+        vars(error).setdefault("__notes__", []).append(note)
 
 
 def require(module: str, *, purpose: str, install: str) -> Any:

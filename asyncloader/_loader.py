@@ -12,6 +12,7 @@ from asyncloader._options import Options
 from asyncloader._order.base import Start
 from asyncloader._runtime import Runtime
 from asyncloader._shard import Shard
+from asyncloader._skip import Skip
 from asyncloader._stats import Stats
 from asyncloader.memory import MemoryResource
 
@@ -42,7 +43,7 @@ class DataLoader:
             dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
         executor: What the workers are.
         concurrency: `async def` calls in flight.
-        on_error: What to do with a bad sample. None raises its error.
+        on_error: `al.Skip()` leaves a bad sample out. None raises its error.
         collate_fn: Makes a batch from a list of samples.
         batch_transform: Functions of a collated batch, plain or `async def`.
         dtype: One value, or a tuple or dict shaped like the batch. One floating dtype converts
@@ -73,7 +74,7 @@ class DataLoader:
         num_workers: int | None = None,
         executor: Literal["thread"] | None = None,
         concurrency: int | None = None,
-        on_error: None = None,
+        on_error: Skip | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
         batch_transform: _Functions = None,
         dtype: Any = None,

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from asyncloader import _checks
+from asyncloader import _checks, _skip
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._placement import specs
 from asyncloader._shard import Shard
+from asyncloader._skip import Skip
 from asyncloader.memory import MemoryResource
 
 Function = Callable[[Any], Any]
@@ -42,7 +43,7 @@ class Options:
     num_workers: int | None
     executor: Literal["thread"] | None
     concurrency: int | None
-    on_error: None
+    on_error: Skip | None
     collate_fn: Function | None
     batch_transform: tuple[Function, ...]
     dtype: Any
@@ -92,6 +93,7 @@ def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
         concurrency=_optional_integer("concurrency", raw.concurrency, 1),
         batch_transform=_functions("batch_transform", raw.batch_transform),
         prefetch=_optional_integer("prefetch", raw.prefetch, 1),
+        on_error=_skip.checked(raw.on_error),
         in_order=_checks.flag("in_order", raw.in_order),
         timeout=_seconds(raw.timeout),
         background=_checks.flag("background", raw.background),
@@ -102,8 +104,6 @@ def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
         raise OptionTypeError(f"shard must be an al.Shard(rank, world_size), not {raw.shard!r}.")
     if options.executor not in (None, "thread"):
         raise OptionError(f'executor must be "thread" or None, not {raw.executor!r}.')
-    if options.on_error is not None:
-        raise OptionError(f"on_error must be None, not {raw.on_error!r}: an error ends the loop.")
     return _reconcile_sampling(options)
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
-from asyncloader import _checks
+from asyncloader import _checks, _skip
 from asyncloader._engine.handle import Handle
 from asyncloader._errors import OptionError, OptionTypeError, StateError
 from asyncloader._loader import DataLoader
@@ -17,6 +17,7 @@ from asyncloader._piping.intake import is_ours, is_sequence, is_stateful
 from asyncloader._piping.looping import Loop, Works
 from asyncloader._piping.sections import Batch, Call, Move, Operation
 from asyncloader._placement.placement import Placement
+from asyncloader._skip import Skip
 from asyncloader.datasets._access import is_indexed
 
 
@@ -48,15 +49,16 @@ class Pipeline:
         *,
         concurrency: int = 1,
         in_order: bool = True,
-        on_error: None = None,
+        on_error: Skip | None = None,
     ) -> "Pipeline":
         """Replace each item with the function's result. Plain functions run on threads.
 
         `concurrency` calls run at once. With `in_order=False` a result goes on when it is ready.
+        `on_error=al.Skip()` logs and drops an item that the function fails on.
         """
-        if on_error is not None:
-            raise OptionError(f"on_error must be None, not {on_error!r}: an error ends the loop.")
-        return self._calling("map", function, concurrency, _checks.flag("in_order", in_order))
+        if (skip := _skip.checked(on_error)) and skip.replace:
+            raise OptionError("A pipeline has no other item to draw. Leave out replace=True.")
+        return self._calling("map", function, concurrency, _checks.flag("in_order", in_order), skip)
 
     def filter(self, predicate: Callable[[Any], Any], *, concurrency: int = 1) -> "Pipeline":
         """Keep the items for which the predicate is true."""
@@ -93,11 +95,13 @@ class Pipeline:
             return self._with(*filter(None, earlier), replace(last, placement=placement))
         return self._with(*self._works.operations, Move(placement))
 
-    def _calling(self, name: str, function: Any, concurrency: int, in_order: bool) -> "Pipeline":
+    def _calling(
+        self, name: str, function: Any, concurrency: int, in_order: bool, skip: Skip | None = None
+    ) -> "Pipeline":
         _checks.function(name, function)
         width = _checks.integer("concurrency", concurrency, minimum=1)
         return self._with(
-            *self._works.operations, Call(function, width, in_order, name == "filter")
+            *self._works.operations, Call(function, width, in_order, name == "filter", skip)
         )
 
     def _with(self, *operations: Operation) -> "Pipeline":

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import numpy as np
 
 # One stream for each kind of user function. The numbers are part of the state format.
-READ, TRANSFORM, COLLATE, BATCH_TRANSFORM = range(4)
+READ, TRANSFORM, COLLATE, BATCH_TRANSFORM, SUBSTITUTE, GLOBALS = range(6)
 
 
 class Scope:
@@ -48,6 +48,17 @@ class _Part(Scope):
 current_scope: ContextVar[Scope | None] = ContextVar("asyncloader.scope", default=None)
 
 
+def narrowed(scope: Scope, rows: Sequence[int]) -> Scope:
+    """The scope of a call that takes only these rows."""
+    part = _Part(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
+    if isinstance(scope, _Part):
+        part.offsets = [scope.offsets[row] for row in rows]
+    else:
+        part.offsets = [scope.offset + row for row in rows]
+    part.offset = part.offsets[0]
+    return part
+
+
 @contextlib.contextmanager
 def at_rows(rows: Sequence[int]) -> Iterator[None]:
     """Inside, `rng()` is that of the first of these rows of the present call. It nests.
@@ -58,13 +69,7 @@ def at_rows(rows: Sequence[int]) -> Iterator[None]:
     if scope is None:
         yield
         return
-    part = _Part(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
-    if isinstance(scope, _Part):
-        part.offsets = [scope.offsets[row] for row in rows]
-    else:
-        part.offsets = [scope.offset + row for row in rows]
-    part.offset = part.offsets[0]
-    token = current_scope.set(part)
+    token = current_scope.set(narrowed(scope, rows))
     try:
         yield
     finally:

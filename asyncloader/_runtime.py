@@ -3,30 +3,36 @@
 import asyncio
 import functools
 import threading
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncloader import _bundles, _sampling
+from asyncloader import _bundles, _sampling, _skip
 from asyncloader._advice import advise
 from asyncloader._calls import Calls
 from asyncloader._cursor import Cursor
 from asyncloader._engine import plan as planning
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.flow import Flow
+from asyncloader._engine.flow import Flow, raisable
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.run import Run
-from asyncloader._errors import UsageError
+from asyncloader._engine.wakeup import run_on
+from asyncloader._errors import UsageError, add_note, summary
+from asyncloader._mending import Bad
 from asyncloader._options import Options
 from asyncloader._order.base import Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import receive
+from asyncloader._skip import Skipped
 from asyncloader._source import open_source
 from asyncloader._stages import Stages
 from asyncloader._stats import Stats, snapshot
 
+_LISTED = 10_000  # the latest skipped samples that `stats` keeps
 _SHOWN = 8  # indices of a batch that a message lists
 
 
@@ -67,7 +73,9 @@ class Runtime:
         self._peeks: set[Run] = set()
         bundled = self.stages.bundle > 1
         first = Step(self.order.stage, len, self.stages.first_lane(bundled), 1)
-        self._segments = self._plan(first, 0, Flow(self.counters, self._explain, True), bundled)
+        flow = Flow(self.counters, self._explain, True)
+        self._segments = self._plan(first, 0, flow, None, bundled)
+        self._skipped: deque[Skipped] = deque(maxlen=_LISTED)
         self.needs_loop = options.background or any(s.lane == "async" for s in self._segments)
         self.options = self._resolved(options, placement)
 
@@ -91,9 +99,15 @@ class Runtime:
             memory=placement.pinned or placement.host,
         )
 
-    def _plan(self, first: Step, epoch: int, flow: Flow, bundled: bool = False) -> list[Segment]:
-        steps = [first, *self.stages.steps(Calls(self.options.seed, epoch, flow), bundled=bundled)]
-        return planning.plan(steps, self.stages.threads)
+    def _plan(self, first: Step, epoch: int, flow: Flow, host: Any, bundled: bool) -> list[Segment]:
+        options, complete = self.options, functools.partial(run_on, host, lambda: flow.stopped)
+        replaces = options.on_error and options.on_error.replace
+        calls = Calls(
+            options.seed, epoch, flow, complete, self.order.substitutes if replaces else None
+        )
+        return planning.plan(
+            [first, *self.stages.steps(calls, bundled=bundled)], self.stages.threads
+        )
 
     @property
     def live(self) -> Pass | None:
@@ -144,10 +158,32 @@ class Runtime:
         failed.stop()
         current.run.start(on_loop=failed.on_callers_loop)
 
+    def count_skipped(self, job: Job) -> None:
+        """Report the bad samples of the job that is next, or fail it with one too many."""
+        cursor, skipped, job.skipped = self.cursor, job.skipped, ()
+        assert self.options.on_error is not None
+        room = max(0, self.options.on_error.max_errors - cursor.skipped)
+        for _, sample, error in skipped[:room]:
+            _skip.log(self.stages.name(sample), error)
+            file = self.stages.file(sample)
+            self._skipped.append(Skipped(cursor.epoch, sample, file, summary(error)))
+        if len(skipped) > room:
+            job.error = self._one_too_many(skipped[room])
+        elif job.error is None:
+            cursor.skipped += len(skipped)
+
+    def _one_too_many(self, bad: Bad) -> BaseException:
+        assert self.options.on_error is not None
+        error = raisable(bad.error)
+        add_note(
+            error, f"asyncloader: raised in the fetch stage, at {self.stages.name(bad.sample)}"
+        )
+        return _skip.over_limit(self.options.on_error, error)
+
     def deliver(self, current: Pass, job: Job) -> Any:
         """Count a finished job as delivered, and return its batch."""
         batch = receive(job)
-        draw, step, through = job.request
+        draw, step, through, _ = job.request
         self.cursor.advance(step, through, draw)
         if self._taped:
             for forgotten in range(step, through + 1):
@@ -167,7 +203,8 @@ class Runtime:
             current.closed_by = reason
             current.run.stop()
 
-    async def peek(self, size: int | None) -> Any:
+    async def peek(self, size: int | None, ahead: int = 0, bad: Sequence[Bad] = ()) -> Any:
+        """`ahead` steps have been passed over, which held only the `bad` samples."""
         caller, live = asyncio.get_running_loop(), self.live
         if live:
             start, reader, step = live.start, live.reader, self.cursor.step
@@ -180,7 +217,8 @@ class Runtime:
             reader = self._reader(start, host)
             self._parked = reader if isinstance(reader, Tape) else None
         flow = Flow(Counters(), self._explain, True)
-        run = self._run(_sampling.peek_step(self.stages, reader, step, size), start, flow, host, 1)
+        first = _sampling.peek_step(self.stages, reader, step + ahead, size)
+        run = self._run(first, start, flow, host, 1)
         self._peeks.add(run)
         try:
             run.start(on_loop=host is caller)
@@ -195,7 +233,10 @@ class Runtime:
                 )
             if job.error is not None:
                 raise job.error
-            return receive(job)
+            bad = [*bad, *job.skipped]
+            if (skip := self.options.on_error) and len(bad) > skip.max_errors:
+                raise self._one_too_many(bad[skip.max_errors])
+            return await self.peek(size, ahead + 1, bad) if job.void else receive(job)
         finally:
             run.stop()
             self._peeks.discard(run)
@@ -224,7 +265,7 @@ class Runtime:
     def stats(self) -> Stats:
         depths = self.current.run.depths() if self.current else {}
         plan = planning.describe(self._segments)
-        return snapshot(self.counters, depths, plan, advise(self._segments))
+        return snapshot(self.counters, depths, plan, advise(self._segments), tuple(self._skipped))
 
     def _host(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop | None:
         if self.options.background or (caller is None and self.needs_loop):
@@ -269,7 +310,7 @@ class Runtime:
         bundled: bool = False,
     ) -> Run:
         return Run(
-            self._plan(first, start.epoch, flow, bundled),
+            self._plan(first, start.epoch, flow, host, bundled),
             flow,
             self.lanes,
             host,

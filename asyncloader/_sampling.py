@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -87,11 +86,7 @@ def peek_step(stages: Stages, reader: Reader, first: int, size: int | None) -> S
 
 
 def _filler(stages: Stages) -> Callable[[Job, Draw | None, int, int], None]:
-    prepare: Callable[[Any], Any] = np.ndarray.copy  # the user's get_batch may sort it in place
-    if stages.source.access is None:
-        prepare = list
-    elif stages.takes_lists:
-        prepare = np.ndarray.tolist
+    prepare = stages.prepare
 
     def fill(job: Job, draw: Draw | None, step: int, through: int) -> None:
         if draw is None or not (size := len(draw.items)):

@@ -183,6 +183,13 @@ def _check_ranks(dataset: Any, options: Options) -> None:
             f"{type(sharded[0]).__name__} already gives each rank its part, and shard= would split "
             "that again, leaving most samples unseen. Use one of the two."
         )
+    shard, skip = options.shard, options.on_error
+    level = shard is not None and shard.world_size > 1 and shard.uneven != "exact"
+    if skip and not skip.replace and (level or sharded):
+        raise OptionError(
+            "A rank that skips a whole batch takes fewer steps than the others, which then hang. "
+            'Pass al.Skip(replace=True), or for evaluation al.Shard(..., uneven="exact").'
+        )
     ours = [sampler is None or isinstance(sampler, Sampler) for sampler in samplers]
     if options.shard is None and all(ours) and not sharded and (ranks := launched_ranks()) > 1:
         warnings.warn(

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from asyncloader import _bundles, _dtypes, _stacking, _tree
 from asyncloader._calls import Calls, Stream, blaming, check_batch, check_samples
 from asyncloader._cores import usable_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
 from asyncloader._errors import OptionError
 from asyncloader._layout import Field
+from asyncloader._mending import Mender, marking, tolerant
 from asyncloader._normalize import Normalize
 from asyncloader._options import Function, Options
 from asyncloader._order.base import Draw
@@ -60,9 +63,13 @@ class Stages:
         )
         # Our own readers are fastest a batch at a time, also when samples are wanted.
         own_reader = access.read_into and not access.unsafe and options.batched
-        self.takes_lists = bool(  # whether the reader wants a list of ints, not an array
+        self._takes_lists = bool(  # whether the reader wants a list of ints, not an array
             self._by_samples and not own_reader and (access.get_items or access.get_item)
         )
+        # From what the order drew to what the first step takes. get_batch may sort it in place.
+        self.prepare: Callable[[Any], Any] = np.ndarray.copy
+        if source.access is None or self._takes_lists:
+            self.prepare = np.ndarray.tolist if source.access else list
         self._locks = source.locks() if options.num_workers in (None, 1) else []
         local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
         cores = usable_cores() // max(1, int(local_ranks) if local_ranks.isdecimal() else 1)
@@ -77,7 +84,7 @@ class Stages:
         only_ours = (
             access.rowwise
             and source.order.lane == "inline"
-            and not (self._by_samples or functions or placement.gpus)
+            and not (self._by_samples or functions or placement.gpus or options.on_error)
             and not placement.host_is_bounded
             and "jax" not in placement.backends
         )
@@ -125,11 +132,11 @@ class Stages:
             for number, function in enumerate(options.transform):
                 steps.append(self._call(calls, "fetch", function, (TRANSFORM, number), each=True))
             collate, placed = self._collate(calls)
-            steps += collate
-        elif access.read_into and not self._batch_functions:
+            steps = self._mended(steps, calls) + collate
+        elif access.read_into and not (self._batch_functions or options.on_error):
             steps, placed = self._read_into_slabs(calls), True
         else:
-            steps, placed = self._fetch_batch(calls), False
+            steps, placed = self._mended(self._fetch_batch(calls), calls), False
         for number, function in enumerate(self._batch_functions):
             steps.append(self._call(calls, "collate", function, (BATCH_TRANSFORM, number)))
         if not placed:
@@ -142,10 +149,31 @@ class Stages:
     def name_sample(self, job: Job, offset: int) -> str:
         draw: Draw = job.request.draw
         if self.source.access is None:
-            return f"sample {draw.position + offset * draw.stride} of the stream"
-        index = draw.items[offset].tolist()
-        file = self.access.locate(index) if isinstance(index, int) else None
-        return f"sample {index}" + (f" ({file!r})" if file else "")
+            row = job.request.rows[offset] if job.request.rows else offset
+            return self.name(draw.position + row * draw.stride)
+        return self.name(draw.items[offset].tolist())
+
+    def name(self, sample: Any) -> str:
+        """Of an index, or of a position in a stream."""
+        if self.source.access is None:
+            return f"sample {sample} of the stream"
+        return f"sample {sample}" + (f" ({file!r})" if (file := self.file(sample)) else "")
+
+    def file(self, sample: Any) -> str | None:
+        return self.access.locate(sample) if isinstance(sample, int) else None
+
+    def _mended(self, steps: list[Step], calls: Calls) -> list[Step]:
+        """The steps that load samples, made to leave out bad ones if that is wanted."""
+        if (skip := self.options.on_error) is None or not steps:
+            return steps
+        scratch = self.placement.scratch
+        steps = [tolerant(copying(s, scratch) if isinstance(s, Lender) else s) for s in steps]
+        mender = Mender(skip, steps, calls, self.prepare, by_samples=self._by_samples)
+        waits_for_loop = any(step.lane == "async" for step in steps)
+        return [
+            *steps,
+            Step("fetch", mender, "threads" if waits_for_loop else self.lane("threads")),
+        ]
 
     def _own(self, stage: Stage, run: Callable[[Job], None], width: int | None = None) -> Step:
         """A step of our own code, which any thread may run."""
@@ -173,6 +201,8 @@ class Stages:
         awaited: bool,
         width: int | None,
     ) -> Step:
+        if each and self.options.on_error:
+            function = marking(function, awaited=awaited)
         if awaited:
             run = (calls.each_async if each else calls.whole_async)(function, stream)
             default = _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
@@ -186,7 +216,7 @@ class Stages:
             1 if self.access.unsafe else None if self._small else self.threads
         )
         step = self._user(calls, "fetch", reader, (READ, 0), each, self.access.is_async, width)
-        if not (each or self.access.unsafe or self.access.is_async):
+        if not (each or self.access.unsafe or self.access.is_async or self.options.on_error):
             step = replace(step, run=blaming(step.run, item_reader(self.access)))
         if step.lane != "threads" or not self._locks:
             return Lender.of(step) if lends else step
@@ -206,7 +236,7 @@ class Stages:
         access = self.access
         if self.source.access is None:
             return
-        if not self.takes_lists:
+        if not self._takes_lists:
             yield from self._fetch_batch(calls)
             yield Step("fetch", _unstack, "inline")
         elif access.get_items and (self.options.batched or not access.get_item):

@@ -27,6 +27,8 @@ def dump(start: Start, identity: dict[str, Any], layout: dict[str, Any]) -> dict
         state["mark"] = copy.deepcopy(start.mark)
     if start.done:
         state["done"] = _ranges(start.done)
+    if start.skipped:
+        state["skipped"] = start.skipped
     return state
 
 
@@ -42,8 +44,8 @@ def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Start:
     numbers = ("epoch", "position", "batches")
     if missing := [key for key in ("version", *identity, *numbers) if key not in state]:
         raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
-    for key in numbers:
-        if type(state[key]) is not int or not 0 <= state[key] <= _MAX:
+    for key in (*numbers, "skipped"):
+        if type(number := state.get(key, 0)) is not int or not 0 <= number <= _MAX:
             raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
     for key in ("order", "layout", "mark"):
         if not isinstance(state.get(key, {}), Mapping):
@@ -61,7 +63,8 @@ def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Start:
     if state.get("done") and "in_order" not in layout:
         raise StateError("The state was saved with in_order=False, but here in_order=True.")
     mark = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
-    return Start(state["epoch"], state["position"], state["batches"], mark, _steps(state))
+    epoch, position, batches = (state[key] for key in numbers)
+    return Start(epoch, position, batches, mark, _steps(state), state.get("skipped", 0))
 
 
 def _compare(saved: Mapping[str, Any], own: dict[str, Any], owner: str, prefix: str = "") -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any
 
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Stage
+from asyncloader._skip import Skipped
 
 _PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
 
@@ -39,7 +39,7 @@ class Stats:
     bottleneck: str
     """A stage's name, or "consumer"."""
     advice: str
-    skipped: tuple[Any, ...] = ()
+    skipped: tuple[Skipped, ...]
 
     def __str__(self) -> str:
         rows = [f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}"]
@@ -56,7 +56,11 @@ class Stats:
 
 
 def snapshot(
-    counters: Counters, depths: Mapping[Stage, int], plan: str, advice: Mapping[Stage, str]
+    counters: Counters,
+    depths: Mapping[Stage, int],
+    plan: str,
+    advice: Mapping[Stage, str],
+    skipped: tuple[Skipped, ...],
 ) -> Stats:
     stages = counters.stages
     slowest = max(stages, key=lambda stage: stages[stage].busy / stages[stage].width)
@@ -75,4 +79,5 @@ def snapshot(
         waited,
         "consumer" if keeps_up else slowest,
         "the loader keeps up; no setting will help" if keeps_up else advice[slowest],
+        skipped,
     )

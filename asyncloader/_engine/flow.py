@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Job, Step
+from asyncloader._errors import add_note
 
 # The note for an error or a timeout, from the job, its step and the offset of the sample if known.
 Explain = Callable[[Job, Step, int | None], str]
@@ -35,24 +36,17 @@ class Flow:
 
     def wanted(self, job: Job) -> bool:
         """Whether further steps should work on the job."""
-        return job.number < self.failed_at and not job.end and job.error is None
+        return job.number < self.failed_at and not (job.end or job.void) and job.error is None
 
     def fail(self, job: Job, step: Step, offset: int | None, error: BaseException) -> None:
         """Make `error` the job's outcome."""
-        if isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
-            # It would look like the end of the data, or like the consumer's own cancellation.
-            cause = error
-            error = RuntimeError(f"User code raised {type(cause).__name__} while loading a batch.")
-            error.__cause__ = cause
+        error = raisable(error)
         job.error, job.failed_in = error, step
         if not self._goes_on:
             with self._lock:
                 self.failed_at = min(self.failed_at, job.number)
-        place = self.explain(job, step, offset)
-        note = f"asyncloader: raised {place}"
-        if place and note not in getattr(error, "__notes__", ()):
-            # Not add_note: a frozen dataclass exception refuses it.
-            vars(error).setdefault("__notes__", []).append(note)
+        if place := self.explain(job, step, offset):
+            add_note(error, f"asyncloader: raised {place}")
 
     def ring(self) -> None:
         """Wake every waiting consumer."""
@@ -63,3 +57,12 @@ class Flow:
             except IndexError:
                 return
             waiter()
+
+
+def raisable(error: BaseException) -> BaseException:
+    """`error`, unless it would look like the end of the data or the consumer's own cancellation."""
+    if not isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
+        return error
+    wrapped = RuntimeError(f"User code raised {type(error).__name__} while loading a batch.")
+    wrapped.__cause__ = error
+    return wrapped

@@ -33,7 +33,9 @@ class Job:
         "queued",
         "request",
         "size",
+        "skipped",
         "value",
+        "void",
     )
 
     def __init__(self, number: int) -> None:
@@ -44,6 +46,8 @@ class Job:
         self.value: Any = None
         self.error: BaseException | None = None
         self.failed_in: Step | None = None
+        self.skipped: Sequence[Any] = ()  # the bad samples that it met; opaque to the engine
+        self.void = False  # none of its samples is left, so it passes the other steps untouched
         self.end = False  # the source had nothing left for it
         self.last = False  # the source knows that nothing follows it
         self.at = 0  # the number of its present step in the plan

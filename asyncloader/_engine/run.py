@@ -270,7 +270,7 @@ class Run:
                 counter.items += size
                 counter.batches += 1
         counters.items += size
-        counters.batches += 1
+        counters.batches += not job.void
         self._handed_at = now
         counters.consumer_waited += now - asked
         return job

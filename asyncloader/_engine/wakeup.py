@@ -3,7 +3,11 @@
 import asyncio
 import threading
 import types
-from collections.abc import Generator
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, wait
+from typing import Any
+
+_PATIENCE = 0.02  # seconds between looks at whether a coroutine is still wanted
 
 
 def resolve(future: asyncio.Future[None]) -> None:
@@ -22,6 +26,38 @@ def wake(future: asyncio.Future[None], thread: int | None = None) -> None:
     except RuntimeError:
         if not future.get_loop().is_closed():
             raise
+
+
+def run_on(
+    loop: asyncio.AbstractEventLoop,
+    stopped: Callable[[], bool],
+    call: Callable[..., Coroutine[Any, Any, None]],
+    *args: Any,
+) -> None:
+    """From another thread, run a coroutine function on `loop`. `stopped()` cancels it."""
+    outcome: Future[None] = Future()
+    tasks: list[asyncio.Task[None]] = []
+
+    async def perform() -> None:
+        try:
+            outcome.set_result(await call(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    def start() -> None:
+        if not stopped():
+            tasks.append(loop.create_task(perform(), name="asyncloader.call"))
+
+    def cancel() -> None:
+        for task in tasks:
+            task.cancel()
+
+    loop.call_soon_threadsafe(start)
+    while not wait([outcome], _PATIENCE).done:
+        if stopped():
+            loop.call_soon_threadsafe(cancel)
+            raise asyncio.CancelledError
+    outcome.result()
 
 
 @types.coroutine

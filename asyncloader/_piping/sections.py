@@ -7,9 +7,10 @@ loop. A new run begins where items change their order or are merged into a batch
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from asyncloader import _skip
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job, Step
@@ -21,6 +22,7 @@ from asyncloader._errors import OptionTypeError
 from asyncloader._piping.ledger import Ledger
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import collate_steps, receive, transfer_step
+from asyncloader._skip import Skip
 from asyncloader.datasets._access import is_async
 
 DROPPED: Any = object()  # the value of a job whose item a filter dropped
@@ -36,6 +38,7 @@ class Call:
     concurrency: int
     in_order: bool
     filters: bool
+    skip: Skip | None
 
     def __str__(self) -> str:
         name = getattr(self.function, "__name__", type(self.function).__name__)
@@ -113,7 +116,8 @@ def start_runs(
 
 def _steps(operation: Operation) -> list[Step]:
     if isinstance(operation, Call):
-        return [_calling(operation)]
+        step = _calling(operation)
+        return _skipping(step, operation.skip) if operation.skip else [step]
     placement = operation.placement
     placement.refresh()
     if isinstance(operation, Batch):
@@ -160,6 +164,39 @@ def _calling(call: Call) -> Step:
     if is_async(function):
         return Step("fetch", run_async, "async", call.concurrency)
     return Step("fetch", run, "threads", call.concurrency)
+
+
+def _skipping(step: Step, skip: Skip) -> list[Step]:
+    """`step`, and one that counts its failures in the items' order, so timing decides nothing."""
+    count = 0
+
+    def drop(job: Job, error: Exception) -> None:
+        if not _skip.is_skippable(error):
+            raise error
+        job.value, job.skipped = DROPPED, [error]
+
+    def run(job: Job) -> None:
+        try:
+            step.run(job)
+        except Exception as error:
+            drop(job, error)
+
+    async def run_async(job: Job) -> None:
+        try:
+            await step.run(job)
+        except Exception as error:
+            drop(job, error)
+
+    def report(job: Job) -> None:
+        nonlocal count
+        errors, job.skipped = job.skipped, ()
+        for error in errors:
+            if (count := count + 1) > skip.max_errors:
+                raise _skip.over_limit(skip, error)
+            _skip.log(f"item {job.request[0]} of the pipeline's source", error)
+
+    tolerant = replace(step, run=run_async if step.lane == "async" else run)
+    return [tolerant, Step("fetch", report, "inline", 1)]
 
 
 def is_dropped(job: Job) -> bool:
