@@ -11,9 +11,13 @@ from asyncloader._errors import OptionError
 from asyncloader.cli import _bench, _check, _inspect
 
 
+class FlagError(OptionError):
+    """The command line cannot be parsed."""
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise OptionError(f"{message}. See {self.prog} --help.")
+        raise FlagError(f"{message}. See {self.prog} --help.")
 
 
 def parser() -> argparse.ArgumentParser:

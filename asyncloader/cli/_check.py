@@ -6,25 +6,22 @@ from argparse import Namespace
 from asyncloader.cli import _faults, _opening, _output
 from asyncloader.cli._faults import Fault
 from asyncloader.cli._output import counted
-from asyncloader.datasets._access import access
 
 
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
-    name, length, reading = type(dataset).__name__, len(dataset), access(dataset, plain=True)
+    name, length = type(dataset).__name__, len(dataset)
     faults: list[Fault] = []
-    try:
-        with (
-            _output.progress(length) as advance,
-            contextlib.closing(_faults.scan(reading, length)) as runs,
-        ):
-            for count, found in runs:
-                faults += found
-                advance(count)
-                if found and not arguments.json:
-                    _output.say(*map(_line, found))
-    finally:
-        reading.release()
+    with (
+        _opening.readers(dataset) as reading,
+        _output.progress(length) as advance,
+        contextlib.closing(_faults.scan(reading, length)) as runs,
+    ):
+        for count, found in runs:
+            faults += found
+            advance(count)
+            if found and not arguments.json:
+                _output.say(*map(_line, found))
     bad = sum(fault.count for fault in faults)
     if arguments.json:
         _output.say_json({"dataset": name, "length": length, "bad_samples": bad, "bad": faults})

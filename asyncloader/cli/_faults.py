@@ -108,14 +108,13 @@ class _Search:
             return [fault for i in range(start, stop) for fault in self.faults(i, i + 1)]
         if (error := self._error(start, stop)) is None:
             return []
+        whole = [Fault(start, stop - start, self._reading.locate(start), error)]
         edges = self._edges(start, stop)
         if stop - start == 1 or (edges == [start, stop] and self._is_all_bad(start, stop)):
-            return [Fault(start, stop - start, self._reading.locate(start), error)]
+            return whole
         middle = edges[len(edges) // 2] if len(edges) > 2 else (start + stop) // 2
         # Where no sample is to blame on its own, the failure must still be reported.
-        return self.faults(start, middle) + self.faults(middle, stop) or [
-            Fault(start, stop - start, self._reading.locate(start), error)
-        ]
+        return self.faults(start, middle) + self.faults(middle, stop) or whole
 
     def _edges(self, start: int, stop: int) -> list[int]:
         if self._bounds is None:

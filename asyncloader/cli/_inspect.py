@@ -10,7 +10,6 @@ from asyncloader._source import _MANY_REREADS
 from asyncloader.cli import _fields, _opening, _output
 from asyncloader.cli._fields import Described
 from asyncloader.cli._output import counted
-from asyncloader.datasets._access import access
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.samplers import BlockShuffle
 
@@ -39,18 +38,16 @@ class _Report:
 
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
-    length, reading = len(dataset), access(dataset, plain=True)
-    try:
+    length = len(dataset)
+    with _opening.readers(dataset) as reading:
         fields, samples_read = _fields.describe(reading, length)
-    finally:
-        reading.release()
     blocks = reading.blocks if length else None
     report = _Report(
         type(dataset).__name__,
         length,
         fields,
         samples_read,
-        blocks and _storage(blocks),
+        _storage(blocks) if blocks else None,
         *_shuffling(dataset, blocks),
         _opening.python(arguments),
     )
@@ -87,7 +84,7 @@ def _lines(report: _Report) -> list[str]:
         lines += [*_output.table([("field", "dtype", "shape", ""), *rows]), *_basis(report), ""]
     return [
         *lines,
-        f"Blocks: {_blocks(report.blocks)}.",
+        f"Storage: {_blocks(report.blocks)}.",
         report.advice,
         "",
         f"dataset = {report.python}",
@@ -113,8 +110,9 @@ def _basis(report: _Report) -> list[str]:
 
 def _blocks(storage: _Storage | None) -> str:
     if storage is None:
-        return "none"
+        return "not in blocks"
     low = f"{storage.min_samples:,} to " * (storage.min_samples < storage.max_samples)
     size = storage.decoded_bytes
     way = f"about {_output.in_units(size)} in all once decoded" if size else "read in place"
-    return f"{storage.count:,} of {low}{counted(storage.max_samples, 'sample')}, {way}"
+    blocks, high = counted(storage.count, "block"), counted(storage.max_samples, "sample")
+    return f"{blocks} of {low}{high}, {way}"

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from asyncloader._errors import require
-from asyncloader.cli import _arguments, _output
+from asyncloader.cli import _arguments, _opening, _output
 
 _FAILED, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # the last two as a shell reports the signals
 
@@ -26,9 +26,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         _output.complain("the output was closed before its end")
         return _CLOSED_PIPE
     except Exception as error:  # a traceback's exit code would be taken for a bad sample
-        notes = [note.removeprefix("asyncloader: ") for note in getattr(error, "__notes__", ())]
-        _output.complain(" ".join(["error:", _output.cause(error), *(f"({n})" for n in notes)]))
+        _output.complain(f"error: {_explained(error)}")
         return _FAILED
+
+
+def _explained(error: Exception) -> str:
+    cause = _output.cause(error)
+    notes = [f"({note.removeprefix('asyncloader: ')})" for note in getattr(error, "__notes__", ())]
+    flags = "" if isinstance(error, _arguments.FlagError) else _opening.flags_for(cause)
+    return " ".join([cause, *notes, flags]).rstrip()
 
 
 def _discard_output() -> None:

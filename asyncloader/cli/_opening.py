@@ -1,17 +1,34 @@
 """The dataset that the arguments name, and the Python that opens it."""
 
+import contextlib
+import inspect
+import re
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
 from asyncloader import datasets
+from asyncloader._engine import threads
 from asyncloader._errors import OptionError
+from asyncloader.datasets._access import Access, access
 from asyncloader.datasets._io import _paths
 
 _FLAGS = ("keys", "columns", "seq_len", "stored_dtype", "size")
+_CLOSING_SECONDS = 1.0
 
 
 def dataset(arguments: Namespace) -> Any:
     return datasets.open(_one_or_all(arguments.paths), **_options(arguments))
+
+
+@contextlib.contextmanager
+def readers(dataset: Any) -> Iterator[Access]:
+    """Its blocking readers. Their files are closed afterwards."""
+    reading = access(dataset, plain=True)
+    try:
+        yield reading
+    finally:
+        threads.join(reading.release(), _CLOSING_SECONDS)
 
 
 def python(arguments: Namespace) -> str:
@@ -24,6 +41,19 @@ def python(arguments: Namespace) -> str:
     return f"al.datasets.open({', '.join([repr(_one_or_all(paths)), *options])})"
 
 
+def flags_for(message: str) -> str:
+    """The datasets' errors name Python arguments. This sentence, if any, gives their flags."""
+    classes = (getattr(datasets, name) for name in datasets.__all__)
+    known = {name for kind in classes for name in inspect.signature(kind).parameters}
+    mentions = re.findall(r"(?<= )(\w+)=|argument: '(\w+)'|\(paths, (\w+)\)", message)
+    flags = [
+        f"--{name.replace('_', '-')}" if name in _FLAGS else f"--option {name}=VALUE"
+        for name in dict.fromkeys(map("".join, mentions))
+        if name in known
+    ]
+    return f"As flags: {', '.join(flags)}." if flags else ""
+
+
 def _one_or_all(paths: list[str]) -> str | list[str]:
     """In a list, a folder would be refused."""
     return paths[0] if len(paths) == 1 else paths
@@ -33,6 +63,6 @@ def _options(arguments: Namespace) -> dict[str, Any]:
     options = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     for name, value in arguments.option:
         if name in options:
-            raise OptionError(f"{name} is given twice.")
+            raise OptionError(f"The option {name} is given twice.")
         options[name] = value
     return options
