@@ -148,12 +148,14 @@ def _without_consumer(stats: Stats) -> Stats:
 
 def _lines(report: _Report) -> list[str]:
     epochs = report.samples / report.length
-    cached = ", so the data may have come from a cache" if epochs > 1 else ""
+    extent = f"{epochs:.1%} of an epoch"
+    if epochs > 1:
+        extent = f"{epochs:,.1f} epochs, so the data may have come from a cache"
     figures = [
         ("samples a second", f"{report.samples_per_second:,.0f}"),
         ("bytes a second", _output.in_units(report.bytes_per_second)),
         ("first batch after", f"{report.first_batch_seconds * 1000:,.1f} ms"),
-        ("ran for", f"{report.seconds:,.1f} s: {epochs:,.2f} epochs{cached}"),
+        ("ran for", f"{report.seconds:,.1f} s: {extent}"),
     ]
     return [
         f"{report.dataset}: {counted(report.length, 'sample')}, "

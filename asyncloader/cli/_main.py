@@ -22,12 +22,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         _output.complain("interrupted")
         return _INTERRUPTED
     except BrokenPipeError:
-        _discard_output()
         _output.complain("the output was closed before its end")
         return _CLOSED_PIPE
     except Exception as error:  # a traceback's exit code would be taken for a bad sample
         _output.complain(f"error: {_explained(error)}")
         return _FAILED
+    finally:
+        _drop_unwritable_output()
 
 
 def _explained(error: Exception) -> str:
@@ -37,7 +38,11 @@ def _explained(error: Exception) -> str:
     return " ".join([cause, *notes, flags]).rstrip()
 
 
-def _discard_output() -> None:
-    """Python flushes stdout as it exits, which would fail again."""
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+def _drop_unwritable_output() -> None:
+    """Python flushes these as it exits, and a failure then would change the exit code."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())

@@ -147,5 +147,6 @@ def test_as_a_process_with_an_open_pipe_and_a_closed_one(monkeypatch):
     os.close(reader)
     with open(writer, "wb") as closed:
         done = subprocess.run(command, stdout=closed, stderr=subprocess.PIPE, text=True)
+        assert subprocess.run(command, stdout=closed, stderr=closed).returncode == 141
     assert done.returncode == 141
     assert done.stderr == "asyncloader: the output was closed before its end\n"
