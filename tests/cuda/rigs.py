@@ -5,9 +5,9 @@ import gc
 
 import numpy as np
 
-from asyncloader import testing
 from asyncloader._cuda import frameworks, transfer
 from asyncloader.memory import _driver
+from asyncloader.testing import _resource
 from tests.cuda.simulator import DeviceArray, Simulator
 
 
@@ -19,7 +19,7 @@ def simulated(monkeypatch, mode="lazy", **options):
     # These live as long as the process, and would keep every test's memory.
     monkeypatch.setattr(transfer, "_spare_streams", {})
     monkeypatch.setattr(transfer, "_poisoned", [])
-    testing._stream.cache_clear()
+    _resource._stream.cache_clear()
     gc.freeze()  # a collection then looks only at this test's objects, and is quick
     try:
         yield simulator

@@ -1,4 +1,4 @@
-"""Contract checks for classes of your own. They need no test framework."""
+"""The rules of a memory resource."""
 
 import contextlib
 import ctypes
@@ -11,22 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._engine.threads import join
-from asyncloader._errors import LoaderError, OptionTypeError
+from asyncloader._errors import OptionTypeError
 from asyncloader._layout import ALIGNMENT
 from asyncloader.memory import Buffer, Device, MemoryResource
 from asyncloader.memory._driver import Driver, cuda
-
-__all__ = ["check_memory_resource"]
+from asyncloader.testing._rules import THREADS, in_threads, require, rule
 
 _SIZES = (1, 255, 256, 257, 1000, 1000, 4097, 70_001)
-_THREADS = 4
 _ROUNDS = 25
-_PATIENCE = 60.0  # seconds before threads count as deadlocked
-
-
-class _ContractError(LoaderError, AssertionError):
-    """A class breaks a rule of its contract."""
 
 
 def check_memory_resource(resource: MemoryResource) -> None:
@@ -40,32 +32,12 @@ def check_memory_resource(resource: MemoryResource) -> None:
         raise OptionTypeError(
             f"resource must be an instance of al.memory.MemoryResource, not {resource!r}."
         )
-    with _rule(resource, "attributes"):
+    with rule(repr(resource), "attributes"):
         _check_attributes(resource)
     subject = _Subject(resource)
     for name, check in _RULES.items():
-        with _rule(resource, name):
+        with rule(repr(resource), name):
             check(subject)
-
-
-class _Breach(Exception):
-    """What was found. `_rule` adds the resource and the rule."""
-
-
-def _require(condition: bool, finding: str) -> None:
-    if not condition:
-        raise _Breach(finding)
-
-
-@contextlib.contextmanager
-def _rule(resource: MemoryResource, name: str) -> Iterator[None]:
-    start = f'{resource!r} breaks the rule "{name}"'
-    try:
-        yield
-    except _Breach as breach:
-        raise _ContractError(f"{start}: {breach}.") from None
-    except Exception as error:
-        raise _ContractError(f"{start}: it raised {error!r}.") from error
 
 
 @functools.cache
@@ -111,13 +83,13 @@ class _Subject:
         try:
             for nbytes in sizes:
                 buffer = self.allocate(nbytes, alignment)
-                _require(isinstance(buffer, Buffer), f"allocate returned {buffer!r}, not a Buffer")
+                require(isinstance(buffer, Buffer), f"allocate returned {buffer!r}, not a Buffer")
                 buffers.append(buffer)
-                _require(
+                require(
                     isinstance(buffer.ptr, int) and (buffer.ptr > 0 or not nbytes),
                     f"ptr is {buffer.ptr!r}, not an address",
                 )
-                _require(
+                require(
                     buffer.nbytes == nbytes,
                     f"asked for {nbytes} bytes, it gave nbytes={buffer.nbytes!r}",
                 )
@@ -147,7 +119,7 @@ def _host_write(buffer: Buffer, data: bytes) -> None:
         file.write(data)
         file.seek(0)
         count = file.readinto((ctypes.c_char * buffer.nbytes).from_address(buffer.ptr))
-    _require(count == buffer.nbytes, f"the host can write only {count} bytes of {buffer!r}")
+    require(count == buffer.nbytes, f"the host can write only {count} bytes of {buffer!r}")
 
 
 def _host_read(buffer: Buffer) -> bytes:
@@ -163,38 +135,17 @@ def _pattern(buffer: Buffer, seed: int) -> bytes:
 
 def _require_apart(buffers: list[Buffer]) -> None:
     for low, high in itertools.pairwise(sorted(buffers, key=lambda buffer: buffer.ptr)):
-        _require(low.ptr + low.nbytes <= high.ptr, f"{low!r} and {high!r} are in use, and overlap")
-
-
-def _in_threads(*calls: Callable[[], object]) -> None:
-    errors: list[Exception] = []
-
-    def run(call: Callable[[], object]) -> None:
-        try:
-            call()
-        except Exception as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
-    for thread in threads:
-        thread.start()
-    join(threads, _PATIENCE)
-    if errors:
-        raise errors[0]
-    _require(
-        not any(thread.is_alive() for thread in threads),
-        f"a call has not returned after {_PATIENCE:g} s",
-    )
+        require(low.ptr + low.nbytes <= high.ptr, f"{low!r} and {high!r} are in use, and overlap")
 
 
 def _check_attributes(resource: MemoryResource) -> None:
     device: Any = getattr(resource, "device", None)
-    _require(isinstance(device, Device), f"device is {device!r}, not an al.memory.Device")
+    require(isinstance(device, Device), f"device is {device!r}, not an al.memory.Device")
     for name in ("host_accessible", "device_accessible"):
         flag = getattr(resource, name, None)
-        _require(isinstance(flag, bool), f"{name} is {flag!r}, not True or False")
+        require(isinstance(flag, bool), f"{name} is {flag!r}, not True or False")
     name = "host_accessible" if device.type == "cpu" else "device_accessible"
-    _require(getattr(resource, name), f"memory on {device} must be {name}")
+    require(getattr(resource, name), f"memory on {device} must be {name}")
 
 
 def _check_size(subject: _Subject) -> None:
@@ -207,7 +158,7 @@ def _check_alignment(subject: _Subject) -> None:
     for alignment in (1, 64, ALIGNMENT, 4096):
         with subject.holding(*_SIZES, alignment=alignment) as buffers:
             for buffer in buffers:
-                _require(
+                require(
                     buffer.ptr % alignment == 0,
                     f"asked for a multiple of {alignment}, it gave {buffer!r}",
                 )
@@ -232,7 +183,7 @@ def _check_access(subject: _Subject) -> None:
     for seed, ((writer, (write, _)), (reader, (_, read))) in enumerate(pairs):
         with subject.holding(_SIZES[-1]) as (buffer,):
             write(buffer, data := _pattern(buffer, seed))
-            _require(read(buffer) == data, f"{reader} does not read what {writer} wrote")
+            require(read(buffer) == data, f"{reader} does not read what {writer} wrote")
 
 
 def _check_contents(subject: _Subject) -> None:
@@ -244,7 +195,7 @@ def _check_contents(subject: _Subject) -> None:
             with subject.holding(3000) as (other,):
                 subject.write(other, _pattern(other, len(_SIZES)))
             for buffer in buffers:
-                _require(
+                require(
                     subject.read(buffer) == written[buffer],
                     f"{buffer!r} changed while other buffers came and went",
                 )
@@ -253,13 +204,13 @@ def _check_contents(subject: _Subject) -> None:
 
 def _check_other_threads(subject: _Subject) -> None:
     theirs: list[Buffer] = []
-    _in_threads(functools.partial(subject.deallocate, subject.allocate(1000)))
-    _in_threads(lambda: theirs.append(subject.allocate(1000)))
+    in_threads(functools.partial(subject.deallocate, subject.allocate(1000)))
+    in_threads(lambda: theirs.append(subject.allocate(1000)))
     subject.deallocate(theirs[0])
 
 
 def _check_concurrent_use(subject: _Subject) -> None:
-    barrier = threading.Barrier(_THREADS)
+    barrier = threading.Barrier(THREADS)
     held: dict[int, list[Buffer]] = {}
 
     def work(number: int) -> None:
@@ -276,7 +227,7 @@ def _check_concurrent_use(subject: _Subject) -> None:
             barrier.abort()
             raise
 
-    _in_threads(*(functools.partial(work, number) for number in range(_THREADS)))
+    in_threads(*(functools.partial(work, number) for number in range(THREADS)))
 
 
 _RULES = {

@@ -1,0 +1,51 @@
+"""The check of a dataset: its arguments, and which rules apply."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+
+from asyncloader import _checks
+from asyncloader._errors import OptionError
+from asyncloader._loader import DataLoader
+from asyncloader._shard import Shard
+from asyncloader.datasets._access import is_indexed, mixture_of
+from asyncloader.testing._indexed import check_indexed
+from asyncloader.testing._streams import check_stream
+
+
+def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -> None:
+    """Raise an `AssertionError` that names the first broken rule, the sample and the fix.
+
+    The rules are: reading, own samples, determinism, and then concurrent use for an indexed or
+    batched dataset, or resume for a stream that has `state_dict`. `async def` code runs on one
+    private event loop.
+
+    Args:
+        dataset: A dataset, or a function that makes one. With a function the check also sees what
+            differs between two copies, as after a restart.
+        samples: How many to read: spread over an indexed dataset, or the first of a stream.
+        concurrent: False leaves out concurrent use, for a dataset that gets one call at a time.
+    """
+    samples = _checks.integer("samples", samples, minimum=2)
+    concurrent = _checks.flag("concurrent", concurrent)
+    is_maker = callable(dataset) and not (
+        is_indexed(dataset) or isinstance(dataset, Iterable | AsyncIterable)
+    )
+    if isinstance(dataset, Iterator | AsyncIterator):
+        raise OptionError(
+            f"This {type(dataset).__name__} is an iterator, which can be read only once. "
+            "Pass a function that makes it."
+        )
+    make = dataset if is_maker else lambda: dataset
+    first = make()
+    if mixture_of(first):
+        raise OptionError("A Mix only draws from other datasets. Check each of mix.datasets.")
+    is_stream = (
+        DataLoader(first, shard=Shard(0, 1)).sampler is None
+    )  # it refuses what is no dataset
+    with start_blocking_portal() as portal:
+        if is_stream:
+            check_stream(first, make, portal, samples)
+        else:
+            check_indexed(first, make, portal, samples, concurrent=concurrent)

@@ -1,0 +1,32 @@
+"""What to do about each broken rule of a dataset."""
+
+READING = (
+    "A loader reads on threads of its own, or on an event loop: open what is tied to one, such as "
+    "an SQLite connection, where it is used. Repair or remove a sample that is bad."
+)
+OWN_SAMPLES = (
+    "A batch is collated after all its samples were read. Return a new array or dict each time, or "
+    "a copy of the one that is reused."
+)
+DETERMINISM = (
+    "Draw from al.rng(), not from random, np.random, torch or a generator that the dataset keeps; "
+    "seed what the constructor draws; and do not change stored data in place."
+)
+STREAM_DETERMINISM = (
+    f"{DETERMINISM} If each pass is meant to go on from the one before, give check_dataset a "
+    "function that makes the stream."
+)
+THREADS = (
+    "Calls share something, such as a file's position or a buffer. Use os.pread, a handle for each "
+    "thread or a lock, and return new arrays. Or keep to one thread: set neither thread_safe nor "
+    "num_workers, and check with concurrent=False."
+)
+COROUTINES = (
+    "Calls share something across an await, such as a file's position or a buffer. Keep it in "
+    "local variables, or hold an asyncio.Lock. Or load with concurrency=1, and check with "
+    "concurrent=False."
+)
+RESUME = (
+    "state_dict must hold all that decides the samples still to come, and count a sample before it "
+    "is yielded. After load_state_dict, the next pass must go on from there."
+)

@@ -1,0 +1,69 @@
+"""What all checks share: how a broken rule is reported, and how a call is made on a thread."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from asyncloader._engine.threads import join
+from asyncloader._errors import LoaderError
+
+THREADS = 4
+PATIENCE = 60.0  # seconds before a call counts as deadlocked
+
+
+class ContractError(LoaderError, AssertionError):
+    """A class breaks a rule of its contract."""
+
+
+class Breach(Exception):
+    """What was found. `rule` adds the subject and the rule."""
+
+
+def require(condition: bool, finding: str) -> None:
+    if not condition:
+        raise Breach(finding)
+
+
+@contextlib.contextmanager
+def rule(subject: str, name: str, fix: str = "") -> Iterator[None]:
+    start = f'{subject} breaks the rule "{name}"'
+    try:
+        yield
+    except Breach as breach:
+        raise ContractError(f"{start}: {breach}. {fix}".rstrip()) from breach.__cause__
+    except Exception as error:
+        notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
+        raise ContractError(f"{start}: it raised {error!r}{notes}. {fix}".rstrip()) from error
+
+
+def in_threads(*calls: Callable[[], object], what: str = "a call") -> None:
+    """Make the calls at once, each on a new thread, and raise the first error."""
+    errors: list[Exception] = []
+
+    def run(call: Callable[[], object]) -> None:
+        try:
+            call()
+        except Exception as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
+    for thread in threads:
+        thread.start()
+    join(threads, PATIENCE)
+    if errors:
+        raise errors[0]
+    if any(thread.is_alive() for thread in threads):
+        raise stuck(what)
+
+
+def stuck(what: str) -> Breach:
+    return Breach(f"{what} has not returned after {PATIENCE:g} s")
+
+
+@contextlib.contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """An error inside is a breach by `what`."""
+    try:
+        yield
+    except Exception as error:
+        raise Breach(f"{what} raised {error!r}") from error

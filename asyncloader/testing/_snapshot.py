@@ -1,0 +1,59 @@
+"""What a sample held at one moment, without keeping the sample."""
+
+import hashlib
+import io
+import pickle
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from asyncloader import _dtypes, _tree
+
+
+class Snapshot:
+    """Compares bit for bit, so a NaN equals itself."""
+
+    def __init__(self, sample: Any) -> None:
+        leaves, structure = _tree.flatten(sample)
+        self._fields = {
+            path: (_digest(leaf), _shown(leaf))
+            for path, leaf in zip(structure.paths(), leaves, strict=True)
+        }
+
+    def change_to(self, later: "Snapshot") -> str | None:
+        """The first difference in words, or None."""
+        if odd := self._fields.keys() ^ later._fields.keys():
+            return f"{min(map(_tree.field_name, odd))} was there only once"
+        for path, (digest, shown) in self._fields.items():
+            other, other_shown = later._fields[path]
+            if digest != other:
+                how = "changed" if shown == other_shown else f"was {shown}, then {other_shown}"
+                return f"{_tree.field_name(path)} {how}"
+        return None
+
+
+class _Values(pickle.Pickler):
+    """Writes arrays and tensors as their values alone, wherever and however those are stored."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _dtypes.is_tensor(value):
+            return tuple, ([str(value.dtype), _dtypes.from_tensor(value.cpu().to_dense())],)
+        if type(value) in (np.ndarray, np.memmap):
+            data = value.tolist() if value.dtype.hasobject else value.tobytes()
+            return tuple, ([str(value.dtype), value.shape, data],)
+        return NotImplemented
+
+
+def _digest(leaf: Any) -> object:
+    pickler = _Values(stream := io.BytesIO())
+    pickler.fast = True  # no memo, which would tell one object twice from two equal ones
+    try:
+        pickler.dump(bytes(leaf) if isinstance(leaf, memoryview) else leaf)
+    except Exception:  # an open file, say: it has no value to compare
+        return type(leaf)
+    return hashlib.sha256(stream.getbuffer()).digest()
+
+
+def _shown(leaf: Any) -> str:
+    return " ".join(reprlib.repr(leaf).split())
