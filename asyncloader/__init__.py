@@ -7,6 +7,7 @@ from asyncloader._errors import LoaderError, OutOfMemory, Overloaded
 from asyncloader._loader import DataLoader
 from asyncloader._pipeline import Pipeline
 from asyncloader._random import rng
+from asyncloader._ray_executor import RayExecutor
 from asyncloader._shard import Shard
 from asyncloader._skip import Skip
 from asyncloader.datasets import Dataset
@@ -19,6 +20,7 @@ __all__ = [
     "OutOfMemory",
     "Overloaded",
     "Pipeline",
+    "RayExecutor",
     "Shard",
     "Skip",
     "collate",

@@ -16,6 +16,12 @@ def usable_cores() -> int:
     return max(1, min([cores, *_quotas()]))
 
 
+def own_cores() -> int:
+    """This rank's share of them."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, usable_cores() // max(1, int(ranks) if ranks.isdecimal() else 1))
+
+
 @functools.cache
 def _quotas() -> list[int]:
     groups = [line[4:] for line in _words(_MEMBERSHIP) if line.startswith("0::/")]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 ALIGNMENT = 256
-_SHARED_BELOW = 1 << 20
+SHARED_BELOW = 1 << 20
 
 
 class Field:
@@ -58,7 +58,7 @@ def pack(fields: Sequence[tuple[int, Field]]) -> list[SlabLayout]:
     """
     slabs: dict[tuple[bool, int], SlabLayout] = {}
     for leaf, field in fields:
-        shared = field.nbytes < _SHARED_BELOW
+        shared = field.nbytes < SHARED_BELOW
         key = (shared, field.nbytes.bit_length() if shared else leaf)
         slabs.setdefault(key, SlabLayout()).add(leaf, field)
     return list(slabs.values())

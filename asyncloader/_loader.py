@@ -8,7 +8,7 @@ from asyncloader import _checks, _options, _state
 from asyncloader._engine.handle import Handle
 from asyncloader._epoch import Epoch
 from asyncloader._errors import OptionError
-from asyncloader._options import Options
+from asyncloader._options import Executor, Options
 from asyncloader._order.base import Start
 from asyncloader._runtime import Runtime
 from asyncloader._shard import Shard
@@ -39,9 +39,10 @@ class DataLoader:
         batch_sampler: Any iterable of lists of indices, in place of the options above.
         shard: This rank's part of a data-parallel job.
         transform: Functions of a sample, plain or `async def`.
-        num_workers: Threads that may call your code at once. By default one does, unless the
-            dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
-        executor: What the workers are.
+        num_workers: Workers that may call your code at once. By default one thread does, unless
+            the dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
+        executor: What the workers are: "thread", "process" or an `al.RayExecutor`. By default
+            processes for a torch `Dataset` with `num_workers`, and otherwise threads.
         concurrency: `async def` calls in flight.
         on_error: `al.Skip()` leaves a bad sample out. None raises its error.
         collate_fn: Makes a batch from a list of samples.
@@ -72,7 +73,7 @@ class DataLoader:
         shard: Shard | None = None,
         transform: _Functions = None,
         num_workers: int | None = None,
-        executor: Literal["thread"] | None = None,
+        executor: Executor = None,
         concurrency: int | None = None,
         on_error: Skip | None = None,
         collate_fn: Callable[[Any], Any] | None = None,
@@ -210,7 +211,7 @@ class DataLoader:
         return self._runtime.stats()
 
     def close(self) -> None:
-        """Stop loading, and release threads, files and idle memory.
+        """Stop loading, and release threads, processes, files and idle memory.
 
         Batches already delivered stay valid. A call that is stuck is abandoned after a second,
         with a warning. Safe to call twice; a later loop starts what it needs again.

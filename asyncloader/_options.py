@@ -10,11 +10,13 @@ from typing import Any, Literal
 from asyncloader import _checks, _skip
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._placement import specs
+from asyncloader._ray_executor import RayExecutor
 from asyncloader._shard import Shard
 from asyncloader._skip import Skip
 from asyncloader.memory import MemoryResource
 
 Function = Callable[[Any], Any]
+Executor = Literal["thread", "process"] | RayExecutor | None
 
 _TORCH_OPTIONS = {
     "pin_memory": 'pass device="cuda", which copies through pinned memory, '
@@ -41,7 +43,7 @@ class Options:
     shard: Shard | None
     transform: tuple[Function, ...]
     num_workers: int | None
-    executor: Literal["thread"] | None
+    executor: Executor
     concurrency: int | None
     on_error: Skip | None
     collate_fn: Function | None
@@ -102,9 +104,21 @@ def checked(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Options:
         _checks.function("collate_fn", options.collate_fn)
     if options.shard is not None and not isinstance(options.shard, Shard):
         raise OptionTypeError(f"shard must be an al.Shard(rank, world_size), not {raw.shard!r}.")
-    if options.executor not in (None, "thread"):
-        raise OptionError(f'executor must be "thread" or None, not {raw.executor!r}.')
+    _check_executor(options.executor, options.num_workers)
     return _reconcile_sampling(options)
+
+
+def _check_executor(executor: object, workers: int | None) -> None:
+    if isinstance(executor, RayExecutor):
+        if workers and executor.num_actors not in (None, workers):
+            raise OptionError(
+                f"num_workers is {workers}, but the executor has num_actors={executor.num_actors}. "
+                "Leave out one of them."
+            )
+    elif executor not in (None, "thread", "process"):
+        raise OptionError(
+            f'executor must be "thread", "process", an al.RayExecutor() or None, not {executor!r}.'
+        )
 
 
 def _reconcile_sampling(options: Options) -> Options:

@@ -31,6 +31,8 @@ from asyncloader._skip import Skipped
 from asyncloader._source import open_source
 from asyncloader._stages import Stages
 from asyncloader._stats import Stats, snapshot
+from asyncloader._workers.pool import DEPTH
+from asyncloader._workers.stages import choose
 
 _LISTED = 10_000  # the latest skipped samples that `stats` keeps
 _SHOWN = 8  # indices of a batch that a message lists
@@ -59,7 +61,7 @@ class Runtime:
             memory=options.memory,
             device_memory=options.device_memory,
         )
-        self.stages = Stages(self.source, options, placement)
+        self.stages = choose(self.source, options, placement)
         self._explain = functools.partial(_explain, self.stages)
         self.options = options
         self._taped = isinstance(self.order, TapedOrder)
@@ -84,14 +86,19 @@ class Runtime:
         for segment in self._segments:
             for step in segment.steps:
                 counter = self.counters.stages[step.stage]
-                counter.width = max(counter.width, segment.width or 1)
+                counter.width = max(
+                    counter.width,
+                    (segment.width or 1) // (DEPTH if segment.lane == "remote" else 1),
+                )
+        threads = max((w for lane, w, _ in shapes if lane == "threads"), default=0)
+        workers = self.stages.options.num_workers
         self._credits, bundle = self.stages.prefetch(shapes), self.stages.bundle
         return replace(
             options,
-            num_workers=max((w for lane, w, _ in shapes if lane == "threads"), default=0),
+            num_workers=threads if self.stages.executor == "thread" else workers,
             concurrency=options.concurrency
             or max((w for lane, w, _ in shapes if lane == "async"), default=1),
-            executor="thread",
+            executor=self.stages.executor,
             prefetch=self._credits if bundle == 1 else (self._credits + 1) * bundle,
             dtype=placement.dtype,
             device=placement.device,
@@ -250,17 +257,13 @@ class Runtime:
 
     def release(self) -> list[threading.Thread]:
         """Let go of files and idle memory. Returns threads for joining."""
-        return [
-            *self.order.release(),
-            *self.stages.access.release(),
-            *self.stages.placement.release(),
-        ]
+        return [*self.order.release(), *self.stages.release()]
 
     def abandon(self) -> None:
         """The loader is gone."""
         self.stop()
         self.lanes.dismiss()
-        self.stages.placement.abandon()
+        self.stages.abandon()
 
     def stats(self) -> Stats:
         depths = self.current.run.depths() if self.current else {}
@@ -321,7 +324,7 @@ class Runtime:
 
 
 def _explain(stages: Stages, job: Job, step: Step, offset: int | None) -> str:
-    place = f"in the {step.stage} stage"
+    place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
     if job.request is None:
         if isinstance(job.progress, Tape) and job.progress.doing:
             return f"{place}, {job.progress.doing}"

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -11,9 +11,8 @@ import numpy as np
 
 from asyncloader import _bundles, _dtypes, _stacking, _tree
 from asyncloader._calls import Calls, Stream, blaming, check_batch, check_samples
-from asyncloader._cores import usable_cores
+from asyncloader._cores import own_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
-from asyncloader._errors import OptionError
 from asyncloader._layout import Field
 from asyncloader._mending import Mender, marking, tolerant
 from asyncloader._normalize import Normalize
@@ -37,15 +36,12 @@ _SAMPLE_CONCURRENCY, _BATCH_CONCURRENCY = 64, 4
 class Stages:
     """Decides once how a loader works. `steps` then lists the work that follows the sampler's."""
 
+    executor: Any = "thread"
+
     def __init__(self, source: Source, options: Options, placement: Placement) -> None:
         self.source = source
         self.options = options
         self.access = source.access or Access()
-        if source.is_torch and source.access and options.num_workers and not options.executor:
-            raise OptionError(
-                "num_workers on a torch Dataset means worker processes, which this release lacks. "
-                'Pass executor="thread" if the dataset is thread-safe, or leave num_workers out.'
-            )
         functions, normalizers = list(options.batch_transform), list[Normalize]()
         while (
             functions and isinstance(last := functions[-1], Normalize) and type(last) is Normalize
@@ -71,8 +67,7 @@ class Stages:
         if source.access is None or self._takes_lists:
             self.prepare = np.ndarray.tolist if source.access else list
         self._locks = source.locks() if options.num_workers in (None, 1) else []
-        local_ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-        cores = usable_cores() // max(1, int(local_ranks) if local_ranks.isdecimal() else 1)
+        cores = own_cores()
         self.threads = options.num_workers or min(max(2, cores), _MAX_THREADS)
         self._fields: list[Field] = []
         self._small = False
@@ -100,6 +95,14 @@ class Stages:
             only_ours and self._small and options.num_workers is None and not overlaps
         )
 
+    def release(self) -> list[threading.Thread]:
+        """Let go of files, workers and idle memory. Returns threads for joining."""
+        return [*self.access.release(), *self.placement.release()]
+
+    def abandon(self) -> None:
+        """The loader is gone."""
+        self.placement.abandon()
+
     def first_lane(self, bundled: bool) -> Lane:
         """Where the order is drawn."""
         fused = bundled and self._bundle_threads == 1
@@ -116,7 +119,7 @@ class Stages:
         for lane, width, each in widths:
             if lane == "async":
                 needed += 2 * math.ceil(width / size) if each else width
-            elif lane in ("threads", "copy"):
+            elif lane in ("threads", "copy", "remote"):
                 needed += width
         if self.placement.gpus:  # reads end in bursts, which then queue for the one bus
             needed += max((w for lane, w, _ in widths if lane == "threads"), default=0) // 2

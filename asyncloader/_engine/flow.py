@@ -1,9 +1,10 @@
 """What the stations of one run share."""
 
 import asyncio
+import contextlib
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Job, Step
@@ -33,6 +34,24 @@ class Flow:
         self.failed_at: float = math.inf  # no job after this number will be delivered
         self.waiters: list[Callable[[], object]] = []
         self._lock = threading.Lock()
+        self._cancels: set[Callable[[], None]] = set()
+
+    def stop(self) -> None:
+        """Safe from any thread or finalizer."""
+        self.stopped = True
+        for cancel in self._cancels.copy():
+            cancel()
+
+    @contextlib.contextmanager
+    def on_stop(self, cancel: Callable[[], None]) -> Iterator[None]:
+        """Call `cancel` if the run stops meanwhile, for work that cannot look at `stopped`."""
+        self._cancels.add(cancel)
+        try:
+            if self.stopped:
+                cancel()
+            yield
+        finally:
+            self._cancels.discard(cancel)
 
     def wanted(self, job: Job) -> bool:
         """Whether further steps should work on the job."""

@@ -12,8 +12,9 @@ STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
 # threads: our own threads
 # async:   coroutines on the hosting loop
 # copy:    the threads that wait for a device, kept apart so that reads cannot take them all
+# remote:  threads that each wait for a worker in another process
 # delivery: one last step, which finishes each part of a bundle as the consumer takes it
-Lane = Literal["inline", "loop", "threads", "async", "copy", "delivery"]
+Lane = Literal["inline", "loop", "threads", "async", "copy", "remote", "delivery"]
 
 
 class Job:
@@ -75,4 +76,5 @@ class Step:
     awaits_memory: bool = False
     # Called in the step's lane when the run stops. A coroutine function in the async lane.
     close: Callable[[], Any] | None = None
-    where: str = ""  # the device, for the printed plan
+    where: str = ""  # the device or the workers, for the printed plan
+    times_itself: bool = False  # it mostly waits, and adds the real work to the counters itself

@@ -26,6 +26,7 @@ class Segment:
             "threads": f" ({self.width} thread{'s' * (self.width != 1)})",
             "async": f" ({self.width} coroutine{'s' * (self.width != 1)})",
             "copy": f" ({self.steps[0].where})",
+            "remote": f" ({self.steps[0].where})",
         }
         return self.name + where[self.lane]
 

@@ -83,7 +83,7 @@ class Run:
         """Drop the work in flight, without waiting. Safe from any thread or finalizer."""
         if self.flow.stopped:
             return
-        self.flow.stopped = True
+        self.flow.stop()
         self._ready.clear()
         self._parts.clear()
         self._line.stop(list(self._jobs.values()))

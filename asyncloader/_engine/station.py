@@ -170,7 +170,8 @@ class Workbench(Station):
                     raise
                 break
             ended = perf_counter()
-            counter.busy += ended - began
+            if not step.times_itself:
+                counter.busy += ended - began
             began = ended
             if ends_stage and not job.end:
                 counter.items += job.size

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from asyncloader import _backends, _dtypes, _tree
 from asyncloader._cuda import frameworks
 from asyncloader._cuda.transfer import Courier
+from asyncloader._dtypes import Array
 from asyncloader._errors import OptionError, OptionTypeError
 from asyncloader._layout import Field
 from asyncloader._normalize import Normalize
@@ -140,8 +141,13 @@ class Placement:
         route.convert(inputs, staged)
         return staged
 
-    def adopt(self, batch: Any, *, numbers: bool = False) -> Staged:
-        """Stage a batch that user code made. With `numbers`, plain numbers count as arrays."""
+    def adopt(
+        self, batch: Any, *, numbers: bool = False, ours: Mapping[int, Array] | None = None
+    ) -> Staged:
+        """Stage a batch that user code made. With `numbers`, plain numbers count as arrays.
+
+        `Route.adopt` describes `ours`.
+        """
         shells: list[Any] = []
         leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
         origins: list[Origin] = []
@@ -150,7 +156,7 @@ class Placement:
             origins.append(None if array is None else (Field(array.shape, array.dtype), kind))
             leaves[number] = copies.detached(leaf) if array is None else array
         self._refuse_unreachable(leaves, structure)
-        staged = self.route(structure, tuple(origins)).adopt(leaves)
+        staged = self.route(structure, tuple(origins)).adopt(leaves, ours)
         staged.shells = shells
         return staged
 

@@ -1,6 +1,6 @@
 """The way of one kind of batch from its samples to the consumer, worked out once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,13 @@ from asyncloader import _backends, _dtypes
 from asyncloader._cuda.kernels import Conversion
 from asyncloader._cuda.parcel import Parcel
 from asyncloader._dtypes import Array, DType
-from asyncloader._layout import Field, SlabLayout, pack
+from asyncloader._layout import SHARED_BELOW, Field, SlabLayout, pack
 from asyncloader._normalize import Affine
 from asyncloader._tree import Structure
 from asyncloader.memory import Device, MemoryResource
 from asyncloader.memory._lease import Rota, is_leased, lease
+
+_NONE: Mapping[Parcel, Array] = {}
 
 
 @dataclass
@@ -108,7 +110,12 @@ class Route:
         ]
         self.parcels = _parcels([move for move in moves if move.device.type == "cuda"])
 
-    def allocate(self, leaves: list[Any], layouts: list[SlabLayout] | None = None) -> Staged:
+    def allocate(
+        self,
+        leaves: list[Any],
+        layouts: list[SlabLayout] | None = None,
+        filled: Mapping[Parcel, Array] = _NONE,
+    ) -> Staged:
         """Lease the slabs. `leaves` holds those that are no arrays, and is not changed."""
         leaves = leaves.copy()
         for layout in self._layouts if layouts is None else layouts:
@@ -118,7 +125,8 @@ class Route:
         slabs = []
         for parcel in self.parcels:
             assert self._pinned is not None
-            slabs.append(slab := lease(self._pinned, parcel.nbytes))
+            slab = filled[parcel] if parcel in filled else lease(self._pinned, parcel.nbytes)
+            slabs.append(slab)
             parcel.write_constants(slab)
             for leaf, field, offset in parcel.members:
                 leaves[leaf] = np.ndarray(field.shape, field.dtype, slab, offset)
@@ -136,21 +144,38 @@ class Route:
         for move in self._converted:
             move.convert(inputs[move.leaf], staged.leaves[move.leaf])
 
-    def adopt(self, leaves: list[Any]) -> Staged:
-        """Stage arrays that user code made. They are copied, since it may reuse its buffers."""
+    def adopt(self, leaves: list[Any], ours: Mapping[int, Array] | None = None) -> Staged:
+        """Stage arrays that user code made. They are copied, since it may reuse its buffers.
+
+        `ours` says that nobody else has them, and gives the pinned slabs under them by address.
+        """
         kept = {
             move.leaf
             for move in self._staying
             if not move.on_host
-            and is_leased(leaves[move.leaf], self._host)
+            and (ours is not None or is_leased(leaves[move.leaf], self._host))
             and leaves[move.leaf].flags.carray
         }
         others = [(move.leaf, move.staged) for move in self._staying if move.leaf not in kept]
-        staged = self.allocate(leaves, pack(others) if kept else None)
+        filled = self._in_place(leaves, ours) if ours else {}
+        staged = self.allocate(leaves, pack(others) if kept else None, filled)
+        kept.update(parcel.members[0][0] for parcel in filled)
         for move in self.moves:
             if move.leaf not in kept:
                 move.convert(leaves[move.leaf], staged.leaves[move.leaf])
         return staged
+
+    def _in_place(self, leaves: list[Any], pinned: Mapping[int, Array]) -> dict[Parcel, Array]:
+        """The parcels whose one field lies in a pinned slab of its own already."""
+        converted = {move.leaf for move in self._converted}
+        filled = {}
+        for parcel in self.parcels:
+            leaf, field, _ = parcel.members[0]
+            if field.nbytes >= SHARED_BELOW and leaf not in converted:
+                slab = pinned.get(leaves[leaf].ctypes.data)
+                if slab is not None and len(slab) >= parcel.nbytes:
+                    filled[parcel] = slab[: parcel.nbytes]
+        return filled
 
     def finisher(self) -> Callable[[list[Any]], Any]:
         """Makes batches, on one thread, of arrays that lie in our slabs and stay on the host."""

@@ -1,0 +1,1 @@
+"""Fetching and collating in other processes: our own, or the actors of a Ray cluster."""

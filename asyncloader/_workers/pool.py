@@ -1,0 +1,61 @@
+"""What the loader asks of its workers, wherever they are."""
+
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from asyncloader._dtypes import Array
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import Job
+from asyncloader._errors import OptionTypeError, summary
+from asyncloader._workers import wire
+from asyncloader._workers.host import Recipe, Result
+
+DEPTH = 2  # tasks that a worker has at once, so that it never waits for the next
+
+
+class Answer(NamedTuple):
+    result: Result
+    worker: int
+    pinned: dict[int, Array]  # page-locked slabs under the result's arrays, by address
+
+
+# Sends a packed task and waits for the answer. Up to `DEPTH` threads a worker may call it at once.
+Exchange = Callable[[bytes, Job, Flow], Answer]
+
+
+class Pool(ABC):
+    """Starts its workers when they are first needed, and keeps them until `dismiss`."""
+
+    count: int
+
+    @abstractmethod
+    def open(self, recipe: Recipe) -> Exchange:
+        """Make the workers ready for an epoch, with the dataset as it is now."""
+
+    @abstractmethod
+    def dismiss(self) -> list[threading.Thread]:
+        """End the workers without waiting, and return threads to join. Safe in a finalizer."""
+
+
+def packed(recipe: Recipe, *, has_earlier: bool) -> wire.Packed | None:
+    """The recipe for sending. None if only an earlier one can serve."""
+    try:
+        return wire.pack(recipe, apart=True)
+    except Exception as error:
+        if not has_earlier:
+            raise OptionTypeError(
+                "Each worker gets a pickled copy of the dataset and the functions, and these "
+                f"cannot be pickled ({summary(error)}). Open files and connections on first use "
+                "instead of in __init__, or leave them out in __getstate__. Or use threads: "
+                'executor="thread".'
+            ) from error
+        warnings.warn(
+            f"The dataset can no longer be pickled ({summary(error)}), so the workers keep the "
+            "copy that they have, and do not see changes made to it since.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None

@@ -1,0 +1,122 @@
+"""The steps of an epoch whose fetching and collating happen in other processes."""
+
+import threading
+from dataclasses import replace
+from types import SimpleNamespace
+
+from asyncloader._calls import Calls
+from asyncloader._cores import own_cores
+from asyncloader._engine.job import Job, Lane, Step
+from asyncloader._options import Options
+from asyncloader._order.base import Draw
+from asyncloader._placement.copies import copying
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import transfer_step
+from asyncloader._ray_executor import RayExecutor
+from asyncloader._shard import Shard
+from asyncloader._source import Source
+from asyncloader._stages import Stages
+from asyncloader._workers import wire
+from asyncloader._workers.actors import Actors
+from asyncloader._workers.host import Recipe, Task
+from asyncloader._workers.pool import DEPTH, Answer, Exchange, Pool
+from asyncloader._workers.processes import Processes
+
+
+def choose(source: Source, options: Options, placement: Placement) -> Stages:
+    """Decide whether the user's code runs in this process."""
+    executor = options.executor
+    if executor is None and source.is_torch and options.num_workers:
+        functions = options.transform or options.collate_fn or options.batch_transform
+        executor = "process" if source.access or functions else None
+    if executor in (None, "thread") or options.num_workers == 0:
+        return Stages(source, options, placement)
+    count = options.num_workers or own_cores()
+    if isinstance(executor, RayExecutor):
+        count = executor.num_actors or count
+        pool: Pool = Actors(executor, count)
+    else:
+        pins = placement.gpus and not placement.host_is_bounded
+        pool = Processes(count, placement.gpus[0] if pins else None)
+    return RemoteStages(
+        source, replace(options, num_workers=count, executor=executor), placement, pool
+    )
+
+
+class RemoteStages(Stages):
+    """The order, a stream's reader and the placement options stay in this process."""
+
+    def __init__(self, source: Source, options: Options, placement: Placement, pool: Pool) -> None:
+        super().__init__(source, options, placement)
+        self.executor = options.executor
+        self._pool = pool
+        self.prepare = list if source.access is None else len
+        self._theirs = replace(
+            options,
+            shuffle=False,
+            sampler=None if options.sampler is None else (),
+            batch_sampler=None if options.batch_sampler is None else (),
+            shard=Shard(0, 1),
+            num_workers=0,
+            executor=None,
+            batch_transform=tuple(self._batch_functions),
+            **dict.fromkeys(("dtype", "device", "backend", "memory", "device_memory")),
+        )
+
+    def release(self) -> list[threading.Thread]:
+        return [*self._pool.dismiss(), *super().release()]
+
+    def abandon(self) -> None:
+        self._pool.dismiss()
+        super().abandon()
+
+    def steps(self, calls: Calls, *, bundled: bool = False) -> list[Step]:
+        self.placement.refresh()
+        pool, lock, opened = self._pool, threading.Lock(), list[Exchange]()
+        stream = self.source.access is None
+
+        def fetch(job: Job) -> None:
+            with lock:
+                if calls.flow.stopped:  # it must not start workers after `close`
+                    return
+                if not opened:
+                    dataset = None if stream else self.source.dataset
+                    opened.append(pool.open(Recipe(dataset, self._theirs, calls.substitutes)))
+            draw: Draw = job.request.draw
+            sent = Draw(job.value if stream else draw.items, draw.position, draw.stride, draw.after)
+            task = wire.pack(Task(calls.epoch, sent)).data
+            _take(job, opened[0](task, job, calls.flow), calls)
+
+        def adopt(job: Job) -> None:
+            batch, pinned = job.value
+            ours = None if bounded else pinned
+            job.value = self.placement.adopt(batch, numbers=not self.options.batched, ours=ours)
+
+        bounded = self.placement.host_is_bounded
+        lane: Lane = "threads" if bounded else "remote"
+        steps = [
+            Step("fetch", fetch, "remote", DEPTH * pool.count, where=str(pool), times_itself=True),
+            Step("collate", adopt, lane, 1 if bounded else None, awaits_memory=bounded),
+            transfer_step(self.placement),
+        ]
+        if stream and not self.options.batched:  # the reader may reuse its buffers
+            steps.insert(0, copying(Step("fetch", id, "inline"), self.placement.scratch))
+        return steps
+
+
+def _take(job: Job, answer: Answer, calls: Calls) -> None:
+    """Make a worker's result the job's own."""
+    result = answer.result
+    for stage, began, ended in result.spans:
+        calls.flow.counters.stages[stage].busy += ended - began
+    job.value, job.skipped = (result.value, answer.pinned), result.skipped
+    if result.mended:
+        indices, rows = result.mended
+        draw = job.request.draw if indices is None else job.request.draw._replace(items=indices)
+        job.request = job.request._replace(draw=draw, rows=rows)
+        job.size = len(rows)
+    job.void = result.void
+    if result.error is not None:
+        job.value = None
+        job.progress = SimpleNamespace(stage=result.stage, offset=result.offset)
+        raise result.error
