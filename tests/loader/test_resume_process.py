@@ -35,6 +35,7 @@ def loaders():
         "chunks": (al.datasets.ChunkDataset(Pages(), window=3), {"shuffle": True}),
         "blocks": (blocked, {"shuffle": "blocks"}),
         "mix": (mix, {"shuffle": True}),
+        "mix out of order": (mix, {"shuffle": True, "in_order": False, "num_workers": 2}),
     }
     for name, (dataset, options) in cases.items():
         for rank in range(2):

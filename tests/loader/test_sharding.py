@@ -3,7 +3,7 @@
 import collections
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
@@ -42,6 +42,8 @@ layouts = given(st.integers(0, 40), st.integers(1, 5), st.integers(1, 5), st.sam
 
 @settings(max_examples=80)
 @layouts
+@example(5, 2, 2, "pad")
+@example(5, 2, 2, "drop")
 def test_each_step_deals_out_the_next_slices_of_one_order(length, batch_size, world_size, uneven):
     with Front("plain") as front:
         options = {"shuffle": True, "num_workers": 0, "transform": with_draw}
