@@ -41,7 +41,9 @@ class Batcher:
         max_queue: Requests that may wait. One more gets `Overloaded` at once.
         collate_fn: Makes a batch from a list of samples. The default stacks, and puts together
             only requests of equal shapes and dtypes.
-        dtype: As for `DataLoader`, and so are `device` and `backend`.
+        dtype: As for `DataLoader`.
+        device: As for `DataLoader`.
+        backend: As for `DataLoader`.
         concurrency: Batches that run at once.
         key: A function of a sample. Only requests with equal keys share a batch.
         cost: A function of a sample, such as its number of tokens.

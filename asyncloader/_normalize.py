@@ -73,6 +73,7 @@ class Normalize:
     """
 
     thread_safe = True
+    """A loader may call it on several threads at once."""
 
     def __init__(
         self,
@@ -96,6 +97,7 @@ class Normalize:
             raise OptionError(f"Normalize needs a floating dtype, not {self._dtype}.")
 
     def __call__(self, batch: Any) -> Any:
+        """A batch like this one, with the field normalised in a new array."""
         shells: list[Any] = []
         leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
         for number in self._leaves(structure):

@@ -18,6 +18,7 @@ class OneHot:
     """
 
     thread_safe = True
+    """A loader may call it on several threads at once."""
 
     def __init__(self, num_classes: int, *, field: Hashable = -1, dtype: Any = "float32") -> None:
         self._classes = _checks.integer("num_classes", num_classes, minimum=1)
@@ -25,6 +26,7 @@ class OneHot:
         self._dtype = _dtypes.parse(dtype)
 
     def __call__(self, batch: Any) -> Any:
+        """A batch or a sample like this one, with the field encoded in a new array."""
         shells: list[Any] = []
         leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
         paths = structure.paths()

@@ -27,6 +27,7 @@ class Pad:
     """
 
     thread_safe = True
+    """A loader may call it on several threads at once."""
 
     def __init__(
         self,
@@ -57,6 +58,7 @@ class Pad:
         self._mask = _checks.flag("mask", mask)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        """The padded batch of `samples`."""
         columns = self._columns(samples, _stacking.by_offset)
         return _stacking.build(columns, lambda field: np.empty(field.shape, field.dtype))
 

@@ -33,9 +33,11 @@ class Skipped:
     """A sample that was left out."""
 
     epoch: int
+    """In which it was met."""
     index: int
     """In the dataset. For a stream, its position in the epoch."""
     file: str | None
+    """Where the dataset knows it."""
     error: str
     """The type and the message."""
 

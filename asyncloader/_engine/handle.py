@@ -31,7 +31,7 @@ class _Token:
 
 
 class Handle:
-    """A small handle that no task refers to: dropping it stops the work behind it."""
+    """The iterator of one loop, plain or async. No task refers to it: dropping it stops work."""
 
     __slots__ = ("_state", "_token")
 

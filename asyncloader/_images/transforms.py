@@ -44,6 +44,7 @@ class DecodeImage:
     """
 
     thread_safe = True
+    """A loader may call it on several threads at once."""
 
     def __init__(
         self,
@@ -67,6 +68,7 @@ class DecodeImage:
             )
 
     def __call__(self, sample: Any) -> Any:
+        """A sample like this one, with images in place of the bytes."""
         decoder, draws = self._decoder, self._decoder.draw()
 
         def decode(place: int, leaf: Any, name: str) -> Any:
@@ -96,6 +98,7 @@ class RandomFlip:
     """
 
     thread_safe = True
+    """A loader may call it on several threads at once."""
 
     def __init__(self, p: float = 0.5, *, field: Fields = 0, layout: Layout = "CHW") -> None:
         if isinstance(p, bool) or not isinstance(p, int | float | np.floating) or not 0 <= p <= 1:
@@ -105,6 +108,7 @@ class RandomFlip:
         self._layout = check_layout(layout)
 
     def __call__(self, sample: Any) -> Any:
+        """A sample like this one, with all the fields mirrored or none."""
         flips = rng().random() < self._p
 
         def flip(place: int, leaf: Any, name: str) -> Any:

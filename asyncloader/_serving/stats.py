@@ -11,7 +11,7 @@ _RECENT = 10_000
 
 @dataclass(frozen=True)
 class Percentiles:
-    """Seconds, over the last 10,000 requests. Zero before the first."""
+    """`p50`, `p90`, `p99` and `max` in seconds, over the last 10,000 requests. Zero before any."""
 
     p50: float
     p90: float
@@ -24,21 +24,28 @@ class Percentiles:
 
 @dataclass(frozen=True)
 class BatcherStats:
-    """Every request ends in one of the five counts that follow `requests`."""
+    """From `Batcher.stats()`. Each request ends in one of the five counts after `requests`."""
 
     requests: int
+    """Calls so far."""
     answered: int
+    """Given their result."""
     failed: int
+    """Given an error."""
     rejected: int
     """Turned away with `Overloaded`."""
     expired: int
+    """Past their timeout."""
     cancelled: int
+    """By their callers."""
     queue_depth: int
+    """Requests that wait now."""
     batches: int
     """Sent to be collated and run, retries included."""
     batch_sizes: Mapping[int, int]
     """How many batches had each size."""
     mean_batch_size: float
+    """Over all of `batches`."""
     queue_time: Percentiles
     """From a call to its batch's dispatch."""
     latency: Percentiles

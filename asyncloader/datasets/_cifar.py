@@ -35,7 +35,7 @@ class CIFAR10(TableDataset):
     `root` holds the `.bin` files, their folder, or the binary archive, which is then unpacked
     beside itself. `download=True` fetches the archive if need be, from `mirror` (the URL of a
     folder) if one is given, and blocks until it is there. `layout="HWC"` gives `(32, 32, 3)`.
-    `mean` and `std` are those of the training images, scaled to 0..1.
+    `classes` names the labels. `mean` and `std` are those of the training images, scaled to 0..1.
     """
 
     classes: ClassVar[tuple[str, ...]] = (

@@ -111,7 +111,7 @@ class Dataset(Generic[_Sample]):
 
 
 class Builtin(Dataset[Any]):
-    """The base of our datasets: the public, checked readers over a subclass's `_al_access`."""
+    """What the built-in datasets and views share: readers that check their arguments."""
 
     _length: int
 

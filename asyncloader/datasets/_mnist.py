@@ -66,7 +66,7 @@ class MNIST(TableDataset):
     `root` holds the IDX files, gzipped or not, or a folder of them named for the dataset, as
     torchvision makes. `download=True` fetches what is missing, from `mirror` (the URL of a folder)
     if one is given, and blocks until it is there. `layout="HWC"` gives `(28, 28, 1)`.
-    `mean` and `std` are those of the training images, scaled to 0..1.
+    `classes` names the labels. `mean` and `std` are those of the training images, scaled to 0..1.
     """
 
     classes: ClassVar[tuple[str, ...]] = tuple("0123456789")

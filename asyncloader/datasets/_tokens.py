@@ -21,7 +21,7 @@ class TokenDataset(TableDataset):
     Windows start every `stride` tokens, by default `seq_len`, and never span two files. An npy,
     llm.c or Mila header is recognised. A raw file needs `stored_dtype`, and `offset` if its ids
     start after that many bytes. Ids keep their stored dtype: for torch's embeddings and losses,
-    give the loader `dtype="int64"`.
+    give the loader `dtype="int64"`. `num_tokens` counts the ids of all files.
     """
 
     def __init__(

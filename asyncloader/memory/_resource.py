@@ -35,8 +35,11 @@ class MemoryResource(ABC):
     """A source of memory. Both methods must be thread-safe."""
 
     device: Device
+    """Where the memory lies."""
     host_accessible: bool
+    """Whether the CPU can read and write it."""
     device_accessible: bool
+    """Whether a GPU can."""
 
     @abstractmethod
     def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:

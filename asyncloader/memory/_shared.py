@@ -148,10 +148,3 @@ class SharedMemory(MemoryResource):
     def __repr__(self) -> str:
         pinned = "" if self._gpu is None else f"pinned='cuda:{self._gpu}'"
         return f"{type(self).__name__}({pinned})"
-
-
-def find_shared(resource: MemoryResource | None) -> SharedMemory | None:
-    """The `SharedMemory` that `resource` is, or draws on through adaptors."""
-    while resource is not None and not isinstance(resource, SharedMemory):
-        resource = getattr(resource, "upstream", None)
-    return resource

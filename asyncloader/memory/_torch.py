@@ -9,7 +9,10 @@ from asyncloader.memory._resource import Buffer, MemoryResource, check_request, 
 
 
 class TorchMemory(MemoryResource):
-    """Shares one pool with the model, so it needs no `Pooled`. The default for torch on a GPU."""
+    """Memory from torch's own allocator: the default for torch on a GPU.
+
+    It shares one pool with the model, so it needs no `Pooled`.
+    """
 
     def __init__(self, device: Any = "cuda") -> None:
         self._torch = require("torch", purpose="TorchMemory", install="torch")

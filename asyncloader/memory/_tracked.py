@@ -18,10 +18,15 @@ class MemoryStats:
     """What a `Tracked` resource had counted at one moment."""
 
     current_bytes: int
+    """Allocated and not yet deallocated."""
     peak_bytes: int
+    """The most that `current_bytes` has been."""
     total_bytes: int
+    """The sum of all allocations."""
     allocations: int
+    """Calls of `allocate` that succeeded."""
     deallocations: int
+    """Buffers that were given back."""
 
 
 class Tracked(Adaptor):
