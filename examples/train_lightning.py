@@ -49,6 +49,10 @@ class Classifier(lightning.LightningModule):
         # It adds up the ranks' counts. log(sync_dist=True) would round their unequal sizes.
         self.accuracy = MulticlassAccuracy(10, average="micro")
 
+    def on_train_start(self):
+        # Lightning ignores the loader's state in a checkpoint from an epoch's end.
+        self.trainer.train_dataloader.set_epoch(self.current_epoch)
+
     def training_step(self, batch):
         images, labels = batch
         return cross_entropy(self.network(images), labels)

@@ -6,7 +6,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+import asyncloader as al
 from examples import train_lightning as example
+from tests.loader import kinds
 from tests.loader.support import flat
 
 from .jobs import finished
@@ -56,6 +58,49 @@ def test_a_checkpoint_from_an_epochs_end_starts_the_next_epoch(tmp_path, unbroke
     with pytest.raises(Crash):
         train(tmp_path, crash_at=STEPS + 3, callbacks=[at_the_end], save_every=1000)
     assert train(tmp_path)[0] == unbroken[0][STEPS:]
+
+
+class Reshuffled(kinds.ResumableStream):
+    """Eight of the samples, in an order that depends on the epoch."""
+
+    def __init__(self, samples):
+        self.epoch = 0
+        super().__init__(8, lambda index: samples[(index + self.epoch) % 8])
+
+    def __len__(self):
+        return self.length
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def streamed(data):
+    return al.DataLoader(Reshuffled(data.samples), 2, backend="torch")
+
+
+def sampled(data):
+    sampler = torch.utils.data.DistributedSampler(range(8), 1, 0)
+    return al.DataLoader(data.samples, 2, sampler=sampler, backend="torch")
+
+
+@pytest.mark.parametrize("loader", [streamed, sampled])
+@pytest.mark.parametrize(
+    ("steps", "saved", "at_the_end"),
+    [(4, 6, False), (4, 4, False), (4, 4, True), (3, 3, False)],
+    ids=["within", "on the last batch", "from an epoch's end", "at limit_train_batches"],
+)
+def test_streams_and_samplers_resume_too(tmp_path, monkeypatch, loader, steps, saved, at_the_end):
+    monkeypatch.setattr(example.Digits, "train_dataloader", loader)
+    whole, _ = train(tmp_path / "unbroken", limit_train_batches=steps)
+    assert whole[:steps] != whole[steps : 2 * steps]
+
+    saving = {"save_every": saved}
+    if at_the_end:
+        saver = ModelCheckpoint(tmp_path, "latest", enable_version_counter=False)
+        saving = {"save_every": 1000, "callbacks": [saver]}
+    with pytest.raises(Crash):
+        train(tmp_path, crash_at=saved + 1, limit_train_batches=steps, **saving)
+    assert train(tmp_path, limit_train_batches=steps)[0] == whole[saved:]
 
 
 def test_two_devices_share_the_samples_and_agree_on_the_accuracy(tmp_path):
