@@ -2,7 +2,7 @@
 
     python -m benchmarks.ranks
 
-One process plays some of the ranks, one after another. A sample is its own index, so no storage,
+One process plays the ranks, one after another. A sample is its own index, so no storage,
 network or model takes part. Each rank resumes from one state, saved half way through an epoch by
 a job of half as many ranks.
 """
@@ -115,8 +115,8 @@ def main(arguments=None):
     parser.add_argument("--samples", type=int, default=10**10)
     parser.add_argument("--ranks", type=int, default=1000)
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--played", type=int, default=25, help="ranks, evenly spread")
-    parser.add_argument("--steps", type=int, default=500, help="timed on each, at most")
+    parser.add_argument("--played", type=int, default=1000, help="ranks at most, evenly spread")
+    parser.add_argument("--steps", type=int, default=50, help="timed on each, at most")
     options = parser.parse_args(arguments)
     if min(vars(options).values()) < 1:
         parser.error("every option must be at least 1")
