@@ -35,14 +35,6 @@ def test_importing_and_loading_numpy_batches_imports_no_framework_or_extra():
     assert [name for name in HEAVY if name in modules] == []
 
 
-def test_the_readme_example_runs_without_warnings(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    (tmp_path / "example.py").write_text(readme_example(ROOT), encoding="utf-8")
-    command = [sys.executable, "-W", "error", "example.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 @pytest.fixture
 def clone(tmp_path):
     """The last commit, without the stray files and old build output of the checkout."""

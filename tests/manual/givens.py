@@ -1,0 +1,157 @@
+"""What a page takes for granted: the reader's own objects, and files in the working folder.
+
+The function named for a page writes its files and returns its objects.
+"""
+
+import asyncio
+from pathlib import Path
+
+import numpy as np
+
+import asyncloader as al
+
+COMPLETE = ("README", "quick-start")  # a reader pastes these as they are
+IMAGES = np.random.default_rng(0).integers(0, 256, (600, 3, 8, 8), np.uint8)
+LABELS = np.arange(600) % 10
+PAGES = {}
+
+
+def for_page(name):
+    if name in COMPLETE:
+        return {}
+    common = {"al": al, "np": np, "dataset": al.datasets.ArrayDataset(IMAGES, LABELS)}
+    return common | PAGES.get(name.replace("-", "_"), dict)()
+
+
+def page(function):
+    PAGES[function.__name__] = function
+    return function
+
+
+def new(name):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    return Path(name)
+
+
+@page
+def datasets():
+    from tests.datasets.calibration_files import write_model, write_samples
+
+    write_samples(new("calibration.h5"), [[np.zeros((1, 4), "float32")]] * 3)
+    write_model(new("net.circle"), ("float32", (1, 4)))
+    np.arange(40_000, dtype="uint16").tofile(new("shards/0.bin"))
+    return {name: al.datasets.ArrayDataset(LABELS) for name in ("web", "books", "code")}
+
+
+@page
+def distributed():
+    data = al.datasets.ArrayDataset(IMAGES, LABELS)
+    state = al.DataLoader(data, 32, shuffle=True).state_dict()
+    return {"train_set": data, "test_set": data[:100], "checkpoint": {"loader": state}, "epochs": 2}
+
+
+@page
+def from_torch():
+    import torch
+
+    return {
+        "dataset": torch.utils.data.TensorDataset(torch.zeros(200, 4), torch.arange(200) % 10),
+        "model": torch.nn.Linear(4, 10),
+        "criterion": torch.nn.CrossEntropyLoss(),
+    }
+
+
+@page
+def gpu():
+    import torch
+
+    from asyncloader.memory import _driver
+
+    np.save("images.npy", IMAGES[:2])  # two rows unpack like a pair of fields
+    side = torch.cuda.Stream(_driver._driver.side_stream())
+    return {"torch": torch, "side": side, "encoder": len}
+
+
+@page
+def hdf5():
+    import h5py
+
+    with h5py.File(new("shards/0.h5"), "w") as file:
+        file.create_dataset("images", data=IMAGES, compression="gzip")
+        file["labels"] = LABELS
+    return {}
+
+
+@page
+def images():
+    from PIL import Image
+
+    for name in ("cats", "dogs"):
+        Image.new("RGB", (320, 240)).save(new(f"photos/train/{name}/0.jpg"))
+    return {}
+
+
+@page
+def other_loaders():
+    return {"text": "A dataset is anything with a length and an index.", "seq_len": 6}
+
+
+@page
+def pipeline():
+    return {
+        "source": range(100),
+        "decode": lambda number: IMAGES[number],
+        "keep": lambda frame: frame.mean() > 120,
+        "queue": asyncio.Queue(),
+        "pipeline": al.Pipeline(range(100)).batch(8),
+    }
+
+
+@page
+def samplers():
+    return {"labels": LABELS, "texts": [np.arange(1 + n % 50) for n in range(200)]}
+
+
+@page
+def serving():
+    return {"embed": lambda batch: batch[0].sum(axis=1)}
+
+
+@page
+def tables():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    columns = {name: np.arange(2000.0) for name in ("distance", "fare", "tip")}
+    pq.write_table(pa.table(columns), new("trips/0.parquet"))
+    return {}
+
+
+@page
+def tar():
+    from tests.datasets.tar_files import pairs, write
+
+    for shard in range(147):
+        write(new(f"train-{shard:04}.tar"), pairs([f"n01/{shard + 1:04}"]))
+    return {}
+
+
+@page
+def trainers():
+    import datasets
+    import tokenizers
+    import transformers
+
+    words = {word: number for number, word in enumerate(["[PAD]", "good", "bad", "film"])}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    sizes = {"dim": 4, "n_heads": 1, "n_layers": 1, "hidden_dim": 4}
+    config = transformers.DistilBertConfig(vocab_size=len(words), **sizes)
+    return {
+        "transformers": transformers,
+        "dataset": datasets.Dataset.from_dict({"text": ["good film", "bad"], "label": [1, 0]}),
+        "tokenizer": transformers.PreTrainedTokenizerFast(
+            tokenizer_object=splitter, pad_token="[PAD]", model_max_length=8
+        ),
+        "model": transformers.DistilBertForSequenceClassification(config),
+    }
