@@ -105,6 +105,12 @@ def test_links_and_anchors_resolve(page):
     assert list(broken_links(page)) == []
 
 
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_names_in_the_text_exist(page):
+    for name in re.findall(r"`(al(?:\.\w+)+)", page.path.read_text(encoding="utf-8")):
+        assert eval(name, {"al": al}) is not None
+
+
 def test_the_index_lists_every_page():
     listed = {urlsplit(link).path for link in Page(ROOT / "docs" / "README.md").links}
     assert {page.path.name for page in PAGES} - listed == {"README.md"}
