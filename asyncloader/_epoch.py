@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from asyncloader._engine.handle import cancellation_check, no_interrupt
@@ -78,7 +79,10 @@ class Epoch:
     def _begin(self, loop: asyncio.AbstractEventLoop | None, stop: type[Exception]) -> Pass:
         if self._closed:
             raise stop
+        began = perf_counter()
         self._pass = self._runtime.begin(loop, self._num_batches)
+        if loop:
+            self._runtime.counters.stalled(perf_counter() - began)
         return self._pass
 
     def _check_host(self, current: Pass) -> None:

@@ -1,10 +1,12 @@
 """The DataLoader."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Self
 
-from asyncloader import _checks, _options, _state
+from asyncloader import _checks, _options, _state, _timeline
 from asyncloader._engine.handle import Handle
 from asyncloader._epoch import Epoch
 from asyncloader._errors import OptionError
@@ -134,10 +136,12 @@ class DataLoader:
 
     @property
     def dataset(self) -> Any:
+        """The dataset that was given."""
         return self._runtime.source.dataset
 
     @property
     def batch_size(self) -> int | None:
+        """Samples in a batch on this rank. None if unbatched, or with a `batch_sampler`."""
         return self._runtime.options.batch_size
 
     @property
@@ -209,6 +213,14 @@ class DataLoader:
     def stats(self) -> Stats:
         """What each stage has done so far, and which one holds the others up."""
         return self._runtime.stats()
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Record a timeline during a `with` block, and write it to `path` as a Chrome trace.
+
+        It shows each stage's work on each batch, and the consumer's steps and waits. Perfetto
+        opens the file. Of a long run, the latest 200,000 spans are kept.
+        """
+        return _timeline.recording(self._runtime.counters, path)
 
     def close(self) -> None:
         """Stop loading, and release threads, processes, files and idle memory.

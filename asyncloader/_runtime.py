@@ -8,17 +8,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncloader import _bundles, _sampling, _skip
-from asyncloader._advice import advise
+from asyncloader import _bundles, _sampling, _skip, _tuning
+from asyncloader._advice import verdict
 from asyncloader._calls import Calls
 from asyncloader._cursor import Cursor
 from asyncloader._engine import plan as planning
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.flow import Flow, raisable
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Lane, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.run import Run
+from asyncloader._engine.tuner import Tuner
 from asyncloader._engine.wakeup import run_on
 from asyncloader._errors import UsageError, add_note, summary
 from asyncloader._mending import Bad
@@ -30,8 +31,7 @@ from asyncloader._placement.steps import receive
 from asyncloader._skip import Skipped
 from asyncloader._source import open_source
 from asyncloader._stages import Stages
-from asyncloader._stats import Stats, snapshot
-from asyncloader._workers.pool import DEPTH
+from asyncloader._stats import Stats, stage_stats
 from asyncloader._workers.stages import choose
 
 _LISTED = 10_000  # the latest skipped samples that `stats` keeps
@@ -69,7 +69,7 @@ class Runtime:
         self.counters = Counters()
         self.lanes = Lanes()
         if isinstance(self.order, TapedOrder):
-            self.order.passes = self.lanes.streams
+            self.order.passes, self.order.counters = self.lanes.streams, self.counters
         self.current: Pass | None = None
         self._parked: Tape | None = None  # begun by peek, for the next loop
         self._peeks: set[Run] = set()
@@ -77,34 +77,33 @@ class Runtime:
         first = Step(self.order.stage, len, self.stages.first_lane(bundled), 1)
         flow = Flow(self.counters, self._explain, True)
         self._segments = self._plan(first, 0, flow, None, bundled)
+        self._credits = self.stages.prefetch(self._segments)
+        limits = _tuning.limits(self.stages, self._segments)
+        self._tuner = Tuner(self._segments, self._credits, limits, self.counters)
         self._skipped: deque[Skipped] = deque(maxlen=_LISTED)
         self.needs_loop = options.background or any(s.lane == "async" for s in self._segments)
         self.options = self._resolved(options, placement)
 
     def _resolved(self, options: Options, placement: Placement) -> Options:
-        shapes = [(s.lane, s.width or 1, s.steps[0].each) for s in self._segments]
-        for segment in self._segments:
-            for step in segment.steps:
-                counter = self.counters.stages[step.stage]
-                counter.width = max(
-                    counter.width,
-                    (segment.width or 1) // (DEPTH if segment.lane == "remote" else 1),
-                )
-        threads = max((w for lane, w, _ in shapes if lane == "threads"), default=0)
-        workers = self.stages.options.num_workers
-        self._credits, bundle = self.stages.prefetch(shapes), self.stages.bundle
+        def widest(lane: Lane, default: int) -> int:
+            return max((s.width or 1 for s in self._segments if s.lane == lane), default=default)
+
+        threads, workers = widest("threads", 0), self.stages.options.num_workers
         return replace(
             options,
             num_workers=threads if self.stages.executor == "thread" else workers,
-            concurrency=options.concurrency
-            or max((w for lane, w, _ in shapes if lane == "async"), default=1),
+            concurrency=options.concurrency or widest("async", 1),
             executor=self.stages.executor,
-            prefetch=self._credits if bundle == 1 else (self._credits + 1) * bundle,
+            prefetch=self._in_batches(self._credits),
             dtype=placement.dtype,
             device=placement.device,
             backend=placement.backend,
             memory=placement.pinned or placement.host,
         )
+
+    def _in_batches(self, credits: int) -> int:
+        bundle = self.stages.bundle
+        return credits if bundle == 1 else (credits + 1) * bundle
 
     def _plan(self, first: Step, epoch: int, flow: Flow, host: Any, bundled: bool) -> list[Segment]:
         options, complete = self.options, functools.partial(run_on, host, lambda: flow.stopped)
@@ -142,14 +141,15 @@ class Runtime:
         limit = None if num_batches is None else max(0, num_batches - start.batches)
         if isinstance(reader, Tape):
             reader.limit = None if limit is None else limit + len(start.done)
-        flow = Flow(self.counters, self._explain, self.options.in_order)
+        bounded = self.stages.options.concurrency is not None
+        flow = Flow(self.counters, self._explain, self.options.in_order, one_window=bounded)
         if self.stages.bundle > 1:
             draw = _bundles.drawer(reader, self.stages.bundle, limit)
             first = Step("sampler", draw, self.stages.first_lane(True), 1)
-            run = self._run(first, start, flow, host, None, bundled=True)
+            run = self._run(first, start, flow, host, None, bundled=True, tuner=self._tuner)
         else:
             first = _sampling.epoch_step(self.stages, reader, start.done)
-            run = self._run(first, start, flow, host, limit)
+            run = self._run(first, start, flow, host, limit, tuner=self._tuner)
         self.current = current = Pass(run, reader, start, limit)
         self.cursor.begin(start)
         current.run.start(on_loop=host is caller)
@@ -267,8 +267,20 @@ class Runtime:
 
     def stats(self) -> Stats:
         depths = self.current.run.depths() if self.current else {}
-        plan = planning.describe(self._segments)
-        return snapshot(self.counters, depths, plan, advise(self._segments), tuple(self._skipped))
+        counters, segments = self.counters, self._tuner.segments()
+        prefetch = self._in_batches(self._tuner.setting.credits)
+        return Stats(
+            stage_stats(counters, depths),
+            planning.describe(segments),
+            prefetch,
+            counters.items,
+            counters.batches,
+            counters.consumer_busy,
+            counters.consumer_waited,
+            counters.worst_stall,
+            *verdict(counters, segments, self.stages, prefetch),
+            tuple(self._skipped),
+        )
 
     def _host(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop | None:
         if self.options.background or (caller is None and self.needs_loop):
@@ -311,6 +323,7 @@ class Runtime:
         limit: int | None,
         *,
         bundled: bool = False,
+        tuner: Tuner | None = None,
     ) -> Run:
         return Run(
             self._plan(first, start.epoch, flow, host, bundled),
@@ -320,10 +333,13 @@ class Runtime:
             prefetch=self._credits,
             timeout=self.options.timeout,
             limit=limit,
+            tuner=tuner,
         )
 
 
 def _explain(stages: Stages, job: Job, step: Step, offset: int | None) -> str:
+    if delay := getattr(job.progress, "delay", ""):  # its worker is not at this job yet
+        return delay
     place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
     if job.request is None:
         if isinstance(job.progress, Tape) and job.progress.doing:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from asyncloader import _bundles, _dtypes, _stacking, _tree
 from asyncloader._calls import Calls, Stream, blaming, check_batch, check_samples
 from asyncloader._cores import own_cores
 from asyncloader._engine.job import Job, Lane, Stage, Step
+from asyncloader._engine.plan import Segment
 from asyncloader._layout import Field
 from asyncloader._mending import Mender, marking, tolerant
 from asyncloader._normalize import Normalize
@@ -111,10 +112,11 @@ class Stages:
     def lane(self, lane: Lane) -> Lane:
         return "loop" if self._on_loop and lane == "threads" else lane
 
-    def prefetch(self, widths: list[tuple[Lane, int, bool]]) -> int:
-        """Enough jobs in flight to keep segments of these lanes, widths and units busy."""
+    def prefetch(self, segments: Sequence[Segment]) -> int:
+        """Enough jobs in flight to keep these segments busy."""
         if self.options.prefetch:
             return self.options.prefetch
+        widths = [(s.lane, s.width or 1, s.steps[0].each) for s in segments]
         size, needed = self.source.order.typical_size, 1
         for lane, width, each in widths:
             if lane == "async":

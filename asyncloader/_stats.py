@@ -8,76 +8,73 @@ from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Stage
 from asyncloader._skip import Skipped
 
-_PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
-
 
 @dataclass(frozen=True)
 class StageStats:
+    """What one stage has done."""
+
     items: int
     """Samples that have left the stage."""
     batches: int
+    """Batches that have left the stage."""
     busy: float
-    """Seconds at work, summed over the stage's threads or coroutines."""
+    """Seconds at work, summed over the stage's threads, processes or coroutines."""
     waited: float
     """Seconds that batches spent in its queue. A stage fused with the one before has none."""
     queue_depth: int
+    """Batches in its queue now."""
     peak_queue_depth: int
+    """The most that have been."""
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Counted over all of a loader's epochs. `str()` is a table."""
+    """Counted over all of a loader's epochs. `str()` is a table that ends with the verdict."""
 
     stages: Mapping[str, StageStats]
+    """For "sampler", "fetch", "collate" and "transfer"."""
     plan: str
+    """Which stages run together, and on how many of what, as now tuned."""
+    prefetch: int
+    """Batches that may be in flight, as now tuned."""
     items: int
     """Samples delivered."""
     batches: int
+    """Batches delivered."""
     consumer_busy: float
     """Seconds between a delivery and the next request."""
     consumer_waited: float
+    """Seconds between a request and its delivery."""
+    worst_stall: float
+    """The most seconds for which the loader kept the consumer's event loop from other tasks."""
     bottleneck: str
     """A stage's name, or "consumer"."""
     advice: str
+    """The setting to change."""
     skipped: tuple[Skipped, ...]
+    """The latest samples that `on_error` left out."""
 
     def __str__(self) -> str:
-        rows = [f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}"]
-        rows += [
-            f"{name:<9}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"
-            f"{s.queue_depth:>7}{s.peak_queue_depth:>6}"
-            for name, s in self.stages.items()
-        ]
-        rows.append(
+        rows = [
+            f"plan: {self.plan}; prefetch {self.prefetch}",
+            f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}",
+            *(
+                f"{name:<9}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"
+                f"{s.queue_depth:>7}{s.peak_queue_depth:>6}"
+                for name, s in self.stages.items()
+            ),
             f"{'consumer':<9}{self.items:>12,}{self.consumer_busy:>10.3f}"
-            f"  and waited {self.consumer_waited:.3f} s"
-        )
-        return "\n".join([f"plan: {self.plan}", *rows, f"{self.bottleneck}: {self.advice}"])
+            f"  and waited {self.consumer_waited:.3f} s",
+            f"worst stall of the event loop: {self.worst_stall * 1e3:,.1f} ms",
+            *[f"bad samples listed in .skipped: {len(self.skipped):,}"] * bool(self.skipped),
+            f"bottleneck: {self.bottleneck}; {self.advice}",
+        ]
+        return "\n".join(rows)
 
 
-def snapshot(
-    counters: Counters,
-    depths: Mapping[Stage, int],
-    plan: str,
-    advice: Mapping[Stage, str],
-    skipped: tuple[Skipped, ...],
-) -> Stats:
-    stages = counters.stages
-    slowest = max(stages, key=lambda stage: stages[stage].busy / stages[stage].width)
-    busy, waited = counters.consumer_busy, counters.consumer_waited
-    keeps_up = waited <= _PATIENCE * (busy + waited)
+def stage_stats(counters: Counters, depths: Mapping[Stage, int]) -> Mapping[str, StageStats]:
     by_name: dict[str, StageStats] = {
         name: StageStats(c.items, c.batches, c.busy, c.waited, depths.get(name, 0), c.peak_depth)
-        for name, c in stages.items()
+        for name, c in counters.stages.items()
     }
-    return Stats(
-        MappingProxyType(by_name),
-        plan,
-        counters.items,
-        counters.batches,
-        busy,
-        waited,
-        "consumer" if keeps_up else slowest,
-        "the loader keeps up; no setting will help" if keeps_up else advice[slowest],
-        skipped,
-    )
+    return MappingProxyType(by_name)

@@ -38,13 +38,13 @@ class Line:
         widths = [segment.width or 1 for segment in segments if segment.lane == "async"]
         shared = flow.one_window and sum(width > 1 for width in widths) > 1
         limiter = asyncio.Semaphore(max(widths)) if shared else None
-        first, onward = len(steps), arrive
+        onward = arrive
         for segment in reversed(segments):
-            following = steps[first].stage if first < len(steps) else None
-            first -= len(segment.steps)
+            after = segment.first + len(segment.steps)
+            following = steps[after].stage if after < len(steps) else None
             if segment.lane == "delivery":
                 continue
-            parts = (segment, first, flow, segment.steps[-1].stage != following, onward)
+            parts = (segment, flow, segment.steps[-1].stage != following, onward)
             stage = segment.steps[0].stage
             ring = self.supervisor.bells[stage].ring if self.supervisor else _nobody
             station: Station
@@ -59,7 +59,8 @@ class Line:
                 station = Workbench(*parts)
                 station.strays, station.summon = lanes.strays, operator.call
                 if segment.lane != "inline":
-                    station.summon = lanes.pool(segment.name, first, station.width, number).post
+                    station.pool = lanes.pool(segment.name, segment.first, station.width, number)
+                    station.summon = station.pool.post
             self.stations.insert(0, station)
             onward = station.put
         self.put = onward

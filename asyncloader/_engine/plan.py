@@ -13,6 +13,7 @@ class Segment:
     steps: tuple[Step, ...]
     lane: Lane
     width: int | None
+    first: int = 0  # the number of its first step in the plan
 
     @property
     def name(self) -> str:
@@ -34,13 +35,13 @@ class Segment:
 def plan(steps: Sequence[Step], threads: int, *, fuse: bool = True) -> list[Segment]:
     """Group the steps. `threads` is the width of a segment whose steps ask for none."""
     segments: list[Segment] = []
-    for step in steps:
+    for number, step in enumerate(steps):
         if fuse and segments and _fusable(segments[-1], step):
             last = segments[-1]
             lane = step.lane if last.lane == "inline" else last.lane
-            segments[-1] = Segment((*last.steps, step), lane, last.width or step.width)
+            segments[-1] = Segment((*last.steps, step), lane, last.width or step.width, last.first)
         else:
-            segments.append(Segment((step,), step.lane, step.width))
+            segments.append(Segment((step,), step.lane, step.width, number))
     return [
         replace(segment, width=segment.width or (1 if segment.lane == "loop" else threads))
         for segment in segments

@@ -10,11 +10,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from asyncloader._engine.flow import Flow
+from asyncloader._engine.handle import no_interrupt
 from asyncloader._engine.job import STAGES, Job, Stage
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.line import Line
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.station import LoopBench, Workbench
+from asyncloader._engine.tuner import Setting, Tuner
 from asyncloader._engine.wakeup import resolve, turn, wake
 from asyncloader._errors import BatchTimeoutError
 
@@ -40,6 +42,7 @@ class Run:
         timeout: float | None,
         limit: int | None = None,
         number: int = 0,
+        tuner: Tuner | None = None,
     ) -> None:
         """`loop` hosts the stage tasks. A plan with no async segment can do without one."""
         self.flow = flow
@@ -51,6 +54,10 @@ class Run:
         self._total_is_exact = limit is not None
         self._issued = self._delivered = 0
         self._handed_at = 0.0
+        self._last_part = Job(0)  # stands for the batch that the consumer has, on a timeline
+        # Since when we have kept the consumer's event loop from its other tasks, if it has one.
+        self._held_since = math.inf
+        self._tuner = tuner
         self._jobs: dict[int, Job] = {}  # in flight, oldest first
         self._ready: dict[int, Job] = {}
         self._parts: deque[Job] = deque()  # of the bundle being delivered
@@ -62,6 +69,7 @@ class Run:
         # The finisher does the work of its own stage and of those after it.
         finishing = STAGES[STAGES.index(segments[-1].steps[0].stage) :]
         self._finishing = [flow.counters.stages[stage] for stage in finishing]
+        self._finisher_meter = flow.counters.meter(segments[-1]).occupied
         self._benches = [s for s in self._stations if isinstance(s, LoopBench)]
         self._hungry = [
             station
@@ -76,7 +84,11 @@ class Run:
             self.on_callers_loop = True
             # What asyncio's own loop is about to run. Any other loop always gets its turn.
             self._callbacks = getattr(self.loop, "_ready", True)
+        self.flow.counters.on_callers_loop = self.on_callers_loop
+        self.flow.counters.start_clock()
         self._line.start(self.stop, on_loop=on_loop)
+        if self._tuner:
+            self._apply(self._tuner.setting)
         self._issue()
 
     def stop(self) -> None:
@@ -84,6 +96,7 @@ class Run:
         if self.flow.stopped:
             return
         self.flow.stop()
+        self.flow.counters.stop_clock()
         self._ready.clear()
         self._parts.clear()
         self._line.stop(list(self._jobs.values()))
@@ -108,21 +121,24 @@ class Run:
         return self._delivered >= self._total and self._total_is_exact and not self._parts
 
     async def next(self) -> Job | None:
-        asked = self._ask()
+        self._held_since = asked = self._ask()
         if not self._parts or self._callbacks or asked > self._turn_due:
             await turn()
-            self._turn_due = perf_counter() + _QUANTUM
+            self._held_since = perf_counter()
+            self._turn_due = self._held_since + _QUANTUM
         while not self._parts:
             if (job := self._poll()) is not None:
                 return self._hand_over(job, asked)
             if self.flow.stopped or self.exhausted:
                 return None
             await self._wait(self._time_left(asked))
+            self._held_since = perf_counter()
         return self._next_part(asked)
 
     def next_blocking(self, interrupt: Callable[[], None]) -> Job | None:
         """`next` for a plain loop. `interrupt` is called now and then, and may raise."""
         asked = self._ask()
+        self._held_since = math.inf if interrupt is no_interrupt else asked
         interrupt()
         if self._parts:
             return self._next_part(asked)
@@ -158,6 +174,12 @@ class Run:
         places = map(self._line.where, list(self._jobs.values()))
         return next(filter(None, places), "")
 
+    def _apply(self, setting: Setting) -> None:
+        self.prefetch = setting.credits
+        for station in self._stations:
+            if setting.widths.get(station.first, station.width) != station.width:
+                station.resize(setting.widths[station.first])
+
     def _issue(self) -> None:
         flow, put = self.flow, self._stations[0].put
         while (
@@ -191,7 +213,10 @@ class Run:
     def _ask(self) -> float:
         now = perf_counter()
         if self._handed_at:
-            self.flow.counters.consumer_busy += now - self._handed_at
+            counters = self.flow.counters
+            counters.consumer_busy += now - self._handed_at
+            if counters.spans is not None:
+                counters.span("step", self._handed_at, now, self._last_part, "consumer")
             self._handed_at = 0.0
         for station in self._hungry:
             station.retry()
@@ -241,6 +266,10 @@ class Run:
         self._jobs.pop(job.number, None)
         if job.error is not None:
             return job
+        if not (counters := self.flow.counters).items:
+            counters.first_wait = counters.consumer_waited + perf_counter() - asked
+        if self._tuner and self._tuner.observe(job):
+            self._apply(self._tuner.setting)
         self._parts.extend(job.parts or (job,))
         job.parts = ()
         self._delivered += 1
@@ -266,6 +295,9 @@ class Run:
                 return job
             now = perf_counter()
             self._finishing[0].busy += now - began
+            self._finisher_meter[0] += now - began
+            if counters.spans is not None:
+                counters.span(step.stage, began, now, job)
             for counter in self._finishing:
                 counter.items += size
                 counter.batches += 1
@@ -273,6 +305,11 @@ class Run:
         counters.batches += not job.void
         self._handed_at = now
         counters.consumer_waited += now - asked
+        if now - self._held_since > counters.worst_stall:
+            counters.worst_stall = now - self._held_since
+        if counters.spans is not None:
+            counters.span("wait", asked, now, job, "consumer")
+            self._last_part.number, self._last_part.size = job.number, size
         return job
 
     def _time_left(self, asked: float) -> float:

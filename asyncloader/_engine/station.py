@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable
 from itertools import pairwise
-from time import perf_counter, sleep
+from time import perf_counter, sleep, thread_time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,10 @@ from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job
 from asyncloader._engine.lanes import GRACE
 from asyncloader._engine.plan import Segment
+from asyncloader._engine.threads import Threads
 from asyncloader._errors import OutOfMemory
+
+_CPU_EVERY = 4  # jobs; reading a thread's CPU time is a system call
 
 
 class Station:
@@ -21,14 +24,13 @@ class Station:
     def __init__(
         self,
         segment: Segment,
-        first: int,
         flow: Flow,
         ends_stage: bool,
         onward: Callable[[Job], None],
     ) -> None:
         self.segment = segment
-        self.first = first  # the number of its first step in the plan
-        self.after = first + len(segment.steps)
+        self.first = segment.first
+        self.after = segment.first + len(segment.steps)
         self.width = segment.width or 1
         self.queue: dict[int, Job] = {}
         self.stalled: Job | None = None  # waits for memory, and holds up the queue
@@ -43,9 +45,14 @@ class Station:
         counters = [flow.counters.stages[step.stage] for step in steps]
         self._steps = list(zip(steps, counters, ends, strict=True))
         self._counter = counters[0]
+        self._meter = flow.counters.meter(segment)
 
     def put(self, job: Job) -> None:
         """Queue a job, from any thread."""
+        raise NotImplementedError
+
+    def resize(self, width: int) -> None:
+        """Change the number of workers. Those beyond it finish what they have in hand."""
         raise NotImplementedError
 
     def attend(self) -> None:
@@ -81,6 +88,7 @@ class Workbench(Station):
     """Runs plain functions. `summon(drain)` gets a worker in the segment's lane to call `drain`."""
 
     summon: Callable[[Callable[[], None]], None]
+    pool: Threads  # in a lane that has threads
     strays: WeakKeyDictionary[Job, Any]  # the jobs of stopped runs that a call still holds
 
     def put(self, job: Job) -> None:
@@ -90,6 +98,14 @@ class Workbench(Station):
                 return
             self._active += 1
         self.summon(self._drain)
+
+    def resize(self, width: int) -> None:
+        with self._lock:
+            self.width = self.pool.size = width
+            more = max(0, min(len(self.queue), width - self._active))
+            self._active += more
+        for _ in range(more):
+            self.summon(self._drain)
 
     def retry(self) -> None:
         """Let a job that found no memory try again."""
@@ -120,12 +136,12 @@ class Workbench(Station):
     def _work_once(self) -> bool:
         """Work on one job. On False the worker has been signed off."""
         with self._lock:
-            job = self.stalled or self._dequeue()
+            job = self.stalled or (self._dequeue() if self._active <= self.width else None)
             self.stalled = None
             if job is None or self._flow.stopped:
                 self._active -= 1
                 return False
-        if self._work(job):
+        if self._work(job) if job.number % _CPU_EVERY else self._work_clocked(job):
             job.at = self.after
             self._onward(job)
             return True
@@ -147,9 +163,16 @@ class Workbench(Station):
         strays = (reference() for reference in self.strays.keyrefs())
         return any(job and job.at > step and job.error is None for job in strays)
 
+    def _work_clocked(self, job: Job) -> bool:
+        began, cpu = perf_counter(), thread_time()
+        done = self._work(job)
+        self._meter.cpu += thread_time() - cpu
+        self._meter.sampled += (perf_counter() - began) / self.width
+        return done
+
     def _work(self, job: Job) -> bool:
         """Run the job's remaining steps here. False means that it must wait for memory."""
-        flow = self._flow
+        flow, occupied = self._flow, self._meter.occupied
         last_try, job.last_try = job.last_try, False
         if last_try:
             self._reclaim(job.at)
@@ -172,6 +195,9 @@ class Workbench(Station):
             ended = perf_counter()
             if not step.times_itself:
                 counter.busy += ended - began
+                if flow.counters.spans is not None and not job.end:
+                    flow.counters.span(step.stage, began, ended, job)
+            occupied[job.at - self.first] += (ended - began) / self.width
             began = ended
             if ends_stage and not job.end:
                 counter.items += job.size
@@ -200,8 +226,12 @@ class LoopBench(Workbench):
             self.ring()
 
     def attend(self) -> None:
-        if self.step() and self.queue:
-            self.ring()
+        began = perf_counter()
+        if self.step():
+            if self._flow.counters.on_callers_loop:
+                self._flow.counters.stalled(perf_counter() - began)
+            if self.queue:
+                self.ring()
 
     def has_work(self) -> bool:
         waiting = self._next in self.queue if self._ordered else bool(self.queue)

@@ -29,14 +29,14 @@ class _Crew:
 
     def __init__(self) -> None:
         self.calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self.idle: list[None] = []  # one token for each call that found its thread free again
+        self.unfinished: list[None] = []  # a token for each call; a list needs no lock
         self.threads: list[threading.Thread] = []
 
     def work(self) -> None:
         while (call := self.calls.get()) is not None:
             call()
             del call
-            self.idle.append(None)
+            self.unfinished.pop()
         self.calls.put(None)
 
     def dismiss(self) -> None:
@@ -64,14 +64,13 @@ class Threads(Executor):
         """Run `call`, which must not raise, on one of the threads."""
         with self._lock:
             crew = self._crew
-            if crew.idle:
-                crew.idle.pop()
-            elif len(crew.threads) < self.size:
+            if len(crew.threads) <= len(crew.unfinished) and len(crew.threads) < self.size:
                 name = f"asyncloader.{self.name}.{len(crew.threads)}"
                 thread = threading.Thread(target=crew.work, name=name, daemon=True)
                 thread.start()
                 crew.threads.append(thread)
                 _threads.add(thread)
+            crew.unfinished.append(None)
             crew.calls.put(call)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:

@@ -40,7 +40,8 @@ def run_on(
 
     async def perform() -> None:
         try:
-            outcome.set_result(await call(*args))
+            await call(*args)
+            outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -12,10 +12,11 @@ from asyncloader._engine.station import Station
 class _Tally:
     """The calls of one job. It is also the job's `progress`."""
 
-    __slots__ = ("failed", "job", "left", "running")
+    __slots__ = ("began", "failed", "job", "left", "running")
 
     def __init__(self, job: Job, calls: int) -> None:
         self.job = job
+        self.began = 0.0  # its first call
         self.left = calls
         self.failed = calls  # the lowest offset that failed
         self.running: set[int] = set()
@@ -45,6 +46,10 @@ class Window(Station):
             self._enqueue(job)
         self.ring()
 
+    def resize(self, width: int) -> None:
+        self.width = width
+        self.ring()
+
     def attend(self) -> None:
         while True:
             with self._lock:
@@ -62,7 +67,7 @@ class Window(Station):
         for _ in range(min(len(self._calls), self.width - self._active)):
             self._active += 1
             name = f"asyncloader.{self.segment.name}.worker"
-            worker = asyncio.create_task(self._work(), name=name)
+            worker = asyncio.create_task(self._watched(), name=name)
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
 
@@ -76,19 +81,24 @@ class Window(Station):
             if step.close:
                 await step.close()
 
+    async def _watched(self) -> None:
+        await self._flow.counters.watching(self._work())
+
     async def _work(self) -> None:
         flow, calls, each, limiter = self._flow, self._calls, self._each, self.limiter
-        while calls and not flow.stopped:
+        occupied = self._meter.occupied
+        while calls and not flow.stopped and self._active <= self.width:
             tally, offset = calls.popleft()
             job = tally.job
             if limiter:
                 await limiter.acquire()
             tally.running.add(offset)
-            for step, counter, _ in self._steps:
+            for number, (step, counter, _) in enumerate(self._steps):
                 # Samples before a failed one still run, so that the same error always wins.
                 if job.number > flow.failed_at or offset >= tally.failed or job.end:
                     break
                 began = perf_counter()
+                tally.began = tally.began or began
                 try:
                     await (step.run(job, offset) if each else step.run(job))
                 except GeneratorExit:
@@ -100,12 +110,17 @@ class Window(Station):
                         tally.failed = offset
                         at = offset if each else getattr(job.progress, "offset", None)
                         flow.fail(job, step, at, error)
-                counter.busy += perf_counter() - began
+                seconds = perf_counter() - began
+                counter.busy += seconds
+                occupied[number] += seconds / self.width
             tally.running.discard(offset)
             if limiter:
                 limiter.release()
             tally.left -= 1
             if not tally.left:
+                if flow.counters.spans is not None and flow.wanted(job):
+                    name = self.segment.name
+                    flow.counters.span(name, tally.began, perf_counter(), job, f"{name} coroutines")
                 self._pass_on(job)
         self._active -= 1
 

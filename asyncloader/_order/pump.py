@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from asyncloader._engine.counters import Counters
+
 
 class Pump:
     """Calls `pull` while a step that was asked for `wants` more, and `finish` once at the end."""
@@ -18,6 +20,7 @@ class Pump:
         pull: Callable[[], Awaitable[bool]],
         finish: Callable[[asyncio.CancelledError | None], Awaitable[None]],
         passes: set[asyncio.Task[None]],
+        counters: Counters,
     ) -> None:
         """`pull` returns whether it may be called again. `finish` is told of a cancellation.
 
@@ -29,7 +32,11 @@ class Pump:
         self._asked = asyncio.Event()
         self._moved = asyncio.Event()
         earlier = [task for task in passes.copy() if task.get_loop() is self.loop]
-        self.task = self.loop.create_task(self._serve(wants, pull, finish, earlier))
+
+        async def serve() -> None:
+            await counters.watching(self._serve(wants, pull, finish, earlier))
+
+        self.task = self.loop.create_task(serve())
         self.task.set_name("asyncloader.stream")
         passes.add(self.task)
         self.task.add_done_callback(passes.discard)

@@ -10,6 +10,7 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sized
 from typing import Any
 
+from asyncloader._engine.counters import Counters
 from asyncloader._errors import OptionTypeError, StateError, UsageError
 from asyncloader._order import closing, foreign
 from asyncloader._order.base import Draw, Mark, Order, Reader, Start
@@ -39,6 +40,7 @@ class TapedOrder(Order):
         self.resting: Mark = None  # where the latest pass left the source, if it was not broken off
         self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
         self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
+        self.counters = Counters()  # are told how long those hold the loop
 
     def __len__(self) -> int:
         if not isinstance(self.source, Sized):
@@ -141,7 +143,13 @@ class Tape(Reader):
     async def fill(self, step: int) -> None:
         while self._wants(step):
             if self.pump is None:
-                self.pump = Pump(self._wants, self._pull_async, self._finish, self.order.passes)
+                self.pump = Pump(
+                    self._wants,
+                    self._pull_async,
+                    self._finish,
+                    self.order.passes,
+                    self.order.counters,
+                )
             elif self.pump.task.done():
                 raise asyncio.CancelledError  # as the task was, before it had begun
             await self.pump.ask(step)

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any
 
+from asyncloader._engine.counters import Counters
 from asyncloader._engine.handle import Handle
 from asyncloader._engine.job import Job, Lane, Step
 from asyncloader._order import closing
@@ -153,7 +154,7 @@ class _AsyncIntake(Intake):
 
     async def _run(self, job: Job) -> None:
         if self._pump is None:
-            self._pump = Pump(self._wants, self._pull, self._finish, self._passes)
+            self._pump = Pump(self._wants, self._pull, self._finish, self._passes, Counters())
         while not self._items and not self._ended:
             await self._pump.ask(self._count)
         if self._items:

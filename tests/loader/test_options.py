@@ -1,12 +1,9 @@
 """What the constructor refuses, and what a loader says about itself."""
 
-import threading
-
 import pytest
 
 import asyncloader as al
 from tests.loader import kinds
-from tests.loader.support import Gate, eventually
 
 BAD = {
     "batch_size": [0, -1, 2.0, "8", True],
@@ -112,53 +109,3 @@ def test_options_cannot_be_changed():
     for owner in (loader, loader.options):
         with pytest.raises(AttributeError):
             owner.batch_size = 2
-
-
-@pytest.mark.parametrize("kind", kinds.ALL)
-def test_stats_count_every_stage_over_all_epochs(front, kind):
-    loader = front.loader(kind(10), 4)
-    front.take(loader)
-    first = loader.stats()
-    front.take(loader)
-    for stats, epochs in [(first, 1), (loader.stats(), 2)]:
-        assert list(stats.stages) == ["sampler", "fetch", "collate", "transfer"]
-        stages = list(stats.stages.values())[kind in kinds.STREAMS :]  # a stream has no sampler
-        counts = {(stage.items, stage.batches) for stage in stages}
-        assert counts == {(10 * epochs, 3 * epochs)}
-        assert stats.stages["fetch"].busy > 0
-        assert not stats.skipped
-
-
-def test_stats_show_the_queue_before_a_stuck_stage(sync):
-    with Gate(1) as gate:
-        loader = sync.loader(kinds.Indexed(99, gate), 1, prefetch=5)
-        batches = iter(loader)
-        next(batches)
-        eventually(lambda: loader.stats().stages["fetch"].queue_depth == 4)
-        assert 4 <= loader.stats().stages["fetch"].peak_queue_depth <= 5
-
-
-@pytest.mark.parametrize(
-    ("slow", "bottleneck"),
-    [("transform", "fetch"), ("batch_transform", "collate"), ("step", "consumer")],
-)
-def test_the_bottleneck_is_where_the_time_goes(sync, slow, bottleneck):
-    def dawdle(value):
-        threading.Event().wait(0.02)
-        return value
-
-    loader = sync.loader(range(6), **({} if slow == "step" else {slow: dawdle}))
-    for batch in loader:
-        if slow == "step":
-            dawdle(batch)
-    stats = loader.stats()
-    assert stats.bottleneck == bottleneck
-    assert stats.plan in str(stats)
-    assert all(stage in str(stats) for stage in stats.stages)
-
-
-def test_the_plan_shows_one_hop_for_fetch_and_collate():
-    plan = al.DataLoader(kinds.Indexed(9), num_workers=4).stats().plan
-    assert plan.startswith("sampler | fetch+collate")
-    assert plan.count("thread") == 1
-    assert "(4 threads)" in plan

@@ -1,0 +1,90 @@
+"""The tuner against a model of a stage, on a clock of the model's own."""
+
+import pytest
+
+from asyncloader._engine import tuner as tuning
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.job import Job, Step
+from asyncloader._engine.plan import plan
+from asyncloader._engine.tuner import Limits, Tuner
+
+
+class ModelCounters(Counters):
+    cpu = 0.0
+
+    def clock(self):
+        return self.consumer_busy + self.consumer_waited, self.cpu
+
+
+def settings(model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1, fixed=False):
+    """Each job's setting. `model(width, credits)` gives seconds a job, occupancy and cores used."""
+    segments, counters = plan([Step("fetch", id, lane, width)], 1), ModelCounters()
+    needed = None if fixed else lambda segments: segments[0].width + 1
+    tuner = Tuner(segments, width + 1, Limits({0: 64}, 8, needed, lambda _: weight), counters)
+    history = []
+    for number in range(jobs):
+        history.append((tuner.setting.widths[0], tuner.setting.credits))
+        seconds, occupancy, cores = model(*history[-1])
+        counters.items += 1
+        counters.consumer_busy += step
+        counters.consumer_waited += max(0.0, seconds - step)
+        counters.cpu += cores * seconds
+        counters.meter(segments[0]).occupied[0] += occupancy * seconds
+        tuner.observe(Job(number))
+    return history
+
+
+def usual(history):
+    """The setting of nearly all of the later jobs."""
+    later = history[len(history) // 2 :]
+    setting = max(set(later), key=later.count)
+    assert later.count(setting) > 0.95 * len(later)
+    return setting
+
+
+def waits(width, _):
+    return 0.1 / width, 1.0, 0.01
+
+
+@pytest.mark.parametrize("lane", ["threads", "async"])
+def test_reads_that_wait_are_widened_to_the_limit(lane):
+    assert usual(settings(waits, lane=lane)) == (64, 65)
+
+
+def test_widening_stops_where_the_server_is_full():
+    assert usual(settings(lambda width, _: waits(min(width, 8), _))) == (8, 9)
+
+
+def test_widening_stops_when_the_consumer_is_fed():
+    assert max(settings(waits, step=0.01)) == (16, 17)
+
+
+def test_threads_that_fight_for_the_gil_are_thinned_out():
+    assert usual(settings(lambda width, _: (0.01 * width**0.3, 1.0, 1.0), width=8))[0] == 1
+
+
+def test_busy_cores_get_no_more_threads():
+    assert set(settings(lambda *_: (0.01, 1.0, 8.0), width=8)) == {(8, 9)}
+
+
+def slow_tail(_, credits):
+    return 1 / credits, 0.3, 0.01
+
+
+def test_idle_workers_get_more_credits():
+    assert usual(settings(slow_tail)) == (2, tuning.MAX_CREDITS)
+
+
+@pytest.mark.parametrize("model", [waits, slow_tail])
+@pytest.mark.parametrize(
+    ("weight", "most"), [(tuning.MAX_BYTES // 20, 20), (2 * tuning.MAX_BYTES, 3), (None, 6)]
+)
+def test_credits_stay_within_the_memory_bound(model, weight, most):
+    history = settings(model, weight=weight)
+    assert most // 2 < max(credits for _, credits in history) <= most
+    assert all(width < credits for width, credits in history)
+
+
+@pytest.mark.parametrize("model", [waits, slow_tail])
+def test_the_users_prefetch_is_kept(model):
+    assert {credits for _, credits in settings(model, fixed=True)} == {3}
