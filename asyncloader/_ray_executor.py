@@ -7,6 +7,13 @@ from typing import Any
 from asyncloader import _checks
 from asyncloader._errors import OptionError, OptionTypeError
 
+_OURS = {
+    "max_concurrency": "an actor loads one batch at a time",
+    "max_pending_calls": "prefetch= bounds the work in flight",
+    **dict.fromkeys(("max_restarts", "max_task_retries"), "the loader does that; pass retries="),
+    **dict.fromkeys(("name", "get_if_exists", "lifetime"), "the actors belong to one loader"),
+}
+
 
 @dataclass(frozen=True)
 class RayExecutor:
@@ -16,7 +23,7 @@ class RayExecutor:
 
     Args:
         num_actors: By default the loader's `num_workers`, or else this machine's cores.
-        retries: How often a batch is tried again after its actor died.
+        retries: How often a batch is tried again after an actor died on it.
         actor_options: For `ray.remote`, such as `num_cpus` (1 by default) or `resources`.
     """
 
@@ -32,8 +39,6 @@ class RayExecutor:
         object.__setattr__(self, "retries", _checks.integer("retries", self.retries))
         if not isinstance(self.actor_options, Mapping | None):
             raise OptionTypeError(f"actor_options must be a dict, not {self.actor_options!r}.")
-        if ours := {"max_concurrency", "max_task_retries"} & set(self.actor_options or ()):
-            raise OptionError(
-                f"actor_options cannot set {min(ours)}: an actor loads one batch at a time, and "
-                "retries= says how often."
-            )
+        for name in self.actor_options or ():
+            if name in _OURS:
+                raise OptionError(f"actor_options cannot set {name}: {_OURS[name]}.")

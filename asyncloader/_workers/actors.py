@@ -1,104 +1,97 @@
-"""Workers that are the actors of a Ray cluster."""
+"""The actors of a Ray cluster, as the loader sees them."""
 
 import functools
 import hashlib
 import pickle
 import threading
-from typing import Any
+import weakref
+from time import perf_counter
 
+import numpy as np
+
+from asyncloader._dtypes import Array
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job
-from asyncloader._errors import UsageError, WorkerError, require, summary
+from asyncloader._errors import OptionError, WorkerError
 from asyncloader._ray_executor import RayExecutor
-from asyncloader._workers import wire
-from asyncloader._workers.host import Host, Recipe
+from asyncloader._workers import cluster, wire
+from asyncloader._workers.actor import Reply
+from asyncloader._workers.host import Recipe, Result
 from asyncloader._workers.pool import Answer, Exchange, Pool, packed
-
-_LOOK = 0.1  # seconds between looks at whether an answer is still wanted
-
-
-class Loader:
-    """The actor. Each task says where the recipe is, so a restarted one needs no setting up."""
-
-    def __init__(self) -> None:
-        self._host = Host()
-
-    def answer(self, edition: int, recipe: list[Any], task: bytes) -> bytes:
-        return self._host.answer(edition, functools.partial(_fetch, *recipe), task)
-
-
-def _fetch(reference: Any) -> Recipe:
-    data, buffers = _ray().get(reference)
-    # The object store's arrays are read-only, which a dataset does not expect of its own.
-    recipe: Recipe = wire.unpack(data, [buffer.copy() for buffer in buffers])
-    return recipe
+from asyncloader._workers.troupe import Call, Lost, Troupe, actor_class
+from asyncloader.memory import HostMemory, Pooled
+from asyncloader.memory._lease import lease
 
 
 class Actors(Pool):
     def __init__(self, executor: RayExecutor, count: int) -> None:
         self.count = count
-        self._ray = _ray()
-        self._executor = executor
+        self._retries = executor.retries
+        self._options = {"num_cpus": 1, **(executor.actor_options or {})}
+        kind = actor_class()
+        try:
+            kind.options(**self._options)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"Ray refuses these actor_options: {error}") from error
         self._lock = threading.Lock()
-        self._actors: list[Any] = []
-        self._loads = [0] * count
-        self._edition, self._reference = 0, None
+        self._troupe: Troupe | None = None
+        self._memory = Pooled(HostMemory())
 
     def __str__(self) -> str:
         return f"{self.count} Ray actor{'s' * (self.count != 1)}"
 
     def open(self, recipe: Recipe) -> Exchange:
-        ray, executor = self._ray, self._executor
-        if not ray.is_initialized():
-            raise UsageError("RayExecutor starts no cluster. Call ray.init() before the loop.")
         with self._lock:
-            if not self._actors:
-                options = {"num_cpus": 1, "max_restarts": -1, **(executor.actor_options or {})}
-                kind = ray.remote(**options, max_task_retries=executor.retries)(Loader)
-                self._actors = [kind.remote() for _ in range(self.count)]
-            new = packed(recipe, has_earlier=self._reference is not None)
-            if new and ((edition := _digest(new)) != self._edition or self._reference is None):
-                self._edition, self._reference = edition, ray.put(tuple(new))
-            return functools.partial(self._exchange, self._actors, self._edition, self._reference)
+            troupe = self._troupe
+            if troupe is None or not troupe.is_sound():
+                for keeper in self.dismiss():
+                    keeper.join()  # references of an earlier cluster can look like the next one's
+                troupe = Troupe(self.count, self._options, self._retries)
+                self._dismiss = weakref.finalize(self, troupe.dismiss)
+                self._troupe = troupe  # it starts up while we pickle
+            earlier = troupe.edition
+            if new := packed(recipe, has_earlier=earlier is not None):
+                digest = _digest(new)
+                if earlier is None or earlier[0] != digest:
+                    with troupe.connection.held() as ray:
+                        troupe.edition = digest, [ray.put(tuple(new))]
+            return functools.partial(self._exchange, troupe)
 
     def dismiss(self) -> list[threading.Thread]:
-        """Ray ends an actor when its last handle is gone, but lets a call that is stuck go on."""
-        actors, self._actors, self._reference = self._actors, [], None
-        if not (actors and any(self._loads)):
+        troupe, self._troupe = self._troupe, None
+        if troupe is None:
             return []
-        thread = threading.Thread(target=self._kill, args=[actors], name="asyncloader.ray")
-        thread.daemon = True
-        thread.start()
-        return [thread]
+        self._dismiss()
+        self._memory.release()
+        return [troupe.keeper]
 
-    def _kill(self, actors: list[Any]) -> None:
-        for actor in actors:
-            if self._ray.is_initialized():
-                self._ray.kill(actor)
+    def _exchange(self, troupe: Troupe, task: bytes, job: Job, flow: Flow) -> Answer:
+        """A death counts against a task only if no other can have caused it."""
+        call, deaths = Call(flow, alone=False), 0
+        while True:
+            try:
+                return self._answer(call, troupe.perform(call, task))
+            except Lost as lost:
+                deaths += call.actor.suspects == 1
+                if deaths > self._retries and (cause := lost.__cause__):
+                    raise WorkerError(
+                        f"A Ray actor died on this batch, and retries={self._retries} allows no "
+                        "further try. loader.load_state_dict(loader.state_dict()) makes the next "
+                        f"loop go on from here. Ray says: {cluster.reason(cause)}"
+                    ) from cause
+            call = Call(flow, alone=True)
 
-    def _exchange(
-        self, actors: list[Any], edition: int, reference: Any, task: bytes, job: Job, flow: Flow
-    ) -> Answer:
-        ray = self._ray
-        with self._lock:
-            number = self._loads.index(min(self._loads))
-            self._loads[number] += 1
-        try:
-            pending = actors[number].answer.remote(edition, [reference], task)
-            # A task of a loop that has ended still counts towards the bound, until it is done.
-            while not ray.wait([pending], timeout=_LOOK)[0]:
-                if actors is not self._actors:
-                    raise UsageError("The loader was closed.")
-            reply = ray.get(pending)
-        except ray.exceptions.RayError as error:
-            raise WorkerError(
-                f"Ray could not load this batch, with retries={self._executor.retries}: "
-                f"{summary(error)}"
-            ) from error
-        finally:
-            with self._lock:
-                self._loads[number] -= 1
-        return Answer(pickle.loads(reply), number, {})
+    def _answer(self, call: Call, reply: Reply) -> Answer:
+        shift = call.actor.clock.observe(call.sent, reply.began, reply.ended, perf_counter())
+        result: Result = pickle.loads(reply.result, buffers=map(self._own, reply.buffers))
+        spans = [(stage, began + shift, ended + shift) for stage, began, ended in result.spans]
+        return Answer(result._replace(spans=spans), call.actor.number, {})
+
+    def _own(self, stored: Array) -> memoryview:
+        """A copy, since a batch is writable and must not keep the object store full."""
+        slab = lease(self._memory, len(stored))
+        np.copyto(slab, stored)
+        return slab.data
 
 
 def _digest(source: wire.Packed) -> int:
@@ -106,7 +99,3 @@ def _digest(source: wire.Packed) -> int:
     for buffer in source.buffers:
         digest.update(buffer.data)
     return int.from_bytes(digest.digest()[:16])
-
-
-def _ray() -> Any:
-    return require("ray", purpose="RayExecutor", install='"asyncloader[ray]"')
