@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo serve test lint bench check-install test-gpu bench-gpu
+.PHONY: demo serve test soak lint bench check-install test-gpu bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/.group-demo
@@ -14,6 +14,10 @@ serve: .venv/.group-serve
 
 test: .venv/.group-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# Ten minutes of random abuse on every executor. Not part of CI.
+soak: .venv/.group-test
+	@$(BIN)/python -m tests.soak $(ARGS)
 
 lint: .venv/.group-lint .venv/.group-test
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""`make soak`: loaders under random abuse, checked against a calm run and for leaks."""

@@ -1,0 +1,60 @@
+"""What the soak's process holds, and whether that grows."""
+
+import contextlib
+import ctypes
+import gc
+import statistics
+
+import psutil
+
+from tests.soak.ledger import Failure
+
+MINIMUM = 6  # readings
+# How far the median of the last third of the readings may lie above that of the middle third.
+ALLOWED = {
+    "threads": 3,
+    "descriptors": 6,
+    "child processes": 3,
+    "memory (MiB)": 16,
+    "memory of resident workers (MiB)": 16,
+}
+
+
+class Vitals:
+    def __init__(self):
+        self._readings = []
+
+    def read(self, workers):
+        gc.collect()
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)  # what glibc keeps of freed memory comes and goes by tens of MiB
+        process, theirs = psutil.Process(), 0
+        for pid in workers:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                theirs += _private(psutil.Process(pid))
+        counts = process.num_threads(), process.num_fds(), len(process.children(recursive=True))
+        self._readings.append((*counts, process.memory_info().rss / 2**20, theirs / 2**20))
+
+    def trends(self):
+        """For each measure, its median in each third of the run. The first is the warming up."""
+        third = len(self._readings) // 3
+        parts = slice(-2 * third), slice(-2 * third, -third), slice(-third, None)
+        return {
+            name: [statistics.median(values[part]) for part in parts]
+            for name, values in zip(ALLOWED, zip(*self._readings, strict=True), strict=True)
+        }
+
+    def check(self):
+        grown = [
+            f"{name} went from {middle:.0f} to {last:.0f}"
+            for name, (_, middle, last) in self.trends().items()
+            if last - middle > ALLOWED[name]
+        ]
+        if grown:
+            raise Failure(f"leak: {'; '.join(grown)}")
+
+
+def _private(process):
+    """Without shared pages: a Ray actor touches more and more of the one object store."""
+    memory = process.memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
