@@ -150,6 +150,11 @@ class DataLoader:
         return self._runtime.source.sampler
 
     @property
+    def batch_sampler(self) -> Any:
+        """The batch sampler that was given, or None. Lightning reads it."""
+        return self._runtime.options.batch_sampler
+
+    @property
     def options(self) -> Options:
         """The options, frozen, with the loader's choices in place of None."""
         return self._runtime.options

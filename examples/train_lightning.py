@@ -21,10 +21,6 @@ BATCH_SIZE = 64
 TRAIN_SIZE = 1540
 
 
-class EvaluationLoader(al.DataLoader):
-    batch_sampler = None  # Lightning reads this of every validation or test loader
-
-
 class Digits(lightning.LightningDataModule):
     """The loaders are made in these hooks, because only then does each process know its rank."""
 
@@ -38,7 +34,7 @@ class Digits(lightning.LightningDataModule):
 
     def val_dataloader(self):
         samples, shard = self.samples[TRAIN_SIZE:], al.Shard.from_env("exact")
-        return EvaluationLoader(samples, BATCH_SIZE, shard=shard, backend="torch")
+        return al.DataLoader(samples, BATCH_SIZE, shard=shard, backend="torch")
 
 
 class Classifier(lightning.LightningModule):

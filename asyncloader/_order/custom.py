@@ -50,6 +50,10 @@ class SamplerOrder(TapedOrder):
             return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
         return Uniform(self.length())
 
+    def steered(self) -> tuple[int, int] | None:
+        epoch = foreign.epoch_chosen(self.source)
+        return None if epoch is None else (epoch, 0)
+
     def opening_mark(self, epoch: int) -> Mark:
         # Out of order, later steps may be delivered while there is nothing behind to check.
         mark, (begun, crc) = super().opening_mark(epoch), self.first_step

@@ -1,9 +1,15 @@
 """What resuming must know about the streams and samplers of other libraries."""
 
 import sys
+import threading
+import weakref
 from typing import Any
 
 from asyncloader._shard import Shard
+
+# The epoch that a loader last gave to, or found in, each of torch's distributed samplers.
+_epochs = weakref.WeakKeyDictionary[Any, int]()
+_epochs_lock = threading.Lock()
 
 
 def _is(thing: Any, module: str, name: str) -> bool:
@@ -17,6 +23,29 @@ def _is_hugging_face(source: Any) -> bool:
 
 def _unbatched(sampler: Any) -> Any:
     return sampler.sampler if _is(sampler, "torch.utils.data", "BatchSampler") else sampler
+
+
+def set_epoch(source: Any, epoch: int) -> None:
+    # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
+    for holder in (source, getattr(source, "sampler", source)):
+        if _is(holder, "torch.utils.data", "DistributedSampler"):
+            with _epochs_lock:
+                holder.set_epoch(epoch)
+                _epochs[holder] = holder.epoch
+            return
+        if hasattr(holder, "set_epoch"):
+            holder.set_epoch(epoch)
+            return
+
+
+def epoch_chosen(source: Any) -> int | None:
+    """The epoch that the user has given torch's DistributedSampler since last asked."""
+    if not _is(sampler := _unbatched(source), "torch.utils.data", "DistributedSampler"):
+        return None
+    with _epochs_lock:
+        known, epoch = _epochs.get(sampler, 0), int(sampler.epoch)
+        _epochs[sampler] = epoch
+    return None if epoch == known else epoch
 
 
 def has_state(thing: Any) -> bool:

@@ -197,18 +197,14 @@ class Tape(Reader):
         source = self.order.source
         self._length = len(source) if isinstance(source, Sized) else None
         self.order.note_opening(self.start)
-        # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
-        for holder in (source, getattr(source, "sampler", None)):
-            if holder is not None and hasattr(holder, "set_epoch"):
-                holder.set_epoch(self.start.epoch)
-                break
+        foreign.set_epoch(source, self.start.epoch)
         between = self.start.position == 0  # then the mark is that of the pass before
         mark = {} if between and self.order.from_epoch else copy.deepcopy(self.start.mark or {})
         if self.order.stateful and mark:
             source.load_state_dict(mark["state"])
             self._may_restart = between
             if between and hasattr(source, "set_epoch"):
-                source.set_epoch(self.start.epoch)
+                foreign.set_epoch(source, self.start.epoch)
         self._iterator = iterate(self.units())
         self._iterator_has_state = foreign.holds_a_place(source, self._iterator)
         if "iterator" in mark:

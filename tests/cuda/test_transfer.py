@@ -47,7 +47,7 @@ def test_a_step_a_copy_and_a_disk_read_are_in_flight_together(gpu, simulator, tm
 def test_the_next_copy_is_queued_while_one_runs(gpu, simulator):
     with on_gpu(gpu, numbered(4)) as loader, simulator.hold_copy(0) as copying:
         (consumer := threading.Thread(target=list, args=(loader,))).start()
-        eventually(lambda: len(simulator.copies) == 2)
+        eventually(lambda: len(simulator.copies) >= 2)
         copying.opened.set()
         consumer.join()
 

@@ -151,6 +151,27 @@ def test_a_distributed_samplers_state_serves_its_other_ranks_only(sync, torch, s
     assert sync.take(make(0, 2, saved(loader))) == sync.take(expected)
 
 
+@pytest.mark.parametrize("batched", [False, True])
+def test_the_habit_of_calling_a_distributed_samplers_set_epoch_works(sync, torch, batched):
+    data = torch.utils.data
+    sampler, same = (data.DistributedSampler(range(24), 2, 0) for _ in range(2))
+    batches = {"batch_sampler": data.BatchSampler(sampler, 4, False)}
+    options = batches if batched else {"batch_size": 4, "sampler": sampler}
+    loader = sync.loader(range(24), **options)
+    for epoch in (5, 6, 2):
+        sampler.set_epoch(epoch)
+        same.set_epoch(epoch)
+        assert sync.take(loader) == list(data.BatchSampler(same, 4, False))
+    assert sync.loader(range(24), **options).position == (0, 0)
+
+    first, state = sync.take(loader, 1), saved(loader)
+    sampler.set_epoch(0)
+    loader.load_state_dict(state)
+    sampler.set_epoch(3)
+    same.set_epoch(3)
+    assert first + sync.take(loader) == list(data.BatchSampler(same, 4, False))
+
+
 def test_a_batch_sampler_that_only_counts_is_still_checked(sync, stateful):
     def make(order):
         return sync.loader(range(12), batch_sampler=stateful.BatchSampler(order, 3, False))
