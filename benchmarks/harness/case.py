@@ -115,6 +115,7 @@ class Case:
     targets: Sequence[Target]
     rounds: int = 3
     step_seconds: float = 0.0
+    step_computes: bool = False  # it holds the GIL for that much CPU time, instead of sleeping
     chill: Callable[[int], None] | None = None
     tolerance: float = 0.0  # of the checksums, relative, where contestants round differently
 

@@ -10,6 +10,20 @@ class WrongOutput(Exception):
     """A contestant did not deliver the case's samples."""
 
 
+def _sleep(seconds):
+    started = time.perf_counter()
+    time.sleep(seconds)
+    return time.perf_counter() - started
+
+
+def _compute(seconds):
+    """Only CPU time counts as busy, so a wait for the GIL or for a core does not."""
+    started = time.thread_time()
+    while (spent := time.thread_time() - started) < seconds:
+        sum(range(2000))
+    return spent
+
+
 class Tally:
     """Counts an epoch and sums it in a way that does not depend on the order.
 
@@ -17,10 +31,11 @@ class Tally:
     epochs read one value from the middle of each sample; a `thorough` one reads them all.
     """
 
-    def __init__(self, *, thorough=False, step_seconds=0.0, tolerance=0.0):
+    def __init__(self, *, thorough=False, step_seconds=0.0, step_computes=False, tolerance=0.0):
         self.tolerance = tolerance
         self.thorough = thorough
         self.step_seconds = step_seconds
+        self.step = _compute if step_computes else _sleep
         self.count = 0
         self.middle_sum = 0.0
         self.whole_sum = 0.0
@@ -46,9 +61,7 @@ class Tally:
         if self.thorough:
             self.whole_sum += weights.dot(rows.sum(axis=1, dtype=np.float64))
         if self.step_seconds:
-            started = time.perf_counter()
-            time.sleep(self.step_seconds)
-            self.busy_seconds += time.perf_counter() - started
+            self.busy_seconds += self.step(self.step_seconds)
 
     def check(self, expected, shuffled=True):
         """Raise unless this epoch is a shuffle of `expected`, a thorough tally in stored order."""

@@ -7,15 +7,17 @@ import psutil
 
 
 def tree_bytes(pid):
-    """Return the anonymous and shared memory of `pid`, plus the private pages of its descendants.
+    """Return the anonymous and shared memory of `pid`, plus what its descendants add to that.
 
     Mapped files are left out, since they are the page cache. So are the pages that a forked worker
-    still shares with its parent.
+    still shares with `pid`. Pages shared within a newly started program count once.
     """
     total = _read(pid, "status", ("RssAnon:", "RssShmem:"))
-    for child in psutil.Process(pid).children(recursive=True):
-        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
-            total += _read(child.pid, "smaps_rollup", ("Private_Dirty:",))
+    root = psutil.Process(pid)
+    for child in root.children(recursive=True):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+            key = "Private_Dirty:" if child.cmdline() == root.cmdline() else "Pss_Anon:"
+            total += _read(child.pid, "smaps_rollup", (key,))
     return total
 
 

@@ -46,6 +46,7 @@ class Entry:
         self.runner = runner
         self.selector = selector
         self.data = case.load(case.size_for(contestant))
+        self.step = {"step_seconds": case.step_seconds, "step_computes": case.step_computes}
         self.loader = None
 
     def rehearse(self):
@@ -55,7 +56,7 @@ class Entry:
 
     def probe(self):
         """Run an untimed first epoch. Return the time to its first batch and the worst stall."""
-        tally = Tally(thorough=True, step_seconds=self.case.step_seconds)
+        tally = Tally(thorough=True, **self.step)
         with _watching(self.selector) as watch:
             first_batch_seconds = self.runner.run(self._probe(self.data, tally))
         tally.check(self.expected, self.contestant.shuffled)
@@ -67,7 +68,7 @@ class Entry:
             self.loader = self.contestant.open(self.data)
         samples = seconds = busy = since_first_batch = 0
         while not samples or seconds < at_least_seconds:
-            tally = Tally(step_seconds=self.case.step_seconds)
+            tally = Tally(**self.step)
             if self.contestant.asynchronous:
                 started, ended = self.runner.run(self._async_epoch(tally))
             else:

@@ -2,12 +2,14 @@
 
 from . import (
     arrays,
+    defaults,
     disk,
     hdf5,
     jpeg,
     latency,
     overlap,
     per_sample,
+    python,
     scale,
     serve,
     tables,
@@ -30,6 +32,9 @@ WORKLOADS = {
     "tables-scale": tables.scale_cases,
     "latency": latency.cases,
     "overlap": overlap.cases,
+    "overlap-gil": python.overlap_cases,
+    "python": python.cases,
+    "defaults": defaults.cases,
     "scale": scale.cases,
     "serve": serve.cases,
 }
