@@ -13,24 +13,30 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from asyncloader._dtypes import Array
-from asyncloader._engine.job import Job
+from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import STAGES, Job, Stage, Step
 from asyncloader._errors import WorkerError
 from asyncloader._workers import leader
-from asyncloader._workers.host import STAGE
+from asyncloader._workers.host import IDLE, OFFSET, STAGE, UNPICKLING
 from asyncloader._workers.pool import DEPTH
 from asyncloader.memory import Pooled, SharedMemory
 from asyncloader.memory._lease import lease
 
 _GRACE = 0.5  # seconds for a call in progress, which may be writing a file, before it is killed
 _REAPING = 0.3
+_LOOK = 0.1  # seconds between looks at whether a task that waits for a worker is still wanted
+_FETCH = Step("fetch", id, "remote")
 _START = (
-    "import json, sys; plan = json.loads(sys.argv[1]); sys.path[:] = plan.pop('path'); "
+    "import json, sys; plan = json.loads(sys.argv[1]); "
+    "sys.path[:], sys.argv[:] = plan.pop('path'), plan.pop('argv'); "
     "from asyncloader._workers.leader import main; main(**plan)"
 )
 # The workers are the parallelism. A library's own threads would also make forking unsafe.
@@ -47,7 +53,28 @@ class Channel:
         self.busy = False
         # Until an answer has come. After a failure they stay, since a worker may yet write there.
         self.job: Job | None = None
+        self.flow: Flow | None = None
         self.slabs: list[Array] = []
+
+    @property
+    def stage(self) -> Stage:
+        return STAGES[stage] if (stage := self.gauge[STAGE]) >= 0 else "fetch"
+
+    @property
+    def offset(self) -> int | None:
+        """Of the sample in hand."""
+        offset: int = self.gauge[OFFSET]
+        return offset if offset >= 0 and self.gauge[STAGE] >= 0 else None
+
+    def place(self) -> str:
+        """Where the worker is in this channel's task. Empty unless it is loading it."""
+        job, flow = self.job, self.flow
+        if job is None or flow is None or self.gauge[STAGE] < 0:
+            return ""
+        view = Job(job.number)  # its progress never points to another task
+        view.request, view.size = job.request, job.size
+        view.progress = SimpleNamespace(stage=self.stage)
+        return flow.explain(view, _FETCH, self.offset)
 
 
 class Crew:
@@ -61,9 +88,9 @@ class Crew:
         self._board[:] = 0
         self._fates, gauges = leader.divide(self._board.data.cast("B").cast("q"), count)
         for gauge in gauges:
-            gauge[STAGE] = -1
+            gauge[STAGE] = IDLE
         self._changed = threading.Condition()
-        self._dismissed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._dismissed: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._open = True
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self.arena._hold()
@@ -90,7 +117,8 @@ class Crew:
 
     def _start(self, sockets: list[int], files: list[int]) -> "subprocess.Popen[bytes]":
         plan = {
-            "path": [os.fspath(entry) for entry in sys.path],
+            "path": [entry for entry in sys.path if isinstance(entry, str)],
+            "argv": [str(word) for word in sys.argv],  # a module may parse them on import
             "parent": self.parent,
             "sockets": sockets,
             "files": files,
@@ -116,37 +144,65 @@ class Crew:
         pid, ended, code = self._fates[worker]
         return pid, code if ended else None
 
-    def take(self, job: Job, slabs: list[Array]) -> Channel:
-        """A free channel, of the worker that has least to do."""
+    def delay(self, channel: Channel) -> str:
+        """What keeps a channel's worker from its task, if anything does."""
+        if not self.fate(channel.worker)[0]:
+            return "in the start of the worker processes"
+        for other in self._of(channel.worker):
+            if other.gauge[STAGE] == UNPICKLING:
+                return "in the unpickling of the dataset and the functions"
+            if other is not channel and (place := other.place()):
+                return place
+        return ""
+
+    def stragglers(self) -> str:
+        """Where a worker is in a task that is no longer wanted."""
+        places = (c.place() for c in self.channels if c.flow and c.flow.stopped)
+        return next(filter(None, places), "")
+
+    def take(self, job: Job, flow: Flow, slabs: list[Array]) -> Channel:
+        """A free channel, of the worker that has least to do.
+
+        A worker that has not left a task of an earlier loop may be stuck in it, and gets no other.
+        """
         with self._changed:
-            loads = [0] * len(self._fates)
-            for channel in self.channels:
-                loads[channel.worker] += channel.job is not None
-            free = [channel for channel in self.channels if channel.job is None]
-            if not (free and self._open):
-                raise WorkerError("The worker processes have ended. The next loop starts new ones.")
-            channel = min(free, key=lambda channel: loads[channel.worker])
-            channel.busy, channel.job, channel.slabs = True, job, slabs
-            return channel
+            while self._open and not flow.stopped:
+                loads, unfit = [0] * len(self._fates), set()
+                for c in self.channels:
+                    if c.flow is not None:
+                        loads[c.worker] += 1
+                        if c.flow.stopped or not c.busy:
+                            unfit.add(c.worker)
+                if free := [c for c in self.channels if not (c.job or c.worker in unfit)]:
+                    channel = min(free, key=lambda channel: loads[channel.worker])
+                    channel.busy, channel.job, channel.flow, channel.slabs = True, job, flow, slabs
+                    return channel
+                if self._is_idle():
+                    break
+                self._changed.wait(_LOOK)
+        raise WorkerError("The worker processes have ended. The next loop starts new ones.")
 
     def give_back(self, channel: Channel, *, answered: bool) -> None:
         """A channel that got no answer is never used again."""
         with self._changed:
             channel.busy = False
             if answered:
-                channel.job, channel.slabs = None, []
-            if not self._open:
-                self._changed.notify_all()
+                channel.job, channel.flow, channel.slabs = None, None, []
+            self._changed.notify_all()
 
-    def dismiss(self) -> None:
-        """Safe in a finalizer."""
-        self._dismissed.put(None)
+    def dismiss(self, *, warn: bool = False) -> None:
+        """Safe in a finalizer. Only the first call counts."""
+        self._dismissed.put(warn)
+
+    def _of(self, worker: int) -> list[Channel]:
+        return self.channels[worker * DEPTH : (worker + 1) * DEPTH]
 
     def _keep(self) -> None:
-        self._dismissed.get()
+        warn = self._dismissed.get()
         with self._changed:
             self._open = False
-            self._changed.wait_for(self._is_idle, _GRACE)
+            self._changed.wait_for(lambda: not self._calls(), _GRACE)
+            killed = self._calls()
         # The leader ends and reaps its workers. What they started themselves goes with the group.
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
@@ -160,6 +216,17 @@ class Crew:
             self.channels = []
         self._resources.close()
         self.batches.release()
+        if warn and killed:
+            warnings.warn(
+                "asyncloader closed, and killed a worker process whose call was still running "
+                f"after {_GRACE:g} s: {killed[0]}.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _calls(self) -> list[str]:
+        """Where the workers are that run the user's code."""
+        return [place for channel in self.channels if channel.busy and (place := channel.place())]
 
     def _is_idle(self) -> bool:
         return not any(channel.busy for channel in self.channels)

@@ -26,10 +26,11 @@ from asyncloader._workers import wire
 from asyncloader.memory import MemoryResource
 from asyncloader.samplers._substitutes import Substitutes
 
-# The integers of a gauge, through which the loader watches a task. STAGE is -1 outside one, and
-# OFFSET outside a per-sample step. The loader writes CANCELLED: the serial of an unwanted task.
+# The integers of a gauge, through which the loader watches a task. OFFSET is -1 outside a
+# per-sample step. The loader writes CANCELLED: the serial of an unwanted task.
 STAGE, OFFSET, CANCELLED = range(3)
 GAUGE = 3
+IDLE, UNPICKLING = -1, -2  # what STAGE holds when it is no index into STAGES
 
 
 class Recipe(NamedTuple):
@@ -94,10 +95,11 @@ class Host:
         """The pickled `Result` of a packed task. `recipe` is called when the edition is new."""
         flow = self._flow
         flow.gauge, flow.serial = [0] * GAUGE if gauge is None else gauge, serial
-        flow.gauge[STAGE], flow.gauge[OFFSET] = STAGES.index("fetch"), -1
+        flow.gauge[STAGE], flow.gauge[OFFSET] = UNPICKLING, -1
         try:
             if edition != self._edition:
                 self._edition, self._steps = None, []
+                vars(self).pop("_stages", None)  # or two copies of the dataset would meet
                 self._install(recipe())
                 self._edition = edition
             unpacked = wire.unpack(task)
@@ -105,6 +107,7 @@ class Host:
             add_note(error, "asyncloader: raised while a worker unpickled what it was sent")
             result = Result(error=wire.portable(error))
         else:
+            flow.gauge[STAGE] = STAGES.index("fetch")
             result = self._load(unpacked)
         try:
             return wire.reply(result, keep_inside)
@@ -115,7 +118,7 @@ class Host:
             )
             return wire.reply(result._replace(value=None, error=refusal, stage="collate"))
         finally:
-            flow.job, flow.gauge[STAGE] = None, -1
+            flow.job, flow.gauge[STAGE] = None, IDLE
 
     def _install(self, recipe: Recipe) -> None:
         dataset, options, substitutes = recipe

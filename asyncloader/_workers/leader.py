@@ -55,7 +55,7 @@ def main(parent: int, sockets: list[int], files: list[int], board: int, modules:
     for number in range(count):
         own = slice(number * DEPTH, (number + 1) * DEPTH)
         if (pid := os.fork()) == 0:
-            _work(ends[own], [lifeline, *ends], gauges[own], files)
+            _work(ends[own], [lifeline, *ends], gauges[own], files[1])
         workers[pid], fates[number][0] = number, pid
     watch = select.poll()
     watch.register(lifeline, select.POLLIN)
@@ -64,25 +64,31 @@ def main(parent: int, sockets: list[int], files: list[int], board: int, modules:
             if (dead := workers.pop(ended[0], None)) is not None:
                 fates[dead][2], fates[dead][1] = os.waitstatus_to_exitcode(ended[1]), 1
                 # Only now does the loader hear of it, so it finds the exit code there.
-                for end in ends[dead * DEPTH : (dead + 1) * DEPTH]:
-                    with contextlib.suppress(OSError):
-                        end.shutdown(socket.SHUT_RDWR)
+                _hang_up(ends[dead * DEPTH : (dead + 1) * DEPTH])
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
+    _hang_up(ends)
     for pid in workers:
         os.waitpid(pid, 0)
     os.killpg(0, signal.SIGKILL)
 
 
+def _hang_up(ends: list[socket.socket]) -> None:
+    """Closing would not do, since a worker's own children may have them too."""
+    for end in ends:
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+
 def _work(
-    own: list[socket.socket], inherited: list[socket.socket], gauges: list[Any], files: list[int]
+    own: list[socket.socket], inherited: list[socket.socket], gauges: list[Any], batches: int
 ) -> NoReturn:
     code = 1
     try:
         connections = [Connection(end.detach()) for end in own]
         for end in inherited:
             end.close()
-        serve(connections, gauges, *files)
+        serve(connections, gauges, batches)
     except (EOFError, ConnectionError):
         code = 0  # the loader has gone
     except BaseException:

@@ -39,6 +39,10 @@ class Pool(ABC):
     def dismiss(self) -> list[threading.Thread]:
         """End the workers without waiting, and return threads to join. Safe in a finalizer."""
 
+    def close(self) -> list[threading.Thread]:
+        """`dismiss` at the user's request, so it may warn of what it cuts short."""
+        return self.dismiss()
+
 
 def packed(recipe: Recipe, *, has_earlier: bool) -> wire.Packed | None:
     """The recipe for sending. None if only an earlier one can serve."""

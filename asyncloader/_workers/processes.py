@@ -7,24 +7,21 @@ import signal
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from types import SimpleNamespace
 
 from asyncloader._dtypes import Array
 from asyncloader._engine.flow import Flow
-from asyncloader._engine.job import STAGES, Job, Stage, Step
-from asyncloader._errors import OutOfMemory, WorkerError
-from asyncloader._layout import ALIGNMENT
+from asyncloader._engine.job import Job, Stage
+from asyncloader._errors import WorkerError
 from asyncloader._workers import wire
 from asyncloader._workers.crew import Channel, Crew
-from asyncloader._workers.host import CANCELLED, OFFSET, STAGE, Recipe
+from asyncloader._workers.edition import Edition
+from asyncloader._workers.host import CANCELLED, Recipe
 from asyncloader._workers.pool import Answer, Exchange, Pool, packed
-from asyncloader._workers.worker import Edition, Message, Reply
+from asyncloader._workers.worker import Message, Reply
 from asyncloader.memory._lease import lease
 
 _SLACK = 4096  # after a pinned field, for the constants of the kernel that converts it
-_FETCH = Step("fetch", id, "remote")
 _serials = itertools.count(1)
 
 
@@ -46,18 +43,23 @@ class Processes(Pool):
             crew, latest = self._crew, self._latest
             if crew is None or not crew.is_sound():
                 self.dismiss()
-                crew = self._crew = Crew(self.count, self._gpu)  # it starts up while we pickle
+                crew = Crew(self.count, self._gpu)  # it starts up while we pickle
                 self._dismiss = weakref.finalize(self, crew.dismiss)
+                self._crew, self._latest = crew, latest
             new = packed(recipe, has_earlier=latest is not None)
-            if (
-                latest is None
-                or latest.crew is not crew
-                or (new and not wire.same(new, latest.packed))
-            ):
-                source = new or (latest and latest.packed)
-                assert source is not None
-                latest = self._latest = _Shipment(crew, source)
+            if latest is None or (new and not wire.same(new, latest.edition.packed)):
+                assert new is not None
+                latest = _Shipment(crew, Edition(new))
+            elif latest.crew is not crew:
+                latest = _Shipment(crew, latest.edition)
+            if self._crew is crew:  # unless the loader was closed meanwhile
+                self._latest = latest
             return latest.exchange
+
+    def close(self) -> list[threading.Thread]:
+        if crew := self._crew:
+            crew.dismiss(warn=True)
+        return self.dismiss()
 
     def dismiss(self) -> list[threading.Thread]:
         crew, self._crew, self._latest = self._crew, None, None
@@ -68,40 +70,38 @@ class Processes(Pool):
 
 
 class _Shipment:
-    """One edition of the recipe, in memory that the workers map copy-on-write."""
+    """An edition of the recipe, and the workers that load with it."""
 
-    def __init__(self, crew: Crew, source: wire.Packed) -> None:
+    def __init__(self, crew: Crew, edition: Edition) -> None:
         self.crew = crew
-        parts = [np.frombuffer(source.data, np.uint8), *source.buffers]
-        starts = [0, *itertools.accumulate(-(-len(p) // ALIGNMENT) * ALIGNMENT for p in parts)]
-        slab = lease(crew.control, starts[-1])
-        places = [(start, len(part)) for start, part in zip(starts, parts, strict=False)]
-        copies = [slab[start : start + size] for start, size in places]
-        for copy, part in zip(copies, parts, strict=True):
-            np.copyto(copy, part)
-        self.packed = wire.Packed(copies[0], copies[1:])
-        self._edition = Edition(next(_serials), crew.control._offset(slab.ctypes.data), places)
+        self.edition = edition
         self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
 
     def exchange(self, task: bytes, job: Job, flow: Flow) -> Answer:
         crew, serial = self.crew, next(_serials)
         slabs = [self._slab(size) for size in self._sizes]
-        channel = crew.take(job, slabs)
-        job.progress = _Progress(channel.gauge)
+        job.progress = progress = _Progress(crew)
+        try:
+            channel = progress.channel = crew.take(job, flow, slabs)
+        except WorkerError:
+            job.progress = None
+            raise
 
         def cancel() -> None:
             channel.gauge[CANCELLED] = serial
 
-        reply = None
+        reply, refusals = None, list[Exception]()
         try:
             with flow.on_stop(cancel):
-                offers = [self._offer(slab) for slab in slabs]
-                reply = self._converse(channel, Message(serial, self._edition, offers, task), slabs)
+                message = Message(serial, self.edition.number, list(map(self._offer, slabs)), task)
+                reply = self._converse(channel, message, refusals)
+            job.progress = None
         except (EOFError, OSError):
-            raise self._death(channel, flow) from None
+            raise self._death(channel, job) from None
         finally:
             crew.give_back(channel, answered=reply is not None)
-        job.progress = None
+        if refusals:
+            raise refusals.pop()
         usual = itertools.chain(self._sizes, itertools.repeat(0))
         self._sizes = [
             max(size, old - old // 64) for size, old in zip(reply.sizes, usual, strict=False)
@@ -110,16 +110,20 @@ class _Shipment:
         pinned = {slab.ctypes.data: slab for slab in slabs} if crew.pinned else {}
         return Answer(pickle.loads(reply.result, buffers=buffers), channel.worker, pinned)
 
-    def _converse(self, channel: Channel, message: Message, slabs: list[Array]) -> Reply:
+    def _converse(self, channel: Channel, message: Message, refusals: list[Exception]) -> Reply:
+        """A slab that cannot be had goes into `refusals`: the worker must still get an answer."""
         channel.connection.send(message)
-        while type(reply := channel.connection.recv()) is int:  # no offer was that large
+        while not isinstance(reply := channel.connection.recv(), Reply):
+            if reply is None:  # the worker lacks this edition
+                self.edition.send(channel.connection)
+                continue
             try:
-                slabs.append(self._slab(reply))
-            except OutOfMemory as error:
+                channel.slabs.append(self._slab(reply))  # no offer was that large
+            except Exception as error:
+                refusals.append(error)
                 channel.connection.send(str(error))
             else:
-                channel.connection.send(self._offer(slabs[-1]))
-        assert isinstance(reply, Reply)
+                channel.connection.send(self._offer(channel.slabs[-1]))
         return reply
 
     def _slab(self, size: int) -> Array:
@@ -130,18 +134,16 @@ class _Shipment:
         assert offset is not None
         return offset, len(slab) - _SLACK * self.crew.pinned
 
-    def _death(self, channel: Channel, flow: Flow) -> WorkerError:
+    def _death(self, channel: Channel, job: Job) -> WorkerError:
+        job.progress = SimpleNamespace(stage=channel.stage, offset=channel.offset)
         pid, code = self.crew.fate(channel.worker)
         if not pid:
             return WorkerError("The worker processes could not start. They printed the cause.")
         how = "ended" if code is None else f"exited with code {code}"
         if code is not None and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        for other in self.crew.channels:
-            if other.worker == channel.worker and other is not channel and other.gauge[STAGE] >= 0:
-                assert other.job is not None
-                place = flow.explain(other.job, _FETCH, _Progress(other.gauge).offset)
-                how += f" while it loaded another batch, {place}"
+        if elsewhere := self.crew.delay(channel):
+            how += f" before it came to this batch, {elsewhere}"
         advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)
         return WorkerError(
             f"Worker process {pid} {how}.{advice} The next loop starts new workers, and "
@@ -150,16 +152,21 @@ class _Shipment:
 
 
 class _Progress:
-    """Where a worker is in a job."""
+    """Where a job is while it waits for a worker, or is with one."""
 
-    def __init__(self, gauge: Any) -> None:
-        self._gauge = gauge
+    def __init__(self, crew: Crew) -> None:
+        self._crew = crew
+        self.channel: Channel | None = None
 
     @property
     def stage(self) -> Stage:
-        return STAGES[stage] if (stage := self._gauge[STAGE]) >= 0 else "fetch"
+        return self.channel.stage if self.channel else "fetch"
 
     @property
     def offset(self) -> int | None:
-        offset: int = self._gauge[OFFSET]
-        return offset if offset >= 0 and self._gauge[STAGE] >= 0 else None
+        return self.channel.offset if self.channel else None
+
+    @property
+    def delay(self) -> str:
+        """What it waits behind, which is then the place to name."""
+        return self._crew.delay(self.channel) if self.channel else self._crew.stragglers()

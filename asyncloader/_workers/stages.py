@@ -1,12 +1,15 @@
 """The steps of an epoch whose fetching and collating happen in other processes."""
 
 import threading
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
 from asyncloader._calls import Calls
 from asyncloader._cores import own_cores
+from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job, Lane, Step
+from asyncloader._errors import WorkerError, summary
 from asyncloader._options import Options
 from asyncloader._order.base import Draw
 from asyncloader._placement.copies import copying
@@ -50,6 +53,8 @@ class RemoteStages(Stages):
         super().__init__(source, options, placement)
         self.executor = options.executor
         self._pool = pool
+        # Not in the steps, which the last loop keeps: an exchange holds a copy of the dataset.
+        self._opened = weakref.WeakKeyDictionary[Flow, Exchange]()
         self.prepare = list if source.access is None else len
         self._theirs = replace(
             options,
@@ -60,11 +65,16 @@ class RemoteStages(Stages):
             num_workers=0,
             executor=None,
             batch_transform=tuple(self._batch_functions),
-            **dict.fromkeys(("dtype", "device", "backend", "memory", "device_memory")),
+            dtype=None,
+            device=None,
+            backend=None,
+            memory=None,
+            device_memory=None,
         )
 
     def release(self) -> list[threading.Thread]:
-        return [*self._pool.dismiss(), *super().release()]
+        self._opened.clear()
+        return [*self._pool.close(), *super().release()]
 
     def abandon(self) -> None:
         self._pool.dismiss()
@@ -72,20 +82,20 @@ class RemoteStages(Stages):
 
     def steps(self, calls: Calls, *, bundled: bool = False) -> list[Step]:
         self.placement.refresh()
-        pool, lock, opened = self._pool, threading.Lock(), list[Exchange]()
+        pool, lock = self._pool, threading.Lock()
         stream = self.source.access is None
 
         def fetch(job: Job) -> None:
             with lock:
                 if calls.flow.stopped:  # it must not start workers after `close`
                     return
-                if not opened:
+                if (exchange := self._opened.get(calls.flow)) is None:
                     dataset = None if stream else self.source.dataset
-                    opened.append(pool.open(Recipe(dataset, self._theirs, calls.substitutes)))
+                    recipe = Recipe(dataset, self._theirs, calls.substitutes)
+                    exchange = self._opened[calls.flow] = pool.open(recipe)
             draw: Draw = job.request.draw
             sent = Draw(job.value if stream else draw.items, draw.position, draw.stride, draw.after)
-            task = wire.pack(Task(calls.epoch, sent)).data
-            _take(job, opened[0](task, job, calls.flow), calls)
+            _take(job, exchange(_packed(Task(calls.epoch, sent)), job, calls.flow), calls)
 
         def adopt(job: Job) -> None:
             batch, pinned = job.value
@@ -104,11 +114,23 @@ class RemoteStages(Stages):
         return steps
 
 
+def _packed(task: Task) -> bytes:
+    try:
+        data: bytes = wire.pack(task).data
+    except Exception as error:
+        raise WorkerError(
+            f"These samples cannot be pickled, so they cannot go to a worker ({summary(error)}). "
+            'Let the stream yield arrays and plain values, or pass executor="thread".'
+        ) from error
+    return data
+
+
 def _take(job: Job, answer: Answer, calls: Calls) -> None:
     """Make a worker's result the job's own."""
     result = answer.result
     for stage, began, ended in result.spans:
         calls.flow.counters.stages[stage].busy += ended - began
+        calls.flow.counters.span(stage, began, ended, job, f"worker {answer.worker}")
     job.value, job.skipped = (result.value, answer.pinned), result.skipped
     if result.mended:
         indices, rows = result.mended

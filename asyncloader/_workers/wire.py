@@ -2,12 +2,12 @@
 
 import importlib
 import io
-import mmap
-import os
 import pickle
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -15,8 +15,10 @@ import numpy as np
 
 from asyncloader import _dtypes
 from asyncloader._dtypes import Array
-from asyncloader._errors import WorkerError, summary
+from asyncloader._errors import WorkerError, add_note, summary
 from asyncloader._placement.copies import is_plain_tensor
+from asyncloader._workers import faults
+from asyncloader._workers.mapped import Maps
 
 _APART_FROM = 64 << 10  # bytes of an array that is worth sharing
 
@@ -38,18 +40,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is np.ndarray:
             if value.nbytes and value.flags.c_contiguous and not value.dtype.hasobject:
                 dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype
-                raw = pickle.PickleBuffer(value.reshape(-1).view(np.uint8))
+                raw = pickle.PickleBuffer(value.reshape(-1).view(np.uint8).data)
                 return np.ndarray, (value.shape, dtype, raw)
         elif _dtypes.is_tensor(value) and is_plain_tensor(value) and not vars(value):
             return _tensor, (_dtypes.from_tensor(value),)
+        elif type(value) is CodeType:  # cloudpickle leaves out the file, which tracebacks show
+            return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
+        elif type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would send its text, in which byte offsets lead to other lines.
+            raise TypeError(f"cannot pickle the open file {getattr(value, 'name', '')!r}")
         return super().reducer_override(value)
 
 
 class _Outward(_Pickler):
     classes: dict[int, type]
+    maps: Maps | None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (np.ndarray, np.memmap) and (mapped := _as_mapping(value)):
+        plain = type(value) in (np.ndarray, np.memmap)
+        if plain and self.maps and (mapped := self.maps.reduce(value)):
             return mapped
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
@@ -61,11 +70,13 @@ class _Homeward(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _keys:
             return _original, (_keys[value],)
+        if isinstance(value, BaseException):
+            return faults.reduce(value)
         return super().reducer_override(value)
 
 
 def pack(value: Any, *, apart: bool = False) -> Packed:
-    """For a worker. With `apart`, large arrays stay out of the pickle."""
+    """For a worker. With `apart`, large arrays and memory maps stay out of the pickle."""
     file, buffers = io.BytesIO(), []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -75,7 +86,7 @@ def pack(value: Any, *, apart: bool = False) -> Packed:
         return not outside
 
     pickler = _Outward(file, 5, keep_inside)
-    pickler.classes = {}
+    pickler.classes, pickler.maps = {}, Maps() if apart else None
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return Packed(file.getvalue(), buffers)
@@ -98,17 +109,30 @@ def reply(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None 
 
 
 def portable(error: BaseException) -> BaseException:
-    """`error` with its traceback and causes made picklable, or else a stand-in for it."""
+    """`error` if it can be pickled, if need be with its causes as text. Or else a stand-in."""
     try:
-        importlib.import_module("tblib.pickling_support").install(error)
         pickle.loads(reply(error))
-    except Exception as cause:
-        stand_in = WorkerError(
-            f"{summary(error)} (It cannot leave the worker as itself: {summary(cause)}.)"
-        )
-        stand_in.add_note("".join(traceback.format_exception(error)).rstrip())
-        return stand_in
+    except Exception as refusal:
+        reason = summary(refusal)
+    else:
+        return error
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    story = _story(error)
+    for link in ("__cause__", "__context__"):
+        object.__setattr__(error, link, None)
+    try:
+        pickle.loads(reply(error))
+    except Exception:
+        error = WorkerError(f"{summary(error)} (It cannot leave the worker as itself: {reason}.)")
+        add_note(error, story)
+    else:
+        if cause is not None:
+            add_note(error, f"It followed this error, which cannot be pickled:\n{_story(cause)}")
     return error
+
+
+def _story(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def same(one: Packed, other: Packed) -> bool:
@@ -132,19 +156,5 @@ def _tensor(array: Array) -> Any:
     return _dtypes.to_tensor(array)
 
 
-def _as_mapping(array: Array) -> Any:
-    """How to map the file under `array` again, where NumPy would pickle all of its contents."""
-    root: Any = array
-    while isinstance(root.base, np.ndarray):
-        root = root.base
-    if type(root) is not np.memmap or not isinstance(root.base, mmap.mmap) or not array.size:
-        return None
-    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
-        return None  # the file does not hold what the array does
-    place = (os.fspath(root.filename), root.offset, root.nbytes)
-    start = array.ctypes.data - root.ctypes.data
-    return _map, (*place, array.shape, array.dtype, start, array.strides)
-
-
-def _map(path: str, offset: int, nbytes: int, shape: Any, dtype: Any, *layout: Any) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c", offset, nbytes), *layout)
+def _code(maker: Any, arguments: tuple[Any, ...], file: str) -> Any:
+    return maker(*arguments).replace(co_filename=file)

@@ -12,6 +12,7 @@ import numpy as np
 from asyncloader._dtypes import Array
 from asyncloader._errors import OutOfMemory
 from asyncloader._workers import wire
+from asyncloader._workers.edition import receive
 from asyncloader._workers.host import Host, Recipe
 from asyncloader.memory import Buffer, Device, HostMemory, MemoryResource, Pooled
 
@@ -21,17 +22,9 @@ _WASTE = 4  # a batch that is kept keeps its slabs, so none is taken that is thi
 Offer = tuple[int, int]  # a slab's offset in the shared file, and its size
 
 
-class Edition(NamedTuple):
-    """Where a packed recipe lies in the control file."""
-
-    number: int
-    offset: Any
-    places: list[tuple[int, int]]  # of the pickle and of each buffer: start and size
-
-
 class Message(NamedTuple):
     serial: int
-    edition: Edition
+    edition: int
     offers: list[Offer]
     task: bytes
 
@@ -97,9 +90,7 @@ class _Offers(MemoryResource):
         return True
 
 
-def serve(
-    connections: "list[Connection[Any, Any]]", gauges: list[Any], control: int, batches: int
-) -> NoReturn:
+def serve(connections: "list[Connection[Any, Any]]", gauges: list[Any], batches: int) -> NoReturn:
     """Answer tasks, oldest first, until the loader closes a connection."""
     offers = _Offers(batches)
     host, watch = Host(offers), select.poll()
@@ -114,8 +105,8 @@ def serve(
         serial, edition, offered, task = waiting.pop(number)
         offers.begin(connections[number], offered)
         result = host.answer(
-            edition.number,
-            functools.partial(_recipe, control, edition),
+            edition,
+            functools.partial(_recipe, connections[number]),
             task,
             gauge=gauges[number],
             serial=serial,
@@ -125,9 +116,7 @@ def serve(
         connections[number].send(Reply(result, offers.places, sizes))
 
 
-def _recipe(control: int, edition: Edition) -> Recipe:
-    length = sum(edition.places[-1])
-    mapped = memoryview(mmap.mmap(control, length, access=mmap.ACCESS_COPY, offset=edition.offset))
-    data, *buffers = (mapped[start : start + size] for start, size in edition.places)
-    recipe: Recipe = wire.unpack(data, buffers)
+def _recipe(connection: "Connection[Any, Any]") -> Recipe:
+    connection.send(None)
+    recipe: Recipe = wire.unpack(*receive(connection))
     return recipe

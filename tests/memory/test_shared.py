@@ -16,8 +16,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader.memory import HostMemory, Limited, Pooled, SharedMemory, Tracked
-from asyncloader.memory._shared import find_shared
+from asyncloader.memory import Pooled, SharedMemory
 from tests.cuda.rigs import simulated
 from tests.memory.test_resources import view
 
@@ -234,12 +233,6 @@ def test_a_forked_child_leaves_its_parents_pages_alone():
             print(set(ctypes.string_at(buffer.ptr, 5000)))
     """
     assert run(script).split() == ["{7}", "{0}"]
-
-
-def test_it_is_found_behind_adaptors():
-    shared = SharedMemory()
-    assert find_shared(shared) is find_shared(Tracked(Pooled(Limited(shared, 1)))) is shared
-    assert find_shared(Pooled(HostMemory())) is find_shared(None) is None
 
 
 @pytest.mark.parametrize(("pinned", "gpu"), [(True, 0), (0, 0), (1, 1), ("cuda:1", 1)])

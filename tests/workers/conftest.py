@@ -1,0 +1,54 @@
+import pytest
+
+from asyncloader._workers import leader, stages
+from asyncloader._workers.pool import Pool
+from asyncloader._workers.processes import Processes
+from tests.loader.conftest import front, no_thread_outlives_the_test, sync  # noqa: F401
+from tests.workers.support import children, processes
+
+
+class Borrowed(Pool):
+    """Real workers, which outlast the loader that has them."""
+
+    def __init__(self, pool):
+        self.pool, self.count = pool, pool.count
+
+    def open(self, recipe):
+        return self.pool.open(recipe)
+
+    def dismiss(self):
+        return []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_start(request):
+    """Another test may have imported torch, which would cost seconds at each start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "PRELOADS", False):
+            patch.setattr(leader, "PRELOADED", ())
+        yield
+
+
+@pytest.fixture(scope="module")
+def _pool(_quick_start):
+    pool = Processes(2, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "Processes", lambda *_: Borrowed(pool))
+        with processes([0]) as loader:
+            list(loader)
+    yield pool
+    for thread in pool.dismiss():
+        thread.join()
+
+
+@pytest.fixture
+def warm(_pool, monkeypatch):
+    """Every loader of the test gets the module's two workers."""
+    monkeypatch.setattr(stages, "Processes", lambda *_: Borrowed(_pool))
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_the_test():
+    before = children(recursive=False)
+    yield
+    assert children(recursive=False) <= before

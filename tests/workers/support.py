@@ -1,0 +1,55 @@
+"""Hooks that work across processes, and ways to watch the workers."""
+
+import os
+import time
+
+import psutil
+
+import asyncloader as al
+from tests.loader.support import eventually
+
+WORKERS = {"executor": "process", "num_workers": 2}
+
+
+def processes(*arguments, **options):
+    return al.DataLoader(*arguments, **WORKERS | options)
+
+
+def children(recursive=True):
+    return set(psutil.Process().children(recursive))
+
+
+def is_gone(process):
+    """An orphan stays a zombie in a container that has no reaper."""
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Trap:
+    """Holds the worker that reads one index, until it is opened."""
+
+    def __init__(self, folder, index):
+        self.index, self.reached, self.opened = index, folder / "reached", folder / "opened"
+
+    def hook(self):
+        """A closure, so that a worker need not import the tests."""
+        wanted, reached, opened = self.index, self.reached, self.opened
+
+        def read(index):
+            if index == wanted and not opened.exists():
+                reached.with_suffix(".new").write_text(str(os.getpid()))
+                reached.with_suffix(".new").replace(reached)
+                while not opened.exists():
+                    time.sleep(0.005)
+            return index
+
+        return read
+
+    def victim(self):
+        eventually(self.reached.exists)
+        return psutil.Process(int(self.reached.read_text()))
+
+    def open(self):
+        self.opened.touch()
