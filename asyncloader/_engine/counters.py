@@ -54,6 +54,7 @@ class Counters:
         self.consumer_busy = 0.0  # seconds between a delivery and the next request
         self.consumer_waited = 0.0
         self.first_wait = 0.0  # the part of that which went into starting up
+        self.starved = 0.0  # the part spent idle, after the first batch of a run
         self.worst_stall = 0.0  # the longest that we kept the consumer's event loop to ourselves
         self.on_callers_loop = False  # whether the latest run's tasks are on that loop
         self.spans: deque[Span] | None = None  # while a timeline is recorded

@@ -131,8 +131,9 @@ class Run:
                 return self._hand_over(job, asked)
             if self.flow.stopped or self.exhausted:
                 return None
+            began = perf_counter()
             await self._wait(self._time_left(asked))
-            self._held_since = perf_counter()
+            self._held_since = self._starved_since(began)
         return self._next_part(asked)
 
     def next_blocking(self, interrupt: Callable[[], None]) -> Job | None:
@@ -150,7 +151,9 @@ class Run:
             self.flow.waiters.append(latch.release)
             try:
                 if not self._has_news():
+                    began = perf_counter()
                     latch.acquire(timeout=min(self._time_left(asked), _SIGNAL_CHECK))
+                    self._starved_since(began)
             finally:
                 self._forget(latch.release)
             interrupt()
@@ -311,6 +314,12 @@ class Run:
             counters.span("wait", asked, now, job, "consumer")
             self._last_part.number, self._last_part.size = job.number, size
         return job
+
+    def _starved_since(self, began: float) -> float:
+        now = perf_counter()
+        if self._delivered:
+            self.flow.counters.starved += now - began
+        return now
 
     def _time_left(self, asked: float) -> float:
         waited = perf_counter() - asked

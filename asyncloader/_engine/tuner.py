@@ -16,12 +16,12 @@ from asyncloader._engine.plan import Segment
 
 MAX_BYTES = 256 << 20  # of the batches in flight, beyond which no credit is added
 MAX_CREDITS = 128
-FULL = 0.7  # the occupancy from which a segment counts as the limit
 
+_FULL = 0.7  # the occupancy from which a segment counts as the limit
 _WINDOW = 0.06  # seconds over which a rate is taken, at least
 _WINDOW_JOBS = 8
 _STARVED = 0.04  # share of its time that the consumer must wait for anything to be tried
-_GAIN, _CREDIT_GAIN = 1.1, 1.03
+_GAIN, _CREDIT_GAIN = 1.1, 1.05
 _FIRST_REST, _LONGEST_REST = 8, 512  # windows
 _CREDITS = -1  # as a knob; the others are segments, by their first step
 
@@ -43,7 +43,7 @@ class Limits(NamedTuple):
 
 class _Reading(NamedTuple):
     seconds: float
-    waited: float
+    starved: float
     items: int
     wall: float
     cpu: float
@@ -54,6 +54,13 @@ class _Trial(NamedTuple):
     move: tuple[int, bool]  # the knob, and whether it went up
     before: Setting
     rate: float
+    fill: float  # of the fullest segment
+
+    def helped(self, rate: float, fill: float) -> bool:
+        if self.move[0] != _CREDITS:
+            return rate >= _GAIN * self.rate
+        # Credits only help by keeping workers busier, and the rate alone also moves with noise.
+        return rate >= _CREDIT_GAIN * self.rate and fill >= _CREDIT_GAIN * self.fill
 
 
 class Tuner:
@@ -105,42 +112,41 @@ class Tuner:
         counters = self._counters
         seconds = counters.consumer_busy + counters.consumer_waited
         occupied = tuple(sum(meter.occupied) for meter in self._meters)
-        return _Reading(
-            seconds, counters.consumer_waited, counters.items, *counters.clock(), occupied
-        )
+        return _Reading(seconds, counters.starved, counters.items, *counters.clock(), occupied)
 
     def _decide(self, opened: _Reading, now: _Reading, job: Job) -> None:
         seconds = now.seconds - opened.seconds
         rate = (now.items - opened.items) / seconds
+        fills = [(b - a) / seconds for a, b in zip(opened.occupied, now.occupied, strict=True)]
         if trial := self._trial:
             self._trial = None
-            if rate < trial.rate * (_CREDIT_GAIN if trial.move[0] == _CREDITS else _GAIN):
+            if not trial.helped(rate, max(fills)):
                 _, rest = self._rests.get(trial.move, (0, _FIRST_REST))
                 self._rests[trial.move] = self._windows + rest, min(_LONGEST_REST, 4 * rest)
                 self.setting = trial.before
                 return
-        if now.waited - opened.waited < _STARVED * seconds:
+        if now.starved - opened.starved < _STARVED * seconds:
             return
-        fills = [(b - a) / seconds for a, b in zip(opened.occupied, now.occupied, strict=True)]
         cores = (now.cpu - opened.cpu) / max(now.wall - opened.wall, _WINDOW)
         for move in self._moves(fills, cores):
             rested = self._rests.get(move, (0, 0))[0] <= self._windows
             if rested and (setting := self._after(move, job)):
-                self._trial, self.setting = _Trial(move, self.setting, rate), setting
+                self._trial, self.setting = _Trial(move, self.setting, rate, max(fills)), setting
                 return
 
     def _moves(self, fills: list[float], cores: float) -> list[tuple[int, bool]]:
         """What might help, given each segment's occupancy and the cores in use. Likeliest first."""
         fullest = self._segments[fills.index(max(fills))]
-        if max(fills) < FULL:
-            return [(_CREDITS, True)]
+        idle_core = cores < 0.85 * self._limits.cores
+        credits = [(_CREDITS, True)] * (idle_core and max(fills) < 0.95)
+        if max(fills) < _FULL:
+            return credits
         if fullest.first not in self.setting.widths:
             return []
-        wider, narrower, credits = (fullest.first, True), (fullest.first, False), (_CREDITS, True)
-        moves = [wider] * (cores < 0.85 * (1 if fullest.lane == "async" else self._limits.cores))
-        if fullest.lane == "threads" and 0.6 < cores < 1.4:
-            moves.append(narrower)
-        return moves + [credits] * (max(fills) < 0.95)
+        wider, narrower = (fullest.first, True), (fullest.first, False)
+        if fullest.lane == "async":
+            return [wider] * (cores < 0.85) + credits
+        return [wider] * idle_core + [narrower] * (0.6 < cores < 1.4) + credits
 
     def _after(self, move: tuple[int, bool], job: Job) -> Setting | None:
         """The setting after a move, or None if a limit forbids it."""

@@ -1,5 +1,7 @@
 """The tuner against a model of a stage, on a clock of the model's own."""
 
+import itertools
+
 import pytest
 
 from asyncloader._engine import tuner as tuning
@@ -28,6 +30,7 @@ def settings(model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1,
         counters.items += 1
         counters.consumer_busy += step
         counters.consumer_waited += max(0.0, seconds - step)
+        counters.starved = counters.consumer_waited
         counters.cpu += cores * seconds
         counters.meter(segments[0]).occupied[0] += occupancy * seconds
         tuner.observe(Job(number))
@@ -68,11 +71,16 @@ def test_busy_cores_get_no_more_threads():
 
 
 def slow_tail(_, credits):
-    return 1 / credits, 0.3, 0.01
+    return 1 / credits, credits / 200, 0.01
 
 
 def test_idle_workers_get_more_credits():
     assert usual(settings(slow_tail)) == (2, tuning.MAX_CREDITS)
+
+
+def test_a_machine_whose_speed_drifts_earns_no_credits():
+    speeds = itertools.cycle([0.01] * 37 + [0.005] * 53)
+    assert usual(settings(lambda *_: (next(speeds), 0.3, 0.01))) == (2, 3)
 
 
 @pytest.mark.parametrize("model", [waits, slow_tail])
