@@ -57,6 +57,11 @@ class Actors(Pool):
                         troupe.edition = digest, [ray.put(tuple(new))]
             return functools.partial(self._exchange, troupe)
 
+    def close(self) -> list[threading.Thread]:
+        if troupe := self._troupe:
+            troupe.dismiss(warn=True)
+        return self.dismiss()
+
     def dismiss(self) -> list[threading.Thread]:
         troupe, self._troupe = self._troupe, None
         if troupe is None:
@@ -67,7 +72,7 @@ class Actors(Pool):
 
     def _exchange(self, troupe: Troupe, task: bytes, job: Job, flow: Flow) -> Answer:
         """A death counts against a task only if no other can have caused it."""
-        call, deaths = Call(flow, alone=False), 0
+        call, deaths = Call(job, flow, alone=False), 0
         while True:
             try:
                 return self._answer(call, troupe.perform(call, task))
@@ -79,7 +84,7 @@ class Actors(Pool):
                         "further try. loader.load_state_dict(loader.state_dict()) makes the next "
                         f"loop go on from here. Ray says: {cluster.reason(cause)}"
                     ) from cause
-            call = Call(flow, alone=True)
+            call = Call(job, flow, alone=True)
 
     def _answer(self, call: Call, reply: Reply) -> Answer:
         shift = call.actor.clock.observe(call.sent, reply.began, reply.ended, perf_counter())

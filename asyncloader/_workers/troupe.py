@@ -15,6 +15,7 @@ from concurrent import futures
 from typing import Any
 
 from asyncloader._engine.flow import Flow
+from asyncloader._engine.job import Job, Step
 from asyncloader._errors import UsageError, WorkerError
 from asyncloader._workers import cluster
 from asyncloader._workers.actor import Loader, Reply
@@ -22,8 +23,9 @@ from asyncloader._workers.clock import Clock
 from asyncloader._workers.pool import DEPTH
 
 _LOOK = 0.05  # seconds between looks at what gives no signal: a start, a shutdown, a loop's end
-_GRACE = 0.3  # seconds for a call in progress, which may be writing a file, before it is killed
+_GRACE = 0.5  # seconds for a call in progress, which may be writing a file, before it is killed
 _PATIENCE = 30.0  # seconds without any actor, before a warning
+_FETCH = Step("fetch", id, "remote")
 
 
 @functools.cache
@@ -43,6 +45,7 @@ class Actor:
         self.greeting: futures.Future[None] = handle.greet.remote().future()
         self.clock = Clock()
         self.calls: list[Call] = []
+        self.has_answered = False  # until then it may be importing what the dataset needs
         self.suspects = 0  # the calls that it had when it was found dead
 
     def has_started(self) -> bool:
@@ -60,7 +63,8 @@ class Call:
     sent: float
     future: futures.Future[Reply]
 
-    def __init__(self, flow: Flow, *, alone: bool) -> None:
+    def __init__(self, job: Job, flow: Flow, *, alone: bool) -> None:
+        self.job = job
         self.flow = flow
         self.alone = alone
 
@@ -80,7 +84,7 @@ class Troupe:
         self._line: deque[Call] = deque()
         self._open = True
         self._warned = False
-        self._dismissed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._dismissed: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._actors = [self._recruit(number) for number in range(count)]
         self.keeper = threading.Thread(target=self._keep, name="asyncloader.actors", daemon=True)
         self.keeper.start()
@@ -98,15 +102,16 @@ class Troupe:
             if (error := call.future.exception()) is not None:
                 self._replace(call.actor)
                 raise Lost from error
+            call.actor.has_answered = True
             return call.future.result()
         finally:
             with self._changed:
                 call.actor.calls.remove(call)
                 self._changed.notify_all()
 
-    def dismiss(self) -> None:
-        """Safe in a finalizer."""
-        self._dismissed.put(None)
+    def dismiss(self, *, warn: bool = False) -> None:
+        """Safe in a finalizer. With `warn`, a call that has to be cut short is reported."""
+        self._dismissed.put(warn)
 
     def _send(self, call: Call, task: bytes) -> None:
         since = time.monotonic()
@@ -185,9 +190,17 @@ class Troupe:
             ray.kill(handle)
 
     def _keep(self) -> None:
-        self._dismissed.get()
+        warn = self._dismissed.get()
         with self._changed:
             self._changed.wait_for(lambda: not any(actor.calls for actor in self._actors), _GRACE)
             self._open, self.edition = False, None
+            cut = [call for actor in self._actors if actor.has_answered for call in actor.calls]
         for actor in self._actors:
             self._kill(actor)
+        if warn and cut:
+            warnings.warn(
+                "asyncloader closed, and killed a Ray actor whose call was still running after "
+                f"{_GRACE:g} s: {cut[0].flow.explain(cut[0].job, _FETCH, None)}.",
+                RuntimeWarning,
+                stacklevel=1,
+            )

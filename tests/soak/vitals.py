@@ -33,7 +33,7 @@ class Vitals:
             with contextlib.suppress(psutil.NoSuchProcess):
                 theirs += _private(psutil.Process(pid))
         counts = process.num_threads(), process.num_fds(), len(process.children(recursive=True))
-        self._readings.append((*counts, process.memory_info().rss / 2**20, theirs / 2**20))
+        self._readings.append((*counts, _resident(process) / 2**20, theirs / 2**20))
 
     def trends(self):
         """For each measure, its median in each third of the run. The first is the warming up."""
@@ -54,7 +54,14 @@ class Vitals:
             raise Failure(f"leak: {'; '.join(grown)}")
 
 
+def _resident(process):
+    """Without Ray's object store, which has a fixed size and is touched little by little."""
+    if not hasattr(process, "memory_maps"):
+        return process.memory_info().rss
+    return sum(part.rss for part in process.memory_maps() if "plasma" not in part.path)
+
+
 def _private(process):
-    """Without shared pages: a Ray actor touches more and more of the one object store."""
+    """Without shared pages: the loader's own process counts those."""
     memory = process.memory_info()
     return memory.rss - getattr(memory, "shared", 0)

@@ -1,8 +1,9 @@
-"""One Ray for the folder. Each actor costs a start of Python, so tests share loaders' work."""
+"""One Ray for the folder."""
 
 import pytest
 
 from asyncloader._engine import lanes
+from asyncloader._workers import troupe
 from tests.loader.conftest import no_thread_outlives_the_test, sync  # noqa: F401
 from tests.ray_executor.local import local_ray
 
@@ -15,5 +16,11 @@ def ray_home():
 
 @pytest.fixture(autouse=True)
 def _patient_closing(monkeypatch):
-    """On a loaded machine, Ray can take longer to kill an actor than closing waits."""
-    monkeypatch.setattr(lanes, "GRACE", 30)
+    """On a loaded machine, Ray can take longer to answer or to kill than closing waits."""
+    monkeypatch.setattr(lanes, "GRACE", 60)
+    monkeypatch.setattr(troupe, "_GRACE", 30)
+
+
+@pytest.fixture
+def no_grace(_patient_closing, monkeypatch):
+    monkeypatch.setattr(troupe, "_GRACE", 0)

@@ -40,7 +40,7 @@ def test_only_the_batch_that_kills_its_actors_runs_out_of_retries(sync, tmp_path
     assert sync.take(loader) == expected[2:]
 
 
-def test_a_stuck_actor_is_passed_over_by_the_next_loop(sync, tmp_path):
+def test_a_stuck_actor_is_passed_over_by_the_next_loop(sync, tmp_path, no_grace, recwarn):
     diary = Stuck(tmp_path, index=0)
     loader = sync.loader(Rows(40, diary), 4, executor=al.RayExecutor(2), timeout=0.2)
     batches = iter(loader)
@@ -59,6 +59,7 @@ def test_a_stuck_actor_is_passed_over_by_the_next_loop(sync, tmp_path):
 
     eventually(has_all)
     assert seen == list(range(40))
+    loader.close()  # it warns if the stuck actor has ever answered
 
 
 def test_actors_without_room_get_no_work_and_waiting_for_all_is_explained(

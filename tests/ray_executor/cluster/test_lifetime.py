@@ -1,6 +1,7 @@
 """When actors come and go, and how much they are given."""
 
 import gc
+import json
 import time
 
 import psutil
@@ -8,7 +9,6 @@ import pytest
 
 import asyncloader as al
 from asyncloader._errors import UsageError
-from asyncloader._workers import stages
 from tests.ray_executor import local
 from tests.ray_executor.cluster.support import Diary, Rows, Stuck, eventually
 
@@ -32,14 +32,15 @@ def test_actors_stay_between_epochs_and_end_on_close(sync, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_a_stuck_actor_ends_with_its_loader(tmp_path, ending):
+def test_a_stuck_actor_ends_with_its_loader(tmp_path, ending, no_grace):
     diary = Stuck(tmp_path, index=4)
     loader = al.DataLoader(Rows(40, diary), 4, executor=al.RayExecutor(1), prefetch=1)
     batches = iter(loader)
     next(batches)
     eventually(lambda: 4 in diary.indices)
     if ending == "close":
-        loader.close()
+        with pytest.warns(RuntimeWarning, match=r"killed a Ray actor.*sample 4, sample 5"):
+            loader.close()
     else:
         del loader, batches
         gc.collect()
@@ -58,26 +59,24 @@ def test_prefetch_bounds_the_work_under_a_slow_consumer(sync, tmp_path):
         assert sorted(diary.indices) == list(range(allowed))
 
 
-def test_spans_are_on_our_clock_whatever_the_actor_has(sync, tmp_path, monkeypatch):
+def test_the_timeline_is_on_our_clock_whatever_the_actor_has(sync, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import time\nreal = time.perf_counter\ntime.perf_counter = lambda: real() + 1e6\n"
     )
     elsewhere = {"runtime_env": {"env_vars": {"PYTHONPATH": f"{tmp_path}:{local.ROOT}"}}}
-    spans, take = [], stages._take
-
-    def watch(job, answer, *rest):
-        spans.extend(answer.result.spans)
-        take(job, answer, *rest)
-
-    monkeypatch.setattr(stages, "_take", watch)
     executor = al.RayExecutor(1, actor_options=elsewhere)
     loader = sync.loader(range(8), 2, transform=lambda _: time.perf_counter(), executor=executor)
     before = time.perf_counter()
-    readings = sync.take(loader)
-    after = time.perf_counter()
-    assert readings[0][0] > after + 1e5
-    assert [stage for stage, *_ in spans].count("fetch") == 4
-    assert all(before <= began <= ended <= after for _, began, ended in spans)
+    with loader.trace(tmp_path / "trace.json"):
+        readings = sync.take(loader)
+    elapsed = time.perf_counter() - before
+    assert readings[0][0] > before + 1e5
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    (track,) = (event["tid"] for event in events if event["args"].get("name") == "worker 0")
+    spans = [event for event in events if event["ph"] == "X"]
+    assert [span["name"] for span in spans if span["tid"] == track].count("fetch") == 4
+    starts = [span["ts"] for span in spans]
+    assert max(starts) - min(starts) <= 1e6 * elapsed
 
 
 def test_no_cluster_is_started_for_the_user_and_a_new_one_is_used(sync, tmp_path, ray_home):
