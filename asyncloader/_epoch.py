@@ -99,7 +99,7 @@ class Epoch:
             if retry := isinstance(job.error, Exception):
                 self._runtime.unbundle(current)
             return retry
-        self._runtime.count_skipped(job)
+        self._runtime.skips.count(job, self._runtime.cursor)
         if empty := job.void and job.error is None:
             self._runtime.deliver(current, job)
         return empty

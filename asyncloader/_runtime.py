@@ -3,39 +3,35 @@
 import asyncio
 import functools
 import threading
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from asyncloader import _bundles, _sampling, _skip, _tuning
+from asyncloader import _bundles, _sampling, _tuning
 from asyncloader._advice import verdict
 from asyncloader._calls import Calls
 from asyncloader._cursor import Cursor
 from asyncloader._engine import plan as planning
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.flow import Flow, raisable
+from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import Job, Lane, Step
 from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.run import Run
 from asyncloader._engine.tuner import Tuner
 from asyncloader._engine.wakeup import run_on
-from asyncloader._errors import UsageError, add_note, summary
+from asyncloader._errors import UsageError
 from asyncloader._mending import Bad
 from asyncloader._options import Options
 from asyncloader._order.base import Reader, Start
 from asyncloader._order.tape import Tape, TapedOrder
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import receive
-from asyncloader._skip import Skipped
+from asyncloader._skip import Skip
+from asyncloader._skip_log import SkipLog
 from asyncloader._source import open_source
-from asyncloader._stages import Stages
 from asyncloader._stats import Stats, stage_stats
 from asyncloader._workers.stages import choose
-
-_LISTED = 10_000  # the latest skipped samples that `stats` keeps
-_SHOWN = 8  # indices of a batch that a message lists
 
 
 class Pass:
@@ -62,7 +58,7 @@ class Runtime:
             device_memory=options.device_memory,
         )
         self.stages = choose(self.source, options, placement)
-        self._explain = functools.partial(_explain, self.stages)
+        self._explain = self.stages.names.explain
         self.options = options
         self._taped = isinstance(self.order, TapedOrder)
         self.cursor = Cursor()
@@ -80,7 +76,7 @@ class Runtime:
         self._credits = self.stages.prefetch(self._segments)
         limits = _tuning.limits(self.stages, self._segments)
         self._tuner = Tuner(self._segments, self._credits, limits, self.counters)
-        self._skipped: deque[Skipped] = deque(maxlen=_LISTED)
+        self.skips = SkipLog(options.on_error or Skip(), self.stages.names)
         self.needs_loop = options.background or any(s.lane == "async" for s in self._segments)
         self.options = self._resolved(options, placement)
 
@@ -165,28 +161,6 @@ class Runtime:
         failed.stop()
         current.run.start(on_loop=failed.on_callers_loop)
 
-    def count_skipped(self, job: Job) -> None:
-        """Report the bad samples of the job that is next, or fail it with one too many."""
-        cursor, skipped, job.skipped = self.cursor, job.skipped, ()
-        assert self.options.on_error is not None
-        room = max(0, self.options.on_error.max_errors - cursor.skipped)
-        for _, sample, error in skipped[:room]:
-            _skip.log(self.stages.name(sample), error)
-            file = self.stages.file(sample)
-            self._skipped.append(Skipped(cursor.epoch, sample, file, summary(error)))
-        if len(skipped) > room:
-            job.error = self._one_too_many(skipped[room])
-        elif job.error is None:
-            cursor.skipped += len(skipped)
-
-    def _one_too_many(self, bad: Bad) -> BaseException:
-        assert self.options.on_error is not None
-        error = raisable(bad.error)
-        add_note(
-            error, f"asyncloader: raised in the fetch stage, at {self.stages.name(bad.sample)}"
-        )
-        return _skip.over_limit(self.options.on_error, error)
-
     def deliver(self, current: Pass, job: Job) -> Any:
         """Count a finished job as delivered, and return its batch."""
         batch = receive(job)
@@ -241,8 +215,8 @@ class Runtime:
             if job.error is not None:
                 raise job.error
             bad = [*bad, *job.skipped]
-            if (skip := self.options.on_error) and len(bad) > skip.max_errors:
-                raise self._one_too_many(bad[skip.max_errors])
+            if len(bad) > (most := self.skips.skip.max_errors):
+                raise self.skips.one_too_many(bad[most])
             return await self.peek(size, ahead + 1, bad) if job.void else receive(job)
         finally:
             run.stop()
@@ -279,7 +253,7 @@ class Runtime:
             counters.consumer_waited,
             counters.worst_stall,
             *verdict(counters, segments, self.stages, prefetch),
-            tuple(self._skipped),
+            tuple(self.skips.listed),
         )
 
     def _host(self, caller: asyncio.AbstractEventLoop | None) -> asyncio.AbstractEventLoop | None:
@@ -335,21 +309,3 @@ class Runtime:
             limit=limit,
             tuner=tuner,
         )
-
-
-def _explain(stages: Stages, job: Job, step: Step, offset: int | None) -> str:
-    if delay := getattr(job.progress, "delay", ""):  # its worker is not at this job yet
-        return delay
-    place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
-    if job.request is None:
-        if isinstance(job.progress, Tape) and job.progress.doing:
-            return f"{place}, {job.progress.doing}"
-        scope = job.progress.scope if isinstance(job.progress, Tape) else None
-        if scope is None:
-            return f"{place}, drawing batch {job.number} of this loop"
-        return f"{place}, at sample {scope.position + scope.offset * scope.stride} of the stream"
-    if offset is not None or job.size == 1:
-        return f"{place}, at {stages.name_sample(job, offset or 0)}"
-    names = [stages.name_sample(job, i) for i in range(min(job.size, _SHOWN))]
-    more = f" and {job.size - _SHOWN} more" if job.size > _SHOWN else ""
-    return f"{place}, in the batch of {', '.join(names)}{more}"

@@ -16,9 +16,9 @@ from asyncloader._engine.job import Job, Lane, Stage, Step
 from asyncloader._engine.plan import Segment
 from asyncloader._layout import Field
 from asyncloader._mending import Mender, marking, tolerant
+from asyncloader._naming import Names
 from asyncloader._normalize import Normalize
 from asyncloader._options import Function, Options
-from asyncloader._order.base import Draw
 from asyncloader._pad import Pad
 from asyncloader._placement.copies import Lender, copying, protected
 from asyncloader._placement.placement import Placement
@@ -43,6 +43,7 @@ class Stages:
         self.source = source
         self.options = options
         self.access = source.access or Access()
+        self.names = Names(source.access)
         functions, normalizers = list(options.batch_transform), list[Normalize]()
         while (
             functions and isinstance(last := functions[-1], Normalize) and type(last) is Normalize
@@ -150,22 +151,6 @@ class Stages:
             first = Step("sampler", len, self.lane(self.source.order.lane), 1)
             steps = protected(first, steps, self.placement.scratch)
         return [*steps, transfer_step(self.placement)]
-
-    def name_sample(self, job: Job, offset: int) -> str:
-        draw: Draw = job.request.draw
-        if self.source.access is None:
-            row = job.request.rows[offset] if job.request.rows else offset
-            return self.name(draw.position + row * draw.stride)
-        return self.name(draw.items[offset].tolist())
-
-    def name(self, sample: Any) -> str:
-        """Of an index, or of a position in a stream."""
-        if self.source.access is None:
-            return f"sample {sample} of the stream"
-        return f"sample {sample}" + (f" ({file!r})" if (file := self.file(sample)) else "")
-
-    def file(self, sample: Any) -> str | None:
-        return self.access.locate(sample) if isinstance(sample, int) else None
 
     def _mended(self, steps: list[Step], calls: Calls) -> list[Step]:
         """The steps that load samples, made to leave out bad ones if that is wanted."""
@@ -346,7 +331,7 @@ class Stages:
         placement = self.placement
 
         def collate(job: Job) -> None:
-            made = columns(job.value, lambda offset: self.name_sample(job, offset))
+            made = columns(job.value, lambda offset: self.names.in_job(job, offset))
             if self._batch_functions:
                 job.value = _stacking.build(made, lambda field: empty(placement.scratch, field))
             else:
