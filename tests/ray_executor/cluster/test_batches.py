@@ -124,3 +124,19 @@ def test_the_actors_see_the_dataset_as_it_is_when_a_loop_begins(sync):
     dataset.table *= 10
     (batch,) = loader
     assert batch.tolist() == [0, 10, 20] and batch.dtype == np.int16
+
+
+def test_a_trainer_that_itself_runs_on_ray_gets_seeded_global_draws():
+    import ray
+
+    @ray.remote
+    def train():
+        options = {"transform": lambda _: np.random.random(), "executor": al.RayExecutor(1)}
+        loader, epochs = al.DataLoader(range(8), 4, **options), []
+        for epoch in (0, 1, 0):
+            loader.set_epoch(epoch)
+            epochs.append([plain(batch) for batch in loader])
+        return epochs
+
+    first, second, again = ray.get(train.remote())
+    assert first == again != second
