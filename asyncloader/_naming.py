@@ -32,6 +32,8 @@ class Names:
         return self.sample(draw.items[offset].tolist())
 
     def explain(self, job: Job, step: Step, offset: int | None) -> str:
+        if delay := getattr(job.progress, "delay", ""):  # its worker is not at this job yet
+            return delay
         place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
         if job.request is None:
             if isinstance(job.progress, Tape) and job.progress.doing:

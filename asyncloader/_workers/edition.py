@@ -19,7 +19,7 @@ import numpy as np
 from asyncloader._errors import OutOfMemory
 from asyncloader._layout import ALIGNMENT
 from asyncloader._workers import wire
-from asyncloader.memory._shared_file import _open_nameless
+from asyncloader.memory._shared_file import open_nameless
 
 _numbers = itertools.count(1)
 
@@ -27,7 +27,7 @@ _numbers = itertools.count(1)
 class Edition:
     def __init__(self, source: wire.Packed) -> None:
         self.number = next(_numbers)
-        self._file = _open_nameless()
+        self._file = open_nameless()
         weakref.finalize(self, os.close, self._file).atexit = False  # threads may outlast it
         self._places: list[tuple[int, int]] = []  # of the pickle and each buffer: start and size
         parts, start = [source.data, *(buffer.data for buffer in source.buffers)], 0
@@ -46,7 +46,7 @@ class Edition:
         self.packed = _mapped(self._file, self._places, mmap.ACCESS_READ)
 
     def send(self, connection: "Connection[Any, Any]") -> None:
-        connection.send(self._places)
+        wire.send(connection, self._places)
         with _as_socket(connection) as channel:
             socket.send_fds(channel, [b"f"], [self._file])
 

@@ -112,7 +112,7 @@ class _Shipment:
 
     def _converse(self, channel: Channel, message: Message, refusals: list[Exception]) -> Reply:
         """A slab that cannot be had goes into `refusals`: the worker must still get an answer."""
-        channel.connection.send(message)
+        wire.send(channel.connection, message)
         while not isinstance(reply := channel.connection.recv(), Reply):
             if reply is None:  # the worker lacks this edition
                 self.edition.send(channel.connection)
@@ -121,9 +121,9 @@ class _Shipment:
                 channel.slabs.append(self._slab(reply))  # no offer was that large
             except Exception as error:
                 refusals.append(error)
-                channel.connection.send(str(error))
+                wire.send(channel.connection, str(error))
             else:
-                channel.connection.send(self._offer(channel.slabs[-1]))
+                wire.send(channel.connection, self._offer(channel.slabs[-1]))
         return reply
 
     def _slab(self, size: int) -> Array:

@@ -7,6 +7,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -106,6 +107,11 @@ def reply(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None 
     file = io.BytesIO()
     _Homeward(file, 5, keep_inside).dump(value)
     return file.getvalue()
+
+
+def send(connection: "Connection[Any, Any]", message: Any) -> None:
+    """If `connection.send` fails, it leaves a buffer whose collection newer Pythons complain of."""
+    connection.send_bytes(pickle.dumps(message, 5))
 
 
 def portable(error: BaseException) -> BaseException:

@@ -73,7 +73,7 @@ class _Offers(MemoryResource):
             self._private.deallocate(buffer)
 
     def _ask(self, nbytes: int) -> int:
-        self._connection.send(nbytes)
+        wire.send(self._connection, nbytes)
         if isinstance(offer := self._connection.recv(), str):
             raise OutOfMemory(offer)
         self._offers.append(offer)
@@ -113,10 +113,10 @@ def serve(connections: "list[Connection[Any, Any]]", gauges: list[Any], batches:
             keep_inside=offers.keep_inside,
         )
         sizes = [buffer.nbytes for buffer in offers.taken.values()]
-        connections[number].send(Reply(result, offers.places, sizes))
+        wire.send(connections[number], Reply(result, offers.places, sizes))
 
 
 def _recipe(connection: "Connection[Any, Any]") -> Recipe:
-    connection.send(None)
+    wire.send(connection, None)
     recipe: Recipe = wire.unpack(*receive(connection))
     return recipe

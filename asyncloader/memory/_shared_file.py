@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 _FIRST_EXTENT = 16 << 20
 _ZEROS_AT_ONCE = 1 << 20
+_MFD_CLOEXEC = 1
 
 
 class Extent(NamedTuple):
@@ -36,7 +38,7 @@ class SharedFile:
     """Closed and unmapped when the last reference to it dies. Only reserved pages cost memory."""
 
     def __init__(self) -> None:
-        self.descriptor = _open_nameless()
+        self.descriptor = open_nameless()
         weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may outlast it
         self.pid = os.getpid()
         self._lock = threading.Lock()
@@ -97,9 +99,15 @@ class SharedFile:
         self._extents.append(Extent(pages, address, offset))
 
 
-def _open_nameless() -> int:
+def open_nameless() -> int:
+    """A descriptor of an empty file that ends with its last user, in memory where that can be."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("asyncloader")
+    # Conda's Python is built for an older C library than the one that it runs with.
+    if sys.platform == "linux" and (create := getattr(ctypes.CDLL(None), "memfd_create", None)):
+        descriptor: int = create(b"asyncloader", _MFD_CLOEXEC)
+        if descriptor >= 0:
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -11,12 +11,13 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Barrier
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader.memory import Pooled, SharedMemory
+from asyncloader.memory import Pooled, SharedMemory, _shared_file
 from tests.cuda.rigs import simulated
 from tests.memory.test_resources import view
 
@@ -60,7 +61,8 @@ def grown():
 @pytest.fixture(params=["linux", "portable"])
 def system(request, monkeypatch):
     if request.param == "portable":
-        monkeypatch.delattr(os, "memfd_create")
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(_shared_file, "sys", SimpleNamespace(platform="darwin"))
         monkeypatch.delattr(os, "posix_fallocate")
         monkeypatch.delattr(mmap, "MADV_REMOVE")
 
@@ -69,6 +71,13 @@ def system(request, monkeypatch):
 def simulator(monkeypatch):
     with simulated(monkeypatch) as simulator:
         yield simulator
+
+
+def test_it_lies_in_memory_also_under_a_python_built_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(_shared_file.open_nameless(), "rb") as file:
+        assert "memfd:asyncloader" in os.readlink(f"/proc/self/fd/{file.fileno()}")
+        assert not os.get_inheritable(file.fileno())
 
 
 def test_another_process_reads_and_writes_at_the_offsets(system):

@@ -70,7 +70,7 @@ BY_INDEX = {
 @pytest.mark.parametrize("case", EVERYWHERE)
 def test_every_kind_under_every_option(kind, case):
     if case == "unbatched" and kind in (kinds.Items, kinds.AsyncItems):
-        pytest.skip("single samples come from __getitem__, which these refuse")
+        kind = type("Both", (kind,), {"__getitem__": lambda self, index: self.read(index)})
     assert_as_threads(kind(23, drawing), **{"batch_size": 4} | EVERYWHERE[case])
 
 

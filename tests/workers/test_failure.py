@@ -282,6 +282,18 @@ def test_a_timeout_says_when_the_workers_are_not_ready(tmp_path):
     assert "stuck in the unpickling of the dataset" in str(error)
 
 
+def test_a_timeout_names_the_sample_of_an_earlier_loop_that_holds_the_only_worker(tmp_path):
+    trap, indices = Trap(tmp_path, 9), [9]
+    options = {"transform": trap.hook(), "timeout": 0.1, "num_workers": 1, "prefetch": 1}
+    with processes(range(10), sampler=indices, **options) as loader:
+        patiently(iter(loader), trap.reached.exists)
+        indices[:] = [0]
+        batches = iter(loader)
+        eventually(lambda: "at sample 9" in str(patiently(batches, lambda: True)[1]))
+        trap.open()
+        assert rest(batches) == [[0]]
+
+
 def test_a_worker_stuck_in_a_loop_that_was_left_holds_up_no_other_and_is_killed(sync, tmp_path):
     trap, indices = Trap(tmp_path, 99), [0, 1, 2, 3, 99]
     loader = sync.loader(range(100), sampler=indices, transform=trap.hook(), prefetch=4, **WORKERS)
