@@ -17,6 +17,7 @@ import contextlib
 import functools
 import inspect
 import re
+import socket
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -30,7 +31,8 @@ PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").glo
 WITH_CODE = [page for page in PAGES if page.snippets]
 RUNNABLE = [page for page in PAGES if not all(snippet.needs for snippet in page.snippets)]
 ON_A_GPU = re.compile(r"^[^#\n]*(cuda|Pinned)", re.MULTILINE)
-REACHES_OUT = re.compile(r"://|download=True|ray\.init|RayExecutor|from_pretrained|load_dataset")
+# Python's own look-ups of a host are refused as they happen, but not those of compiled clients.
+REACHES_OUT = re.compile(r"://|ray\.init|RayExecutor|from_pretrained|load_dataset")
 
 
 def run(page, namespace):
@@ -88,6 +90,7 @@ def broken_links(page):
 @pytest.mark.parametrize("page", RUNNABLE, ids=str)
 def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: pytest.fail(f"Called {host}"))
     with contextlib.ExitStack() as stack:
         if any(ON_A_GPU.search(snippet.text) for snippet in page.snippets):
             TorchRig(stack.enter_context(simulated(monkeypatch)), monkeypatch)

@@ -119,7 +119,7 @@ MEMBERS = {
         await aclose()""",
     "DataLoader": f"""{LOOPS}; {STATE}; len(); epoch(num_batches=None); await peek(batch_size=None);
         position; set_epoch(epoch); reset(); dataset; batch_size; sampler; options; stats();
-        trace(path)""",
+        batch_sampler; trace(path)""",
     "Dataset": DATASET,
     "LoaderError": "",
     "OutOfMemory": "",

@@ -36,7 +36,11 @@ def new(name):
 @page
 def datasets():
     from tests.datasets.calibration_files import write_model, write_samples
+    from tests.datasets.support import idx_bytes
 
+    # With these in place, download=True has nothing to fetch.
+    new("data/train-images-idx3-ubyte").write_bytes(idx_bytes(np.zeros((10, 28, 28), "uint8")))
+    new("data/train-labels-idx1-ubyte").write_bytes(idx_bytes(np.arange(10, dtype="uint8")))
     write_samples(new("calibration.h5"), [[np.zeros((1, 4), "float32")]] * 3)
     write_model(new("net.circle"), ("float32", (1, 4)))
     np.arange(40_000, dtype="uint16").tofile(new("shards/0.bin"))
