@@ -71,7 +71,7 @@ def gpu():
 
     from asyncloader.memory import _driver
 
-    np.save("images.npy", IMAGES[:2])  # two rows unpack like a pair of fields
+    np.save("images.npy", IMAGES)
     side = torch.cuda.Stream(_driver._driver.side_stream())
     return {"torch": torch, "side": side, "encoder": len}
 
