@@ -25,7 +25,7 @@ class StageCounter:
 class Meter:
     """How full one segment has been. A stage may be spread over several."""
 
-    __slots__ = ("cpu", "occupied", "sampled")
+    __slots__ = ("calls", "cpu", "occupied", "sampled")
 
     def __init__(self, steps: int) -> None:
         # For each step, its busy seconds over the width at the time: the segment is full when
@@ -33,6 +33,7 @@ class Meter:
         self.occupied = [0.0] * steps
         self.sampled = 0.0  # the part of that sum which is from jobs whose CPU time was taken
         self.cpu = 0.0
+        self.calls = 0  # that have ended, in the async lane
 
 
 class Span(NamedTuple):

@@ -3,9 +3,11 @@
 While the consumer waits, the fullest segment is made twice as wide, or half as wide if its threads
 only compete for the GIL. If none is full, a slow job is holding up the rest, and the credits are
 doubled. Each change is a trial: unless the rate rises it is undone, and then rests for longer
-each time.
+each time. More coroutines are also kept if their calls are hardly slower than before: that shows
+room at the other end even where slow calls, or the end of an epoch, blur the rate.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,10 +20,11 @@ MAX_BYTES = 256 << 20  # of the batches in flight, beyond which no credit is add
 MAX_CREDITS = 128
 
 _FULL = 0.7  # the occupancy from which a segment counts as the limit
+_FULL_ASYNC = 0.5  # an idle coroutine costs nothing, so they are added sooner
 _WINDOW = 0.06  # seconds over which a rate is taken, at least
 _WINDOW_JOBS = 8
 _STARVED = 0.04  # share of its time that the consumer must wait for anything to be tried
-_GAIN, _CREDIT_GAIN = 1.1, 1.05
+_GAIN, _CREDIT_GAIN, _CAPACITY_GAIN = 1.1, 1.05, 1.3
 _FIRST_REST, _LONGEST_REST = 8, 512  # windows
 _CREDITS = -1  # as a knob; the others are segments, by their first step
 
@@ -48,19 +51,27 @@ class _Reading(NamedTuple):
     wall: float
     cpu: float
     occupied: tuple[float, ...]
+    calls: tuple[int, ...]
+
+
+class _Pace(NamedTuple):
+    rate: float
+    fill: float  # of the fullest segment
+    capacity: Mapping[int, float]  # calls a second of each async segment, were it always full
 
 
 class _Trial(NamedTuple):
     move: tuple[int, bool]  # the knob, and whether it went up
     before: Setting
-    rate: float
-    fill: float  # of the fullest segment
+    pace: _Pace
 
-    def helped(self, rate: float, fill: float) -> bool:
-        if self.move[0] != _CREDITS:
-            return rate >= _GAIN * self.rate
-        # Credits only help by keeping workers busier, and the rate alone also moves with noise.
-        return rate >= _CREDIT_GAIN * self.rate and fill >= _CREDIT_GAIN * self.fill
+    def helped(self, now: _Pace) -> bool:
+        knob, then = self.move[0], self.pace
+        if knob == _CREDITS:
+            # Credits only help by keeping workers busier, and the rate alone also moves with noise.
+            return now.rate >= _CREDIT_GAIN * then.rate and now.fill >= _CREDIT_GAIN * then.fill
+        roomy = now.capacity.get(knob, 0) >= _CAPACITY_GAIN * then.capacity.get(knob, math.inf)
+        return roomy or now.rate >= _GAIN * then.rate
 
 
 class Tuner:
@@ -112,15 +123,24 @@ class Tuner:
         counters = self._counters
         seconds = counters.consumer_busy + counters.consumer_waited
         occupied = tuple(sum(meter.occupied) for meter in self._meters)
-        return _Reading(seconds, counters.starved, counters.items, *counters.clock(), occupied)
+        calls = tuple(meter.calls for meter in self._meters)
+        clock = counters.clock()
+        return _Reading(seconds, counters.starved, counters.items, *clock, occupied, calls)
 
     def _decide(self, opened: _Reading, now: _Reading, job: Job) -> None:
         seconds = now.seconds - opened.seconds
-        rate = (now.items - opened.items) / seconds
         fills = [(b - a) / seconds for a, b in zip(opened.occupied, now.occupied, strict=True)]
+        capacity = {
+            segment.first: (b - a) / (fill * seconds)
+            for segment, a, b, fill in zip(
+                self._segments, opened.calls, now.calls, fills, strict=True
+            )
+            if b > a and fill
+        }
+        pace = _Pace((now.items - opened.items) / seconds, max(fills), capacity)
         if trial := self._trial:
             self._trial = None
-            if not trial.helped(rate, max(fills)):
+            if not trial.helped(pace):
                 _, rest = self._rests.get(trial.move, (0, _FIRST_REST))
                 self._rests[trial.move] = self._windows + rest, min(_LONGEST_REST, 4 * rest)
                 self.setting = trial.before
@@ -131,7 +151,7 @@ class Tuner:
         for move in self._moves(fills, cores):
             rested = self._rests.get(move, (0, 0))[0] <= self._windows
             if rested and (setting := self._after(move, job)):
-                self._trial, self.setting = _Trial(move, self.setting, rate, max(fills)), setting
+                self._trial, self.setting = _Trial(move, self.setting, pace), setting
                 return
 
     def _moves(self, fills: list[float], cores: float) -> list[tuple[int, bool]]:
@@ -139,13 +159,15 @@ class Tuner:
         fullest = self._segments[fills.index(max(fills))]
         idle_core = cores < 0.85 * self._limits.cores
         credits = [(_CREDITS, True)] * (idle_core and max(fills) < 0.95)
-        if max(fills) < _FULL:
-            return credits
-        if fullest.first not in self.setting.widths:
-            return []
         wider, narrower = (fullest.first, True), (fullest.first, False)
-        if fullest.lane == "async":
-            return [wider] * (cores < 0.85) + credits
+        tunable, full = fullest.first in self.setting.widths, max(fills) >= _FULL
+        if tunable and fullest.lane == "async":
+            more = [wider] * (cores < 0.85 and max(fills) >= _FULL_ASYNC)
+            return more + credits if full else credits + more
+        if not full:
+            return credits
+        if not tunable:
+            return []
         return [wider] * idle_core + [narrower] * (0.6 < cores < 1.4) + credits
 
     def _after(self, move: tuple[int, bool], job: Job) -> Setting | None:
@@ -157,7 +179,9 @@ class Tuner:
             width = min(2 * old.widths[knob], limits.widths[knob]) if up else old.widths[knob] // 2
             if width in (0, old.widths[knob]):
                 return None
-            new = replace(old, widths={**old.widths, knob: width})
+            # A slow job is overtaken by as many more as there are more workers.
+            spare = old.spare * width // old.widths[knob]
+            new = replace(old, widths={**old.widths, knob: width}, spare=spare)
         if limits.needed is None:
             return None if knob == _CREDITS else new
         needed = limits.needed(self.segments(new))

@@ -113,6 +113,7 @@ class Window(Station):
                 seconds = perf_counter() - began
                 counter.busy += seconds
                 occupied[number] += seconds / self.width
+            self._meter.calls += 1
             tally.running.discard(offset)
             if limiter:
                 limiter.release()

@@ -33,6 +33,7 @@ def settings(model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1,
         counters.starved = counters.consumer_waited
         counters.cpu += cores * seconds
         counters.meter(segments[0]).occupied[0] += occupancy * seconds
+        counters.meter(segments[0]).calls += lane == "async"
         tuner.observe(Job(number))
     return history
 
@@ -54,8 +55,22 @@ def test_reads_that_wait_are_widened_to_the_limit(lane):
     assert usual(settings(waits, lane=lane)) == (64, 65)
 
 
-def test_widening_stops_where_the_server_is_full():
-    assert usual(settings(lambda width, _: waits(min(width, 8), _))) == (8, 9)
+@pytest.mark.parametrize("lane", ["threads", "async"])
+def test_widening_stops_where_the_server_is_full(lane):
+    assert usual(settings(lambda width, _: waits(min(width, 8), _), lane=lane)) == (8, 9)
+
+
+def overtaken(width, credits):
+    """Calls take 0.1 s, and it takes six credits a worker to get past the slow ones."""
+    busy = min(width, credits / 6)
+    return 0.1 / busy, busy / width, 0.01
+
+
+@pytest.mark.parametrize("lane", ["threads", "async"])
+def test_credits_keep_up_with_the_workers_behind_slow_calls(lane):
+    width, credits = settings(overtaken, lane=lane, jobs=1000)[-1]
+    assert width >= 16
+    assert credits == tuning.MAX_CREDITS
 
 
 def test_widening_stops_when_the_consumer_is_fed():
@@ -96,3 +111,11 @@ def test_credits_stay_within_the_memory_bound(model, weight, most):
 @pytest.mark.parametrize("model", [waits, slow_tail])
 def test_the_users_prefetch_is_kept(model):
     assert {credits for _, credits in settings(model, fixed=True)} == {3}
+
+
+@pytest.mark.parametrize(("lane", "width"), [("threads", 8), ("async", 16)])
+def test_only_coroutines_are_kept_for_calls_that_got_no_slower(lane, width):
+    def six_at_a_time(width, _):
+        return 0.1 / min(width, 6), min(1, 6 / width), 0.01
+
+    assert usual(settings(six_at_a_time, lane=lane))[0] == width
