@@ -68,9 +68,11 @@ def overtaken(width, credits):
 
 @pytest.mark.parametrize("lane", ["threads", "async"])
 def test_credits_keep_up_with_the_workers_behind_slow_calls(lane):
-    width, credits = settings(overtaken, lane=lane, jobs=1000)[-1]
-    assert width >= 16
-    assert credits == tuning.MAX_CREDITS
+    history = settings(overtaken, lane=lane, jobs=1000)
+    assert history[-1][0] >= 16
+    for (width, credits), (wider, more) in itertools.pairwise(history):
+        if wider > width:
+            assert more >= min(2 * credits - 1, tuning.MAX_CREDITS)
 
 
 def test_widening_stops_when_the_consumer_is_fed():
