@@ -87,6 +87,18 @@ def add_note(error: BaseException, note: str) -> None:
         vars(error).setdefault("__notes__", []).append(note)
 
 
+def unlink(error: BaseException) -> None:
+    """Cut an error that has been dealt with from its frames.
+
+    They hold a batch and the error itself, and a full garbage collection may be far off.
+    """
+    for link in ("__traceback__", "__cause__", "__context__"):
+        object.__setattr__(error, link, None)
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            unlink(member)
+
+
 def require(module: str, *, purpose: str, install: str) -> Any:
     """Import an optional package, or say which `pip install` argument provides it."""
     try:

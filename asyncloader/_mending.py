@@ -15,7 +15,7 @@ import numpy as np
 
 from asyncloader._calls import Calls
 from asyncloader._engine.job import Job, Step
-from asyncloader._errors import DataError
+from asyncloader._errors import DataError, unlink
 from asyncloader._order.base import Draw
 from asyncloader._random import SUBSTITUTE
 from asyncloader._skip import Skip, is_skippable
@@ -114,6 +114,8 @@ class Mender:
         indexed = isinstance(draw.items, np.ndarray)
         items = draw.items.copy()
         samples, job.value, job.skipped = job.value, None, []
+        if whole:  # it is met again below, at its own sample
+            unlink(samples.error)
         results: dict[int, Any] = {}
         for offset in range(job.size):
             result = self._load_one(job, items, offset) if whole else samples[offset]

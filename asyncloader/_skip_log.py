@@ -6,7 +6,7 @@ from asyncloader import _skip
 from asyncloader._cursor import Cursor
 from asyncloader._engine.flow import raisable
 from asyncloader._engine.job import Job
-from asyncloader._errors import add_note, summary
+from asyncloader._errors import add_note, summary, unlink
 from asyncloader._mending import Bad
 from asyncloader._naming import Names
 from asyncloader._skip import Skip, Skipped
@@ -31,6 +31,8 @@ class SkipLog:
             job.error = self.one_too_many(skipped[room])
         elif job.error is None:
             cursor.skipped += len(skipped)
+            for bad in skipped:
+                unlink(bad.error)
 
     def one_too_many(self, bad: Bad) -> BaseException:
         error, name = raisable(bad.error), self._names.sample(bad.sample)

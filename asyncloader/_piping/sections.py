@@ -18,7 +18,7 @@ from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import plan
 from asyncloader._engine.run import Run
 from asyncloader._engine.wakeup import turn
-from asyncloader._errors import OptionTypeError
+from asyncloader._errors import OptionTypeError, unlink
 from asyncloader._piping.ledger import Ledger
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import collate_steps, receive, transfer_step
@@ -194,6 +194,7 @@ def _skipping(step: Step, skip: Skip) -> list[Step]:
             if (count := count + 1) > skip.max_errors:
                 raise _skip.over_limit(skip, error)
             _skip.log(f"item {job.request[0]} of the pipeline's source", error)
+            unlink(error)
 
     tolerant = replace(step, run=run_async if step.lane == "async" else run)
     return [tolerant, Step("fetch", report, "inline", 1)]

@@ -5,7 +5,8 @@ tblib does not fit: it skips the constructor, so a `UnicodeDecodeError` arrives 
 
 import ast
 import traceback
-from types import FunctionType, TracebackType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 # File, function, line, further lines, first column and last column; -1 for an unknown column.
@@ -72,9 +73,14 @@ def _entry(file: str, name: str, line: int, further: int, first: int, last: int)
     span["end_col_offset"] = last
     statement = ast.Raise(ast.Name("LookupError", ast.Load(), **span), **span)
     code = compile(ast.Module([statement], []), file, "exec")
+    (entry,) = _raising(code.replace(co_name=name, co_qualname=name, co_firstlineno=line))
+    return entry
+
+
+def _raising(code: CodeType) -> Iterator[TracebackType]:
+    """A generator, since its frame forgets its callers, which would be kept with their batches."""
     try:
-        exec(code.replace(co_name=name, co_qualname=name, co_firstlineno=line), {})
+        exec(code, {})
     except LookupError as error:
-        trace = error.__traceback__
-    assert trace is not None and trace.tb_next is not None
-    return trace.tb_next
+        assert error.__traceback__ is not None and error.__traceback__.tb_next is not None
+        yield error.__traceback__.tb_next

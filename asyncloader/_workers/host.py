@@ -14,7 +14,7 @@ from asyncloader._calls import Calls
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.flow import Flow
 from asyncloader._engine.job import STAGES, Job, Stage, Step
-from asyncloader._errors import UsageError, WorkerError, add_note, summary
+from asyncloader._errors import UsageError, WorkerError, add_note, summary, unlink
 from asyncloader._mending import Bad
 from asyncloader._options import Options
 from asyncloader._order.base import Draw, Request
@@ -118,6 +118,10 @@ class Host:
             )
             return wire.reply(result._replace(value=None, error=refusal, stage="collate"))
         finally:
+            for bad in flow.job.skipped if flow.job else ():
+                unlink(bad.error)
+            if result.error is not None:
+                unlink(result.error)
             flow.job, flow.gauge[STAGE] = None, IDLE
 
     def _install(self, recipe: Recipe) -> None:
