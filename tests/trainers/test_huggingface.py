@@ -45,7 +45,7 @@ def test_batches_are_what_the_tokenizer_makes_of_the_same_texts(tokenizer):
     reviews, widths = example.reviews(), set()
     with example.make_loader(reviews, tokenizer) as loader:
         order = iter(al.samplers.Random(len(reviews)))
-        for batch in loader:
+        for batch in list(loader):  # each call sets the tokenizer's padding, so none may overlap
             rows = reviews[list(itertools.islice(order, example.BATCH_SIZE))]
             expected = tokenizer(rows["text"], padding=True, return_tensors="pt")
             expected["labels"] = torch.tensor(rows["label"])
