@@ -9,6 +9,7 @@ import psutil
 
 from tests.soak.ledger import Failure
 
+_M_TRIM_THRESHOLD = -1
 MINIMUM = 6  # readings
 # How far the median of the last third of the readings may lie above that of the middle third.
 ALLOWED = {
@@ -16,24 +17,32 @@ ALLOWED = {
     "descriptors": 6,
     "child processes": 3,
     "memory (MiB)": 16,
-    "memory of resident workers (MiB)": 16,
+    "growth of resident workers (MiB)": 16,
 }
+
+
+def return_freed_memory():
+    """Or glibc keeps ever more of it at the top of each thread's heap, beyond `malloc_trim`."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 128 << 10)  # the default, which once set no longer rises
 
 
 class Vitals:
     def __init__(self):
         self._readings = []
+        self._first_sizes = {}
 
     def read(self, workers):
         gc.collect()
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # what glibc keeps of freed memory comes and goes by tens of MiB
-        process, theirs = psutil.Process(), 0
-        for pid in workers:
+        process, growth = psutil.Process(), 0
+        for pid in workers:  # each becomes known with its first batch, which may come late
             with contextlib.suppress(psutil.NoSuchProcess):
-                theirs += _private(psutil.Process(pid))
+                size = _private(psutil.Process(pid))
+                growth += size - self._first_sizes.setdefault(pid, size)
         counts = process.num_threads(), process.num_fds(), len(process.children(recursive=True))
-        self._readings.append((*counts, _resident(process) / 2**20, theirs / 2**20))
+        self._readings.append((*counts, _resident(process) / 2**20, growth / 2**20))
 
     def trends(self):
         """For each measure, its median in each third of the run. The first is the warming up."""
