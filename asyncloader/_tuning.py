@@ -28,7 +28,8 @@ def limits(stages: Stages, segments: Sequence[Segment]) -> Limits:
         elif segment.lane == "async" and options.concurrency is None:
             samples = 1 if segment.steps[0].each else stages.source.order.typical_size
             widths[segment.first] = max(width, _samples_awaited() // samples)
-    return Limits(widths, own_cores(), None if options.prefetch else stages.prefetch, _weigh)
+    needed, blocks = None if options.prefetch else stages.prefetch, stages.access.blocks
+    return Limits(widths, own_cores(), needed, _weigh, lumpy=bool(blocks and blocks.nbytes))
 
 
 def _samples_awaited() -> int:

@@ -22,6 +22,7 @@ MAX_CREDITS = 128
 _FULL = 0.7  # the occupancy from which a segment counts as the limit
 _FULL_ASYNC = 0.5  # an idle coroutine costs nothing, so they are added sooner
 _WINDOW = 0.06  # seconds over which a rate is taken, at least
+_LUMPY_WINDOW = 2.0
 _WINDOW_JOBS = 8
 _STARVED = 0.04  # share of its time that the consumer must wait for anything to be tried
 _GAIN, _CREDIT_GAIN, _CAPACITY_GAIN = 1.1, 1.05, 1.3
@@ -42,6 +43,7 @@ class Limits(NamedTuple):
     # Credits that keep these segments busy. None if the user chose the credits.
     needed: Callable[[Sequence[Segment]], int] | None
     weigh: Callable[[Job], int | None]  # a finished job's bytes, if they can be told
+    lumpy: bool = False  # a few jobs do the work of many, so a short window's rate is chance
 
 
 class _Reading(NamedTuple):
@@ -84,6 +86,7 @@ class Tuner:
         self._limits = limits
         self._counters = counters
         self._default_credits = credits
+        self._window = _LUMPY_WINDOW if limits.lumpy else _WINDOW
         widths = {s.first: s.width or 1 for s in segments if s.first in limits.widths}
         self.setting = Setting(widths, credits)
         self._meters = [counters.meter(segment) for segment in segments]
@@ -107,7 +110,8 @@ class Tuner:
         counters, opened, before = self._counters, self._opened, self.setting
         # Jobs end in bursts as large as the credits, so a window spans several.
         self._due = max(_WINDOW_JOBS, 2 * before.credits)
-        if opened and counters.consumer_busy + counters.consumer_waited < opened.seconds + _WINDOW:
+        seconds = counters.consumer_busy + counters.consumer_waited
+        if opened and seconds < opened.seconds + self._window:
             return False
         self._opened = now = self._read()
         if opened is None:
@@ -157,7 +161,9 @@ class Tuner:
     def _moves(self, fills: list[float], cores: float) -> list[tuple[int, bool]]:
         """What might help, given each segment's occupancy and the cores in use. Likeliest first."""
         fullest = self._segments[fills.index(max(fills))]
-        idle_core = cores < 0.85 * self._limits.cores
+        # Of a few cores, a part of one is always lost in handing over the GIL.
+        total = self._limits.cores
+        idle_core = cores < min(0.85 * total, max(total - 0.75, 0.5))
         credits = [(_CREDITS, True)] * (idle_core and max(fills) < 0.95)
         wider, narrower = (fullest.first, True), (fullest.first, False)
         tunable, full = fullest.first in self.setting.widths, max(fills) >= _FULL

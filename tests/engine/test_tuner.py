@@ -18,11 +18,14 @@ class ModelCounters(Counters):
         return self.consumer_busy + self.consumer_waited, self.cpu
 
 
-def settings(model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1, fixed=False):
+def settings(
+    model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1, fixed=False, **limits
+):
     """Each job's setting. `model(width, credits)` gives seconds a job, occupancy and cores used."""
     segments, counters = plan([Step("fetch", id, lane, width)], 1), ModelCounters()
     needed = None if fixed else lambda segments: segments[0].width + 1
-    tuner = Tuner(segments, width + 1, Limits({0: 64}, 8, needed, lambda _: weight), counters)
+    limits = Limits({0: 64}, 8, needed, lambda _: weight)._replace(**limits)
+    tuner = Tuner(segments, width + 1, limits, counters)
     history = []
     for number in range(jobs):
         history.append((tuner.setting.widths[0], tuner.setting.credits))
@@ -85,6 +88,17 @@ def test_threads_that_fight_for_the_gil_are_thinned_out():
 
 def test_busy_cores_get_no_more_threads():
     assert set(settings(lambda *_: (0.01, 1.0, 8.0), width=8)) == {(8, 9)}
+
+
+def test_two_cores_are_busy_when_one_and_a_half_are():
+    assert set(settings(lambda *_: (0.01, 0.9, 1.5), cores=2)) == {(2, 3)}
+
+
+@pytest.mark.parametrize("lumpy", [True, False])
+def test_blocks_that_are_decoded_in_bursts_need_long_windows(lumpy):
+    seconds = itertools.cycle([0.05] * 4 + [0.002] * 67)
+    history = settings(lambda *_: (next(seconds), 1.0, 2.0), lumpy=lumpy)
+    assert (max(history)[0] <= 4) == lumpy  # 4 is a trial, which is undone
 
 
 def slow_tail(_, credits):
