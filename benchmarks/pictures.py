@@ -1,4 +1,4 @@
-"""The manual's pictures: `python -m benchmarks.pictures RESULTS.json`, after `make bench`."""
+"""The manual's pictures: `python -m benchmarks.pictures RESULTS.json ...`, after `make bench`."""
 
 import argparse
 import asyncio
@@ -29,14 +29,22 @@ def save(figure, axes, name):
     figure.savefig(DOCS / name, dpi=110, bbox_inches="tight")
 
 
-def headline(results):
+def median_rates(runs, name):
+    """Each contestant's median over the runs that have this case."""
+    found = [case["results"] for run in runs for case in run["cases"] if case["name"] == name]
+    return {
+        row: statistics.median(statistics.median(results[row]["rates"]) for results in found)
+        for row in found[0]
+    }
+
+
+def headline(runs):
     """Each library's fastest row, as a share of asyncloader's rate with the workload's options."""
-    cases = {case["name"]: case["results"] for case in results["cases"]}
     figure, axes = plt.subplots(figsize=(7.5, 5.5))
     for place, (library, colour) in enumerate({OURS: BLUE, **PEERS}.items()):
         rows, shares = [], []
         for row, case in enumerate(HEADLINES):
-            rates = {name: statistics.median(r["rates"]) for name, r in cases[case].items()}
+            rates = median_rates(runs, case)
             own = [rate for name, rate in rates.items() if name.split()[0].rstrip(",") == library]
             if own:
                 rows.append(row + 0.17 * (place - 2))
@@ -44,7 +52,7 @@ def headline(results):
         bars = axes.barh(rows, shares, 0.16, color=colour, label=library)
         axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
     axes.set_yticks(range(len(HEADLINES)), HEADLINES)
-    axes.set_xlabel("samples a second, relative to asyncloader; each peer at its best")
+    axes.set_xlabel("samples a second, relative to asyncloader; each peer's fastest form")
     axes.legend(ncols=5, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     save(figure, axes, "speed.png")
 
@@ -105,6 +113,6 @@ def timeline():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="written by the benchmarks' --json")
-    headline(json.loads(parser.parse_args().results.read_text()))
+    parser.add_argument("results", type=Path, nargs="+", help="written by the benchmarks' --json")
+    headline([json.loads(path.read_text()) for path in parser.parse_args().results])
     timeline()
