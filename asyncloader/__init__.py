@@ -1,16 +1,16 @@
 """Feed models with `async for`."""
 
-from asyncloader import collate, datasets, memory, samplers, testing, transforms
-from asyncloader._batcher import Batcher
-from asyncloader._cuda.leases import record_stream
-from asyncloader._errors import LoaderError, OutOfMemory, Overloaded
-from asyncloader._loader import DataLoader
-from asyncloader._pipeline import Pipeline
-from asyncloader._random import rng
-from asyncloader._ray_executor import RayExecutor
-from asyncloader._shard import Shard
-from asyncloader._skip import Skip
+from asyncloader import _moved, collate, datasets, errors, memory, samplers, testing, transforms  # noqa: F401
+from asyncloader._batcher.batcher import Batcher
+from asyncloader._loader.loader import DataLoader
+from asyncloader._pipeline.pipeline import Pipeline
+from asyncloader._placement.cuda.leases import record_stream
+from asyncloader._steps.ray_executor import RayExecutor
+from asyncloader._steps.skip_policy import Skip
+from asyncloader._util.rng import rng
 from asyncloader.datasets import Dataset
+from asyncloader.errors import LoaderError, OutOfMemory, Overloaded
+from asyncloader.samplers._shard import Shard
 
 __all__ = [
     "Batcher",
@@ -25,6 +25,7 @@ __all__ = [
     "Skip",
     "collate",
     "datasets",
+    "errors",
     "memory",
     "record_stream",
     "rng",

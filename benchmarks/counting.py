@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from asyncloader._engine.context import RunContext
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.flow import Flow
+from asyncloader._engine.executors import Executors
 from asyncloader._engine.job import Job
-from asyncloader._engine.lanes import Lanes
-from asyncloader._engine.run import Run
-from asyncloader._engine.station import _CPU_EVERY
+from asyncloader._engine.prefetcher import Prefetcher
+from asyncloader._engine.runners import _CPU_EVERY
 
 from .data import FASHION_MNIST_SIZE
 from .workloads import arrays
@@ -34,13 +34,15 @@ def best(work, count):
     return min(times) / count
 
 
-def counting_seconds(runtime):
+def counting_seconds(core):
     """For one batch: its delivery, and its share of the job that read it."""
     hollow = [
         replace(segment, steps=tuple(replace(step, run=id) for step in segment.steps))
-        for segment in runtime._segments
+        for segment in core._segments
     ]
-    run = Run(hollow, Flow(Counters(), None, True), Lanes(), None, prefetch=1, timeout=None)
+    run = Prefetcher(
+        hollow, RunContext(Counters(), None, True), Executors(), None, prefetch=1, timeout=None
+    )
     job = Job(0)
 
     def deliver():
@@ -50,12 +52,12 @@ def counting_seconds(runtime):
 
     def work():
         for number in range(CALLS):
-            for station in run._stations:
-                job.at = station.first
-                (station._work if number % _CPU_EVERY else station._work_clocked)(job)
-            runtime._tuner.observe(job)
+            for runner in run._runners:
+                job.at = runner.first
+                (runner._work if number % _CPU_EVERY else runner._work_clocked)(job)
+            core._tuner.observe(job)
 
-    return best(deliver, CALLS) + best(work, CALLS) / runtime.stages.bundle
+    return best(deliver, CALLS) + best(work, CALLS) / core.stages.bundle
 
 
 def main():
@@ -63,7 +65,7 @@ def main():
     images = rng.integers(256, size=(FASHION_MNIST_SIZE, 1, 28, 28), dtype=np.uint8)
     with arrays.ours(arrays.Images(images, rng.integers(10, size=len(images)))) as loader:
         whole = best(lambda: sum(1 for _ in loader), len(loader))
-        counting = counting_seconds(loader._runtime)
+        counting = counting_seconds(loader._core)
     share = counting / whole
     print(
         f"A batch takes {whole * 1e6:.1f} µs, and counting at most {counting * 1e6:.2f} µs: "

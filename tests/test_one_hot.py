@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import asyncloader as al
-from asyncloader._errors import DataError, OptionError
+from asyncloader.errors import DataError, OptionError
 from asyncloader.transforms import OneHot
 
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncloader._permutation import REPLACEMENT, Draws, Permutation
+from asyncloader._util.permutation import REPLACEMENT, KeyedHash, Permutation
 from tests.samplers.evenness import assert_even
 
 # The first three values for seed 7, epoch 3. Saved states rely on them: they must never change.
@@ -89,7 +89,7 @@ def test_every_index_comes_once(size):
 
 def test_computed_rounds_give_what_tables_give(monkeypatch):
     from_tables = whole(70_001)
-    monkeypatch.setattr("asyncloader._permutation._TABLES_UP_TO", 0)
+    monkeypatch.setattr("asyncloader._util.permutation._TABLES_UP_TO", 0)
     assert np.array_equal(whole(70_001), from_tables)
 
 
@@ -181,6 +181,6 @@ def test_odd_and_even_permutations_both_occur():
 
 
 def test_fractions_are_uniform_and_inside_the_open_interval():
-    fractions = Draws(1, 0, 0, REPLACEMENT).fractions(0, 100_000)
+    fractions = KeyedHash(1, 0, 0, REPLACEMENT).fractions(0, 100_000)
     assert 0 < fractions.min() < fractions.max() < 1
     assert_even(np.bincount((fractions * 100).astype(int)))

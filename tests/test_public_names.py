@@ -180,8 +180,8 @@ MEMBERS = {
     "TorchMemory": RESOURCE,
     "Tracked": f"{RESOURCE}; upstream; stats",
     # Returned objects, whose own names are private.
-    "Builtin": BUILTIN,
-    "Handle": "for; async for; close(); await aclose()",
+    "CheckedDataset": BUILTIN,
+    "BatchIterator": "for; async for; close(); await aclose()",
     "Options": """batch_size; shuffle; seed; drop_last; sampler; batch_sampler; shard; transform;
         num_workers; executor; concurrency; on_error; collate_fn; batch_transform; dtype; device;
         backend; memory; device_memory; prefetch; in_order; timeout; background;
@@ -197,7 +197,7 @@ MEMBERS = {
 }
 
 MODULES = {surface.prefix(module): module for module in surface.MODULES}
-SUBMODULES = {name.removeprefix("al.") for name in PARAMETERS} - {"al"}
+SUBMODULES = {name.removeprefix("al.") for name in PARAMETERS} - {"al"} | {"errors"}
 CLASSES = {cls.__name__: cls for cls in surface.RETURNED} | {
     name: thing
     for module in surface.MODULES

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import asyncloader as al
-from asyncloader import _tree
+from asyncloader._util import trees
 from tests.placement.support import collate, identity, same
 
 
@@ -166,10 +166,10 @@ def nested(depth):
 
 @pytest.mark.parametrize("options", [{}, {"collate_fn": lambda samples: samples[0]}])
 def test_nesting_has_a_limit(options):
-    assert len(collate([nested(_tree.MAX_DEPTH)], **options)) == 1
+    assert len(collate([nested(trees.MAX_DEPTH)], **options)) == 1
     circular = {}
     circular["a"] = circular["b"] = circular
-    for sample in (nested(_tree.MAX_DEPTH + 1), nested(900), circular):
+    for sample in (nested(trees.MAX_DEPTH + 1), nested(900), circular):
         with pytest.raises(al.LoaderError, match="nested more than 32 levels"):
             collate([sample], **options)
 
@@ -188,9 +188,9 @@ def test_nesting_has_a_limit(options):
     ],
 )
 def test_a_field_is_selected_by_key_position_or_path(selector, leaves):
-    _, structure = _tree.flatten({"in": Point(1, 2), "a/b": 3, "7": 4})
-    assert _tree.select(structure, selector, "field") == leaves
+    _, structure = trees.flatten({"in": Point(1, 2), "a/b": 3, "7": 4})
+    assert trees.select(structure, selector, "field") == leaves
 
 
 def test_a_field_name_stays_text():
-    assert _tree.field_name(("a\x1b[2J", 0)) == r'field "a\x1b[2J/0"'
+    assert trees.field_name(("a\x1b[2J", 0)) == r'field "a\x1b[2J/0"'

@@ -11,18 +11,18 @@ from types import ModuleType
 from typing import Any
 
 import asyncloader as al
-from asyncloader._engine.handle import Handle
-from asyncloader._options import Options
-from asyncloader._serving.stats import BatcherStats, Percentiles
-from asyncloader._skip import Skipped
-from asyncloader._stats import StageStats, Stats
-from asyncloader.datasets._dataset import Builtin
+from asyncloader._batcher.stats import BatcherStats, Percentiles
+from asyncloader._engine.iterator import BatchIterator
+from asyncloader._stats.report import StageStats, Stats
+from asyncloader._steps.options import Options
+from asyncloader._steps.skip_policy import Skipped
+from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.memory._tracked import MemoryStats
 
 MODULES = (al, al.datasets, al.samplers, al.collate, al.transforms, al.memory, al.testing)
 # Users get these from public calls. They cannot import them, but they do read their members.
 RETURNED = (
-    *(Builtin, Handle, Options),
+    *(CheckedDataset, BatchIterator, Options),
     *(Stats, StageStats, Skipped, BatcherStats, Percentiles, MemoryStats),
 )
 _SYNTAX = {

@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Generator
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-from asyncloader._engine.job import STAGES, Job, Stage
+from asyncloader._engine.job import STAGES, Job, StageName
 from asyncloader._engine.plan import Segment
 
 
@@ -22,7 +22,7 @@ class StageCounter:
         self.peak_depth = 0
 
 
-class Meter:
+class Utilization:
     """How full one segment has been. A stage may be spread over several."""
 
     __slots__ = ("calls", "cpu", "occupied", "sampled")
@@ -49,7 +49,7 @@ class Counters:
     """Kept by a loader over all of its runs."""
 
     def __init__(self) -> None:
-        self.stages: dict[Stage, StageCounter] = {stage: StageCounter() for stage in STAGES}
+        self.stages: dict[StageName, StageCounter] = {stage: StageCounter() for stage in STAGES}
         self.items = 0
         self.batches = 0
         self.consumer_busy = 0.0  # seconds between a delivery and the next request
@@ -59,13 +59,13 @@ class Counters:
         self.worst_stall = 0.0  # the longest that we kept the consumer's event loop to ourselves
         self.on_callers_loop = False  # whether the latest run's tasks are on that loop
         self.spans: deque[Span] | None = None  # while a timeline is recorded
-        self._meters: dict[tuple[int, str, int], Meter] = {}
+        self._meters: dict[tuple[int, str, int], Utilization] = {}
         self._wall = self._cpu = 0.0
         self._since: tuple[float, float] | None = None
 
-    def meter(self, segment: Segment) -> Meter:
-        key = (segment.first, segment.lane, len(segment.steps))
-        return self._meters.setdefault(key, Meter(len(segment.steps)))
+    def meter(self, segment: Segment) -> Utilization:
+        key = (segment.first, segment.runs_on, len(segment.steps))
+        return self._meters.setdefault(key, Utilization(len(segment.steps)))
 
     def span(self, name: str, began: float, ended: float, job: Job, track: str = "") -> None:
         """Add to the timeline, if there is one. The track is this thread's unless it is given."""

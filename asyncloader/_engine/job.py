@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Stage = Literal["sampler", "fetch", "collate", "transfer"]
-STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
+StageName = Literal["sampler", "fetch", "collate", "transfer"]
+STAGES: tuple[StageName, ...] = ("sampler", "fetch", "collate", "transfer")
 
 # inline:  instant work, done by whichever thread brings the job
 # loop:    done by the stage's task, or by a consumer that would otherwise wait for it
@@ -14,7 +14,7 @@ STAGES: tuple[Stage, ...] = ("sampler", "fetch", "collate", "transfer")
 # copy:    the threads that wait for a device, kept apart so that reads cannot take them all
 # remote:  threads that each wait for a worker in another process
 # delivery: one last step, which finishes each part of a bundle as the consumer takes it
-Lane = Literal["inline", "loop", "threads", "async", "copy", "remote", "delivery"]
+ExecutorKind = Literal["inline", "loop", "threads", "async", "copy", "remote", "delivery"]
 
 
 class Job:
@@ -65,9 +65,9 @@ class Step:
     `each` it is called as `run(job, offset)` for every sample.
     """
 
-    stage: Stage
+    stage: StageName
     run: Callable[..., Any]
-    lane: Lane
+    runs_on: ExecutorKind
     # Calls at once. With 1, jobs also come in order. None takes the width of its neighbour.
     width: int | None = None
     each: bool = False

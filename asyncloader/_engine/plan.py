@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from asyncloader._engine.job import Lane, Step
+from asyncloader._engine.job import ExecutorKind, Step
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,7 +11,7 @@ class Segment:
     """Adjacent steps that one lane runs back to back."""
 
     steps: tuple[Step, ...]
-    lane: Lane
+    runs_on: ExecutorKind
     width: int | None
     first: int = 0  # the number of its first step in the plan
 
@@ -29,7 +29,7 @@ class Segment:
             "copy": f" ({self.steps[0].where})",
             "remote": f" ({self.steps[0].where})",
         }
-        return self.name + where[self.lane]
+        return self.name + where[self.runs_on]
 
 
 def plan(steps: Sequence[Step], threads: int, *, fuse: bool = True) -> list[Segment]:
@@ -38,27 +38,31 @@ def plan(steps: Sequence[Step], threads: int, *, fuse: bool = True) -> list[Segm
     for number, step in enumerate(steps):
         if fuse and segments and _fusable(segments[-1], step):
             last = segments[-1]
-            lane = step.lane if last.lane == "inline" else last.lane
-            segments[-1] = Segment((*last.steps, step), lane, last.width or step.width, last.first)
+            runs_on = step.runs_on if last.runs_on == "inline" else last.runs_on
+            segments[-1] = Segment(
+                (*last.steps, step), runs_on, last.width or step.width, last.first
+            )
         else:
-            segments.append(Segment((step,), step.lane, step.width, number))
+            segments.append(Segment((step,), step.runs_on, step.width, number))
     return [
-        replace(segment, width=segment.width or (1 if segment.lane == "loop" else threads))
+        replace(segment, width=segment.width or (1 if segment.runs_on == "loop" else threads))
         for segment in segments
     ]
 
 
 def _fusable(segment: Segment, step: Step) -> bool:
-    if "async" in (segment.lane, step.lane):
+    if "async" in (segment.runs_on, step.runs_on):
         same_unit = segment.steps[0].each == step.each
-        return segment.lane == step.lane and same_unit and segment.width == step.width
-    if step.lane == "inline":
+        return segment.runs_on == step.runs_on and same_unit and segment.width == step.width
+    if step.runs_on == "inline":
         return step.width is None or segment.width == step.width
-    if segment.lane == "inline":
-        return step.lane == "loop"
-    if segment.lane != step.lane:
+    if segment.runs_on == "inline":
+        return step.runs_on == "loop"
+    if segment.runs_on != step.runs_on:
         return False
-    return step.lane == "loop" or None in (segment.width, step.width) or segment.width == step.width
+    return (
+        step.runs_on == "loop" or None in (segment.width, step.width) or segment.width == step.width
+    )
 
 
 def describe(segments: Sequence[Segment]) -> str:

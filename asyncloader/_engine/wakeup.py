@@ -67,7 +67,7 @@ def turn() -> Generator[None, None, None]:
     yield
 
 
-class Bell:
+class Wakeup:
     """Rung by any thread and awaited by one task. A ring is kept until it is heard."""
 
     __slots__ = ("_future", "_rung", "_thread")

@@ -5,26 +5,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from asyncloader._engine.job import Lane, Stage
+from asyncloader._engine.job import ExecutorKind, StageName
 from asyncloader.samplers._substitutes import Substitutes
 
 # What resuming needs beside the position: {"crc": ...}, {"state": ...} and so on.
 # docs/order-and-resume.md lists the keys. Only a mark with "state" outlives its epoch.
-Mark = dict[str, Any] | None
+SourceState = dict[str, Any] | None
 
 
-class Start(NamedTuple):
+class Position(NamedTuple):
     """Where a pass begins."""
 
     epoch: int
     position: int = 0  # samples of the global order that lie behind
     batches: int = 0
-    mark: Mark = None  # set only if it came from a saved state
+    mark: SourceState = None  # set only if it came from a saved state
     done: frozenset[int] = frozenset()  # later steps that were delivered out of order
     skipped: int = 0  # bad samples in the batches delivered
 
 
-class Draw(NamedTuple):
+class BatchItems(NamedTuple):
     """This rank's part of one step."""
 
     items: Any  # an int64 array of indices, or a list of a stream's samples
@@ -32,25 +32,25 @@ class Draw(NamedTuple):
     stride: int  # between the positions of neighbouring items
     after: int  # the global position once every rank has taken the step
     last: bool = False
-    mark: Mark = None
+    mark: SourceState = None
 
 
 class Request(NamedTuple):
     """What the sampler step leaves on a job."""
 
-    draw: Draw
+    draw: BatchItems
     step: int
     through: int  # the steps after `step`, up to this one, were delivered before a resume
     rows: Sequence[int] = ()  # if bad samples were left out: the offsets of the others
 
 
-class Reader(ABC):
+class OrderIterator(ABC):
     """One pass. Steps count from its start, and one thread at a time asks for them."""
 
-    final_mark: Mark = None  # known once the end has been reached
+    final_mark: SourceState = None  # known once the end has been reached
 
     @abstractmethod
-    def get(self, step: int) -> Draw | None:
+    def get(self, step: int) -> BatchItems | None:
         """A step, or None past the end. A step can be asked for until it is forgotten."""
 
     async def fill(self, step: int) -> None:  # noqa: B027
@@ -61,8 +61,8 @@ class Reader(ABC):
 
 
 class Order(ABC):
-    stage: Stage = "sampler"
-    lane: Lane = "inline"
+    stage: StageName = "sampler"
+    runs_on: ExecutorKind = "inline"
     per_rank = False  # whether a place in it means something to one rank only
     per_world = False  # whether it means something to one number of ranks only
     typical_size = 1  # of a batch, for sizing defaults
@@ -76,7 +76,7 @@ class Order(ABC):
         """What a saved state must share with this order."""
 
     @abstractmethod
-    def reader(self, start: Start) -> Reader:
+    def reader(self, start: Position) -> OrderIterator:
         """A pass from `start`. It does no work until it is asked for a step."""
 
     @property
@@ -87,14 +87,14 @@ class Order(ABC):
         """
         return None
 
-    def check_resumable(self, start: Start) -> None:  # noqa: B027
+    def check_resumable(self, start: Position) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""
 
     def release(self) -> list[threading.Thread]:
         """Let threads of its own end. Returns them for joining."""
         return []
 
-    def opening_mark(self, epoch: int) -> Mark:
+    def opening_mark(self, epoch: int) -> SourceState:
         """What takes the source back to the start of this epoch, if that is known."""
         return None
 

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._errors import StateError
-from asyncloader._order.base import Draw, Reader, Start
+from asyncloader._order.base import BatchItems, OrderIterator, Position
 from asyncloader._order.computed import IndexOrder
+from asyncloader._util.dtypes import Array
+from asyncloader.errors import StateError
 from asyncloader.samplers._block_shuffle import BlockShuffle
 
 _AHEAD = 8192  # positions computed at a time
@@ -23,24 +23,24 @@ class BlockOrder(IndexOrder):
     sampler: BlockShuffle
     per_world = True
 
-    def reader(self, start: Start) -> Reader:
+    def reader(self, start: Position) -> OrderIterator:
         self.check_size()
-        return _BlockReader(self, start)
+        return _BlockIterator(self, start)
 
     def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
         """The order of this rank's run of the epoch."""
         return self.sampler._part(self.seed, epoch, begin, end)
 
-    def check_resumable(self, start: Start) -> None:
+    def check_resumable(self, start: Position) -> None:
         super().check_resumable(start)
-        if start.position % (ranks := self.dealer.shard.world_size):
+        if start.position % (ranks := self.splitter.shard.world_size):
             raise StateError(
                 f"The state is damaged: its position is {start.position}, "
                 f"which {ranks} ranks cannot have reached."
             )
 
     def steered(self) -> tuple[int, int] | None:
-        if self.sampler.position and self.dealer.shard.world_size > 1:
+        if self.sampler.position and self.splitter.shard.world_size > 1:
             raise StateError(
                 "The BlockShuffle is part of the way through its own order, which the ranks of a "
                 "shard do not follow. Call its reset(), and resume from the loader's state."
@@ -48,12 +48,12 @@ class BlockOrder(IndexOrder):
         return super().steered()
 
 
-class _BlockReader(Reader):
-    def __init__(self, order: BlockOrder, start: Start) -> None:
+class _BlockIterator(OrderIterator):
+    def __init__(self, order: BlockOrder, start: Position) -> None:
         self._order = order
         self._start = start
         self._total = len(order.sampler)
-        self._rank, self._ranks = order.dealer.shard.rank, order.dealer.shard.world_size
+        self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         each, extra = divmod(self._total, self._ranks)
         # With fewer samples than ranks, a rank that has none pads with one of another's.
         self._begin = self._rank * each + min(self._rank, extra) if each else self._rank
@@ -66,10 +66,10 @@ class _BlockReader(Reader):
         order, begin = self._order, self._begin % self._total
         return order.part(self._start.epoch, begin, begin + self._length)
 
-    def get(self, step: int) -> Draw | None:
-        dealer = self._order.dealer
-        begin = self._start.position + step * dealer.per_step
-        share = dealer.share(self._total - begin)
+    def get(self, step: int) -> BatchItems | None:
+        splitter = self._order.splitter
+        begin = self._start.position + step * splitter.per_step
+        share = splitter.share(self._total - begin)
         if share is None:
             return None
         first = begin // self._ranks
@@ -82,6 +82,6 @@ class _BlockReader(Reader):
             if first < self._ahead_at or stop > self._ahead_at + len(self._ahead):
                 self._ahead_at, self._ahead = first, self._take(first, max(stop, first + _AHEAD))
             indices = self._ahead[first - self._ahead_at : stop - self._ahead_at]
-        after = begin + dealer.per_step
-        last = dealer.share(self._total - after) is None
-        return Draw(indices, begin + self._rank, self._ranks, after, last)
+        after = begin + splitter.per_step
+        last = splitter.share(self._total - after) is None
+        return BatchItems(indices, begin + self._rank, self._ranks, after, last)

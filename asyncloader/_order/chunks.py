@@ -13,17 +13,17 @@ from concurrent.futures import Future
 from itertools import islice
 from typing import Any
 
-from asyncloader import _tree
-from asyncloader._engine.threads import Threads
-from asyncloader._errors import DataError, StateError
-from asyncloader._order.base import Draw, Reader, Start
-from asyncloader._order.stream import StreamOrder, StreamTape
-from asyncloader._permutation import Permutation
-from asyncloader._random import READ, Scope, current_scope
-from asyncloader._shard import Dealer
-from asyncloader.datasets._access import is_async
+from asyncloader._order.base import BatchItems, OrderIterator, Position
+from asyncloader._order.stream import StreamIterator, StreamOrder
+from asyncloader._util import trees
+from asyncloader._util.permutation import Permutation
+from asyncloader._util.rng import READ, RngScope, current_scope
+from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._io._offload import Offload
+from asyncloader.datasets._readers import is_async
+from asyncloader.errors import DataError, StateError
+from asyncloader.samplers._shard import ShardSplitter
 
 _BLOCK = 4096  # chunk numbers that are computed at once
 # The window in use, how many of its samples are behind, and how many it has (0 if none is behind).
@@ -35,24 +35,30 @@ class ChunkOrder(StreamOrder):
     per_rank = False  # every rank reads the one global order
 
     def __init__(
-        self, dataset: ChunkDataset, dealer: Dealer, seed: int, *, shuffle: bool, preload: bool
+        self,
+        dataset: ChunkDataset,
+        splitter: ShardSplitter,
+        seed: int,
+        *,
+        shuffle: bool,
+        preload: bool,
     ) -> None:
         """Without `preload`, a plain reader is called by whichever thread needs the chunk."""
-        super().__init__(dataset, dealer, seed, is_async=is_async(dataset.reader.read_chunk))
+        super().__init__(dataset, splitter, seed, is_async=is_async(dataset.reader.read_chunk))
         self.shuffle = shuffle
         self.preload = preload
         self.reading: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        self.threads = Threads("preload", dataset.preloaders)
+        self.threads = ThreadPool("preload", dataset.preloaders)
         self.offload = Offload("preprocess", 1)
 
     def identity(self) -> dict[str, Any]:
         chunks, window = len(self.source.reader), self.source.window
         return {"kind": "chunks", "chunks": chunks, "window": window, "shuffle": self.shuffle}
 
-    def reader(self, start: Start) -> Reader:
-        return _ChunkTape(self, start)
+    def reader(self, start: Position) -> OrderIterator:
+        return _ChunkIterator(self, start)
 
-    def check_resumable(self, start: Start) -> None:
+    def check_resumable(self, start: Position) -> None:
         if not (start.position or start.mark):
             return
         window, offset, size = place = [(start.mark or {}).get(key, -1) for key in _PLACE]
@@ -66,19 +72,19 @@ class ChunkOrder(StreamOrder):
         return [*self.threads.dismiss(), *self.offload.release()]
 
 
-class _ChunkTape(StreamTape):
+class _ChunkIterator(StreamIterator):
     order: ChunkOrder
 
-    def __init__(self, order: ChunkOrder, start: Start) -> None:
+    def __init__(self, order: ChunkOrder, start: Position) -> None:
         super().__init__(order, start)
         self.looks_ahead = True
         self._dataset = order.source
         self._window, self._offset, self._size = ((start.mark or {}).get(k, 0) for k in _PLACE)
 
     def units(self) -> Any:
-        return self._samples_async() if self.order.lane == "async" else self._samples()
+        return self._samples_async() if self.order.runs_on == "async" else self._samples()
 
-    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         mark = dict(zip(_PLACE, (self._window, self._offset, self._size), strict=True))
         return super().cut(chunk, share)._replace(mark=mark)
 
@@ -190,8 +196,8 @@ class _ChunkTape(StreamTape):
         self._window, self._offset, self._size = self._window + 1, 0, 0
         yield from samples[-1:]
 
-    def _scope(self, stream: int, position: int) -> Scope:
-        return Scope(self.order.seed, self.start.epoch, (READ, stream), position)
+    def _scope(self, stream: int, position: int) -> RngScope:
+        return RngScope(self.order.seed, self.start.epoch, (READ, stream), position)
 
     def _call(
         self, function: Callable[[Any], Any], argument: Any, name: str, stream: int, position: int
@@ -209,7 +215,7 @@ def _listed(result: Any, function: str) -> list[Any]:
         result.close()
         raise DataError(f"{function} returned a coroutine, but is not `async def` itself.")
     kind: type = type(result)
-    columns = _tree.is_container(kind) or hasattr(kind, "columns")
+    columns = trees.is_container(kind) or hasattr(kind, "columns")
     iterable = isinstance(result, Iterable) or hasattr(kind, "__getitem__")
     if columns or not iterable or isinstance(result, str | bytes | Set):
         got = "None" if result is None else f"a {kind.__name__}"

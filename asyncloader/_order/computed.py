@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._errors import SampleIndexError, StateError
-from asyncloader._order.base import Draw, Order, Reader, Start
-from asyncloader._shard import Dealer
+from asyncloader._order.base import BatchItems, Order, OrderIterator, Position
+from asyncloader._util.dtypes import Array
+from asyncloader.errors import SampleIndexError, StateError
 from asyncloader.samplers._base import BatchSampler, IndexSampler
+from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
 _BLOCK = 8192  # positions computed at a time
 
 
 class _Computed(Order):
-    def __init__(self, sampler: Any, dealer: Dealer, seed: int, length: Callable[[], int]) -> None:
+    def __init__(
+        self, sampler: Any, splitter: ShardSplitter, seed: int, length: Callable[[], int]
+    ) -> None:
         self.sampler = sampler
-        self.dealer = dealer
+        self.splitter = splitter
         self.seed = seed if sampler._seed is None else sampler._seed
         self.length = length
         self._seen = (0, 0)
         self.check_size()
 
     def __len__(self) -> int:
-        return self.dealer.steps(len(self.sampler))
+        return self.splitter.steps(len(self.sampler))
 
     def identity(self) -> dict[str, Any]:
         return {**self.sampler._identity(), "seed": self.seed}
@@ -61,7 +63,7 @@ class IndexOrder(_Computed):
     def __init__(
         self,
         sampler: IndexSampler,
-        dealer: Dealer,
+        splitter: ShardSplitter,
         seed: int,
         length: Callable[[], int],
         *,
@@ -69,9 +71,9 @@ class IndexOrder(_Computed):
     ) -> None:
         """`follows_dataset`: the loader made the sampler, which grows with a growing dataset."""
         self._follows_dataset = follows_dataset
-        super().__init__(sampler, dealer, seed, length)
-        self.lane = "inline" if sampler._instant else "threads"
-        self.typical_size = dealer.per_rank
+        super().__init__(sampler, splitter, seed, length)
+        self.runs_on = "inline" if sampler._instant else "threads"
+        self.typical_size = splitter.per_rank
 
     def _follow(self) -> None:
         if self._follows_dataset and self.sampler._size != self.length():
@@ -85,12 +87,12 @@ class IndexOrder(_Computed):
         self._follow()
         return super().identity()
 
-    def reader(self, start: Start) -> Reader:
+    def reader(self, start: Position) -> OrderIterator:
         self._follow()
         self.check_size()
-        return _IndexReader(self, start)
+        return _IndexIterator(self, start)
 
-    def check_resumable(self, start: Start) -> None:
+    def check_resumable(self, start: Position) -> None:
         if start.position > len(self.sampler):
             raise StateError(
                 f"The state is damaged: its position is {start.position}, "
@@ -98,15 +100,15 @@ class IndexOrder(_Computed):
             )
 
 
-class _IndexReader(Reader):
-    def __init__(self, order: IndexOrder, start: Start) -> None:
+class _IndexIterator(OrderIterator):
+    def __init__(self, order: IndexOrder, start: Position) -> None:
         self._order = order
         self._start = start
-        self._share = order.dealer.share
-        self._per_step = order.dealer.per_step
+        self._share = order.splitter.share
+        self._per_step = order.splitter.per_step
         self._total = len(order.sampler)
         # With many ranks a block would be nearly all theirs.
-        self._block_size = _BLOCK if order.dealer.shard.world_size <= 8 else 0
+        self._block_size = _BLOCK if order.splitter.shard.world_size <= 8 else 0
         self._block: Array = np.empty(0, np.int64)
         self._block_at = 0
 
@@ -114,7 +116,7 @@ class _IndexReader(Reader):
     def _take(self) -> Callable[[int, int], Array]:
         return self._order.sampler._order(self._order.seed, self._start.epoch)
 
-    def get(self, step: int) -> Draw | None:
+    def get(self, step: int) -> BatchItems | None:
         begin = self._start.position + step * self._per_step
         left = self._total - begin
         share = self._share(left)
@@ -131,22 +133,22 @@ class _IndexReader(Reader):
                 self._block = self._take(first, max(stop, first + self._block_size))
             indices = self._block[first - self._block_at : stop - self._block_at]
         last = self._share(left - self._per_step) is None
-        return Draw(indices, first, 1, begin + self._per_step, last)
+        return BatchItems(indices, first, 1, begin + self._per_step, last)
 
 
 class BatchOrder(_Computed):
     sampler: BatchSampler
-    lane = "threads"
+    runs_on = "threads"
 
     def __init__(
-        self, sampler: BatchSampler, dealer: Dealer, seed: int, length: Callable[[], int]
+        self, sampler: BatchSampler, splitter: ShardSplitter, seed: int, length: Callable[[], int]
     ) -> None:
-        super().__init__(sampler, dealer, seed, length)
+        super().__init__(sampler, splitter, seed, length)
         self.typical_size = max(1, sampler._size // max(1, len(sampler)))
 
-    def reader(self, start: Start) -> Reader:
+    def reader(self, start: Position) -> OrderIterator:
         self.check_size()
-        return _BatchReader(self, start)
+        return _BatchSamplerIterator(self, start)
 
     def steered(self) -> tuple[int, int] | None:
         place = super().steered()
@@ -156,8 +158,8 @@ class BatchOrder(_Computed):
         return epoch, int(self.sampler._batches(self.seed, epoch)[1][batches])
 
 
-class _BatchReader(Reader):
-    def __init__(self, order: BatchOrder, start: Start) -> None:
+class _BatchSamplerIterator(OrderIterator):
+    def __init__(self, order: BatchOrder, start: Position) -> None:
         self._order = order
         self._start = start
 
@@ -166,15 +168,15 @@ class _BatchReader(Reader):
         indices, bounds = self._order.sampler._batches(self._order.seed, self._start.epoch)
         return indices, bounds, int(np.searchsorted(bounds, self._start.position))
 
-    def get(self, step: int) -> Draw | None:
+    def get(self, step: int) -> BatchItems | None:
         indices, bounds, behind = self._epoch
-        dealer, total = self._order.dealer, len(bounds) - 1
-        begin = behind + step * dealer.per_step
-        share = dealer.share(total - begin)
+        splitter, total = self._order.splitter, len(bounds) - 1
+        begin = behind + step * splitter.per_step
+        share = splitter.share(total - begin)
         if share is None:
             return None
         number = (begin + share[0]) % total
         first, stop = int(bounds[number]), int(bounds[number + share[1] - share[0]])
-        after = int(bounds[min(begin + dealer.per_step, total)])
-        last = dealer.share(total - begin - dealer.per_step) is None
-        return Draw(indices[first:stop], first, 1, after, last)
+        after = int(bounds[min(begin + splitter.per_step, total)])
+        last = splitter.share(total - begin - splitter.per_step) is None
+        return BatchItems(indices[first:stop], first, 1, after, last)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncloader._dtypes import Array
 from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.computed import IndexOrder
-from asyncloader._shard import Dealer
+from asyncloader._util.dtypes import Array
 from asyncloader.samplers._mixed import Mixed
+from asyncloader.samplers._shard import ShardSplitter
 
 
-def mixed_order(sampler: Mixed, dealer: Dealer, seed: int) -> IndexOrder:
+def mixed_order(sampler: Mixed, splitter: ShardSplitter, seed: int) -> IndexOrder:
     kind = _MixedBlockOrder if sampler._blocked else IndexOrder
-    return kind(sampler, dealer, seed, lambda: sampler._size, follows_dataset=False)
+    return kind(sampler, splitter, seed, lambda: sampler._size, follows_dataset=False)
 
 
 class _MixedBlockOrder(BlockOrder):
@@ -22,8 +22,8 @@ class _MixedBlockOrder(BlockOrder):
 
     def identity(self) -> dict[str, Any]:
         # Laps run across epochs, so not even an epoch's start suits another number of ranks.
-        return {**super().identity(), "world_size": self.dealer.shard.world_size}
+        return {**super().identity(), "world_size": self.splitter.shard.world_size}
 
     def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
-        shard = self.dealer.shard
+        shard = self.splitter.shard
         return self.sampler._of_rank(self.seed, epoch, shard.rank, shard.world_size)

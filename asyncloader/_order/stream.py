@@ -3,34 +3,34 @@
 import inspect
 from typing import Any
 
-from asyncloader._errors import StateError
-from asyncloader._order import foreign
-from asyncloader._order.base import Draw, Reader, Start
-from asyncloader._order.tape import Tape, TapedOrder
-from asyncloader._random import READ, Scope
-from asyncloader._shard import Dealer, Shard
+from asyncloader._order import third_party
+from asyncloader._order.base import BatchItems, OrderIterator, Position
+from asyncloader._order.iterable import BufferedIterator, IterableOrder
+from asyncloader._util.rng import READ, RngScope
+from asyncloader.errors import StateError
+from asyncloader.samplers._shard import Shard, ShardSplitter
 
 
-class StreamOrder(TapedOrder):
+class StreamOrder(IterableOrder):
     name = "stream"
     stage = "fetch"
     per_rank = True
 
-    def __init__(self, stream: Any, dealer: Dealer, seed: int, *, is_async: bool) -> None:
+    def __init__(self, stream: Any, splitter: ShardSplitter, seed: int, *, is_async: bool) -> None:
         self.seed = seed
         self.own = Shard(0, 1)  # the part that the stream selects by itself
-        if dealer.shard.world_size > 1 and foreign.shards_itself(stream, dealer.shard):
-            self.own = dealer.shard
-            stream = _own_shard(stream, dealer.shard)
-            dealer = Dealer(Shard(0, 1), dealer.per_rank, dealer.drop_last)
-        super().__init__(stream, dealer)
+        if splitter.shard.world_size > 1 and third_party.shards_itself(stream, splitter.shard):
+            self.own = splitter.shard
+            stream = _own_shard(stream, splitter.shard)
+            splitter = ShardSplitter(Shard(0, 1), splitter.per_rank, splitter.drop_last)
+        super().__init__(stream, splitter)
         if is_async:
-            self.lane = "async"
+            self.runs_on = "async"
 
-    def reader(self, start: Start) -> Reader:
-        return StreamTape(self, start)
+    def reader(self, start: Position) -> OrderIterator:
+        return StreamIterator(self, start)
 
-    def check_resumable(self, start: Start) -> None:
+    def check_resumable(self, start: Position) -> None:
         kind, mark = type(self.source).__name__, start.mark or {}
         if "iterator" in mark and self.saved_with_state(mark) == self.stateful:
             return  # its iterator is checked once there is one
@@ -51,30 +51,30 @@ def _own_shard(stream: Any, shard: Shard) -> Any:
     return stream if part is None else part
 
 
-class StreamTape(Tape):
+class StreamIterator(BufferedIterator):
     order: StreamOrder
 
-    def __init__(self, order: StreamOrder, start: Start) -> None:
+    def __init__(self, order: StreamOrder, start: Position) -> None:
         super().__init__(order, start)
         # A live source must not have a full batch held back until the next one is there.
         self.looks_ahead = order.stateful
-        self._rank, self._ranks = order.dealer.shard.rank, order.dealer.shard.world_size
+        self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._latest: Any = None
         if self._ranks == 1:
             self.keep = list.append  # type: ignore[assignment]
 
-    def begin_chunk(self) -> Scope:
+    def begin_chunk(self) -> RngScope:
         own = self.order.own
         first = self.position * own.world_size + own.rank
-        return Scope(self.order.seed, self.start.epoch, (READ, 0), first, own.world_size)
+        return RngScope(self.order.seed, self.start.epoch, (READ, 0), first, own.world_size)
 
     def keep(self, chunk: list[Any], unit: Any) -> None:
         chunk.append(unit if len(chunk) % self._ranks == self._rank else None)
         self._latest = unit
 
-    def cut(self, chunk: list[Any], share: tuple[int, int]) -> Draw:
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         own, count = self.order.own, share[1] - share[0]
         samples = [*chunk[self._rank :: self._ranks], self._latest][:count]
         first = (self.position + self._rank) * own.world_size + own.rank
         self.position += len(chunk)
-        return Draw(samples, first, self._ranks * own.world_size, self.position)
+        return BatchItems(samples, first, self._ranks * own.world_size, self.position)

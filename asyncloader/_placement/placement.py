@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _backends, _dtypes, _tree
-from asyncloader._cuda import frameworks
-from asyncloader._cuda.transfer import Courier
-from asyncloader._dtypes import Array
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader._layout import Field
-from asyncloader._normalize import Normalize
-from asyncloader._placement import copies, specs
-from asyncloader._placement.moves import CPU, Choices, Origin, check_pair, decide
-from asyncloader._placement.route import Route, Staged, empty
-from asyncloader._stacking import Column, Columns, build
-from asyncloader._tree import Structure, field_name
+from asyncloader._placement import backends, copies, specs
+from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
+from asyncloader._placement.cuda import frameworks
+from asyncloader._placement.cuda.copy_stream import CopyStream
+from asyncloader._placement.field_choices import CPU, Choices, Origin, check_pair, decide
+from asyncloader._util import dtypes, trees
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
+from asyncloader._util.trees import Structure, field_name
+from asyncloader.collate._stacking import Column, Columns, build
+from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.memory import HostMemory, MemoryResource, PinnedMemory, Pooled
 from asyncloader.memory._resolve import resolve_device
+from asyncloader.transforms._normalize import Normalize
 
 _MAX_ROUTES = 512
 
@@ -35,7 +35,7 @@ class Placement:
         memory: MemoryResource | None = None,
         device_memory: MemoryResource | None = None,
     ) -> None:
-        self.dtype = specs.parse(dtype, _dtypes.parse)
+        self.dtype = specs.parse(dtype, dtypes.parse)
         self.backend = specs.parse(backend, specs.parse_backend)
         self.device = specs.parse(device, resolve_device)
         self.gpus = sorted({d.index for d in specs.values(self.device) if d.type == "cuda"})
@@ -48,11 +48,11 @@ class Placement:
         self.pinned: MemoryResource | None = None
         if self.gpus:
             self.pinned = Pooled(PinnedMemory(self.gpus[0])) if memory is None else memory
-        self.couriers = {index: Courier(index, device_memory) for index in self.gpus}
+        self.copy_streams = {index: CopyStream(index, device_memory) for index in self.gpus}
         # A resource of the user's may run out, so batches must ask for it in their order.
         self.host_is_bounded = memory is not None
         self.device_is_bounded = device_memory is not None
-        self._routes: dict[tuple[Structure, tuple[Origin, ...]], Route] = {}
+        self._routes: dict[tuple[Structure, tuple[Origin, ...]], BatchPlan] = {}
         self._wide_jax = False
 
     def _check(self, memory: Any, device_memory: Any) -> None:
@@ -93,14 +93,14 @@ class Placement:
 
     def refresh(self) -> None:
         """Forget routes that no longer hold. Call it before each epoch."""
-        if (wide := _backends.jax_is_wide()) != self._wide_jax:
+        if (wide := backends.jax_is_wide()) != self._wide_jax:
             self._wide_jax = wide
             self._routes.clear()
 
     def release(self) -> list[threading.Thread]:
         """Give back idle memory. What waits for a GPU is done on the thread that is returned."""
         self.scratch.release()
-        if not any(courier.open for courier in self.couriers.values()):
+        if not any(copy_stream.open for copy_stream in self.copy_streams.values()):
             return []
         thread = threading.Thread(target=self.abandon, name="asyncloader.release", daemon=True)
         thread.start()
@@ -108,26 +108,26 @@ class Placement:
 
     def abandon(self) -> None:
         """From now on a batch on a GPU returns its memory by itself."""
-        for courier in self.couriers.values():
-            courier.close()
+        for copy_stream in self.copy_streams.values():
+            copy_stream.close()
         if not self.host_is_bounded and isinstance(self.pinned, Pooled):
             self.pinned.release()
 
-    def route(self, structure: Structure, origins: tuple[Origin, ...]) -> Route:
+    def route(self, structure: Structure, origins: tuple[Origin, ...]) -> BatchPlan:
         route = self._routes.get((structure, origins))
         if route is None:
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
             choices = Choices(self.dtype, self.device, self.backend)
             moves = decide(choices, self.normalizers, structure, origins)
-            route = Route(structure, moves, self.host, self.pinned, self.scratch)
+            route = BatchPlan(structure, moves, self.host, self.pinned, self.scratch)
             self._routes[structure, origins] = route
         return route
 
-    def assemble(self, columns: Columns) -> Staged:
+    def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""
         structure, leaves = columns
-        if self.asks and any(type(c) is list and _dtypes.holds_arrays(c) for c in leaves):
+        if self.asks and any(type(c) is list and dtypes.holds_arrays(c) for c in leaves):
             # The options also reach arrays that were gathered into lists.
             return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
@@ -143,13 +143,13 @@ class Placement:
 
     def adopt(
         self, batch: Any, *, numbers: bool = False, ours: Mapping[int, Array] | None = None
-    ) -> Staged:
+    ) -> HostBatch:
         """Stage a batch that user code made. With `numbers`, plain numbers count as arrays.
 
-        `Route.adopt` describes `ours`.
+        `BatchPlan.adopt` describes `ours`.
         """
         shells: list[Any] = []
-        leaves, structure = _tree.flatten(batch, open_list=_dtypes.holds_arrays, shells=shells)
+        leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
         origins: list[Origin] = []
         for number, leaf in enumerate(leaves):
             array, kind = self._as_array(leaf, numbers)
@@ -165,10 +165,10 @@ class Placement:
         active = self.asks or bool(self.normalizers)
         if isinstance(leaf, np.ndarray):
             return (np.asarray(leaf) if copies.is_plain_array(leaf) else None), "numpy"
-        if _dtypes.is_tensor(leaf):
-            movable = _dtypes.is_host_tensor(leaf) if active else copies.is_plain_tensor(leaf)
-            return (_dtypes.from_tensor(leaf) if movable else None), "torch"
-        if active and _dtypes.is_jax(leaf):
+        if dtypes.is_tensor(leaf):
+            movable = dtypes.is_host_tensor(leaf) if active else copies.is_plain_tensor(leaf)
+            return (dtypes.from_tensor(leaf) if movable else None), "torch"
+        if active and dtypes.is_jax(leaf):
             return np.asarray(leaf), "jax"
         if active and isinstance(leaf, (np.number, np.bool_, *((int, float) if numbers else ()))):
             array = np.asarray(leaf)  # of objects, for an integer past 64 bits

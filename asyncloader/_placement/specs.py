@@ -4,8 +4,8 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from asyncloader._errors import MissingPackageError, OptionError
-from asyncloader._tree import MAX_DEPTH, Path, Structure, field_name
+from asyncloader._util.trees import MAX_DEPTH, Path, Structure, field_name
+from asyncloader.errors import MissingPackageError, OptionError
 
 _BACKENDS = ("numpy", "cupy", "torch", "jax")
 

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncloader import _stacking
 from asyncloader._engine.job import Job, Step
-from asyncloader._pad import Pad
+from asyncloader._placement.batch_plan import HostBatch
 from asyncloader._placement.placement import Placement
-from asyncloader._placement.route import Staged
-from asyncloader.datasets._access import is_async, unsafe_of
+from asyncloader.collate import _stacking
+from asyncloader.collate._pad import Pad
+from asyncloader.datasets._readers import is_async, unsafe_of
 
 
-class Delivery:
+class DeviceBatch:
     """A batch on a GPU, and what to do on the consumer's thread just before handing it over."""
 
     __slots__ = ("batch", "hand_overs")
@@ -24,7 +24,7 @@ class Delivery:
 def receive(job: Job) -> Any:
     """Take the batch out of a finished job. Call it on the consumer's thread."""
     value, job.value = job.value, None
-    if type(value) is not Delivery:
+    if type(value) is not DeviceBatch:
         return value
     for hand_over in value.hand_overs:
         hand_over()
@@ -63,16 +63,18 @@ def transfer_step(placement: Placement) -> Step:
         job.value = job.value.route.finish(job.value)
 
     def ship(job: Job) -> None:
-        staged: Staged = job.value
+        staged: HostBatch = job.value
         arrays: dict[int, Any] = {}
         hand_overs = []
-        for index, courier in placement.couriers.items():
-            pairs = zip(staged.route.parcels, staged.slabs, strict=True)
-            if loads := [(parcel, slab) for parcel, slab in pairs if parcel.device == index]:
-                hand_overs.append(courier.ship(loads, arrays))
+        for index, copy_stream in placement.copy_streams.items():
+            pairs = zip(staged.route.slab_copies, staged.slabs, strict=True)
+            if loads := [
+                (slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index
+            ]:
+                hand_overs.append(copy_stream.ship(loads, arrays))
         for leaf, array in arrays.items():
             staged.leaves[leaf] = array
-        job.value = Delivery(staged.route.finish(staged), hand_overs)
+        job.value = DeviceBatch(staged.route.finish(staged), hand_overs)
 
     if not placement.gpus:
         return Step("transfer", wrap, "inline")

@@ -6,12 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
-from asyncloader._dtypes import Array
-from asyncloader._engine.flow import Flow
+from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job
-from asyncloader._errors import OptionTypeError, summary
-from asyncloader._workers import wire
-from asyncloader._workers.host import Recipe, Result
+from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import summary
+from asyncloader._workers import pickling
+from asyncloader._workers.core import Result, WorkerSpec
+from asyncloader.errors import OptionTypeError
 
 DEPTH = 2  # tasks that a worker has at once, so that it never waits for the next
 
@@ -23,16 +24,16 @@ class Answer(NamedTuple):
 
 
 # Sends a packed task and waits for the answer. Up to `DEPTH` threads a worker may call it at once.
-Exchange = Callable[[bytes, Job, Flow], Answer]
+Exchange = Callable[[bytes, Job, RunContext], Answer]
 
 
-class Pool(ABC):
+class WorkerPool(ABC):
     """Starts its workers when they are first needed, and keeps them until `dismiss`."""
 
     count: int
 
     @abstractmethod
-    def open(self, recipe: Recipe) -> Exchange:
+    def open(self, spec: WorkerSpec) -> Exchange:
         """Make the workers ready for an epoch, with the dataset as it is now."""
 
     @abstractmethod
@@ -44,10 +45,10 @@ class Pool(ABC):
         return self.dismiss()
 
 
-def packed(recipe: Recipe, *, has_earlier: bool) -> wire.Packed | None:
+def packed(spec: WorkerSpec, *, has_earlier: bool) -> pickling.Packed | None:
     """The recipe for sending. None if only an earlier one can serve."""
     try:
-        return wire.pack(recipe, apart=True)
+        return pickling.pack(spec, apart=True)
     except Exception as error:
         if not has_earlier:
             raise OptionTypeError(

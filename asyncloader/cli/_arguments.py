@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from asyncloader._errors import OptionError
 from asyncloader.cli import _bench, _check, _inspect
+from asyncloader.errors import OptionError
 
 
 class FlagError(OptionError):

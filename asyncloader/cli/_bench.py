@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncloader._errors import BatchTimeoutError, CollateError, DataError
-from asyncloader._loader import DataLoader
-from asyncloader._stats import Stats
+from asyncloader._loader.loader import DataLoader
+from asyncloader._stats.report import Stats
 from asyncloader.cli import _opening, _output
 from asyncloader.cli._output import counted
+from asyncloader.errors import BatchTimeoutError, CollateError, DataError
 
 SHUFFLES: dict[str, bool | Literal["blocks"]] = {"true": True, "false": False, "blocks": "blocks"}
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncloader import _tree
-from asyncloader._cores import usable_cores
-from asyncloader._dtypes import Array
-from asyncloader._engine.threads import Threads
-from asyncloader._errors import DownloadError
+from asyncloader._util import trees
+from asyncloader._util.cores import usable_cores
+from asyncloader._util.dtypes import Array
+from asyncloader._util.threads import ThreadPool
 from asyncloader.cli import _output
-from asyncloader.datasets._access import Access
 from asyncloader.datasets._combine import batch_reader, item_reader
+from asyncloader.datasets._readers import Readers
+from asyncloader.errors import DownloadError
 
 # These say nothing about a sample, and would come again for each.
 NOT_THE_SAMPLE = (DownloadError, ImportError, MemoryError)
@@ -37,16 +37,16 @@ class Fault:
     error: str
 
 
-def decoded_bounds(reading: Access) -> Array | None:
+def decoded_bounds(reading: Readers) -> Array | None:
     """The edges of the blocks, if reading one row of a block means decoding all of it."""
     blocks = reading.blocks
     return np.unique(blocks.bounds) if blocks and blocks.nbytes else None
 
 
-def scan(reading: Access, length: int) -> Generator[tuple[int, list[Fault]], None, None]:
+def scan(reading: Readers, length: int) -> Generator[tuple[int, list[Fault]], None, None]:
     """For each run of samples in turn, how many it has and its faults."""
     search, threads = _Search(reading, length), _threads(reading, length)
-    pool, window = Threads("check", threads), 2 * threads
+    pool, window = ThreadPool("check", threads), 2 * threads
     if reading.blocks and threads > 1:  # or they would push out each other's blocks
         reading.blocks.reserve(window)
     runs = search.runs()
@@ -65,7 +65,7 @@ def scan(reading: Access, length: int) -> Generator[tuple[int, list[Fault]], Non
         pool.shutdown(wait=not pending)
 
 
-def _threads(reading: Access, length: int) -> int:
+def _threads(reading: Readers, length: int) -> int:
     threads = min(usable_cores(), _MOST_THREADS)
     if reading.blocks and reading.blocks.nbytes and length:
         largest = reading.blocks.nbytes * int(np.diff(reading.blocks.bounds).max()) // length
@@ -73,9 +73,9 @@ def _threads(reading: Access, length: int) -> int:
     return max(1, threads)
 
 
-def _batch_rows(reading: Access, length: int) -> int:
+def _batch_rows(reading: Readers, length: int) -> int:
     if reading.rowwise:
-        row_bytes = sum(field.nbytes for field in _tree.flatten(reading.schema)[0])
+        row_bytes = sum(field.nbytes for field in trees.flatten(reading.schema)[0])
     elif reading.blocks and reading.blocks.nbytes:
         row_bytes = reading.blocks.nbytes // max(1, length)
     else:
@@ -86,7 +86,7 @@ def _batch_rows(reading: Access, length: int) -> int:
 class _Search:
     """Reads by batch, and halves a batch that fails. Nothing is collated, so shapes may differ."""
 
-    def __init__(self, reading: Access, length: int) -> None:
+    def __init__(self, reading: Readers, length: int) -> None:
         self._reading, self._length = reading, length
         self._bounds, self._rows = decoded_bounds(reading), _batch_rows(reading, length)
         self._one = item_reader(reading)

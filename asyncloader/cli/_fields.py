@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _tree
-from asyncloader._layout import Field
+from asyncloader._util import trees
+from asyncloader._util.layout import Field
 from asyncloader.cli import _faults, _output
-from asyncloader.datasets._access import Access
 from asyncloader.datasets._combine import item_reader
+from asyncloader.datasets._readers import Readers
 
 _SAMPLES = 32
 
@@ -30,20 +30,20 @@ class Described:
     """How many of the samples read had it. None if it is from the schema."""
 
 
-def describe(reading: Access, length: int) -> tuple[list[Described], int | None]:
+def describe(reading: Readers, length: int) -> tuple[list[Described], int | None]:
     """The fields, and how many samples they are from: None if the schema settles them."""
     from_schema = reading.schema is not None
-    trees = [reading.schema] if from_schema else _some_samples(reading, length)
-    found: dict[_tree.Path, list[Any]] = {}
-    for tree in trees:
-        leaves, structure = _tree.flatten(tree)
+    samples = [reading.schema] if from_schema else _some_samples(reading, length)
+    found: dict[trees.Path, list[Any]] = {}
+    for tree in samples:
+        leaves, structure = trees.flatten(tree)
         for path, leaf in zip(structure.paths(), leaves, strict=True):
             found.setdefault(path, []).append(leaf)
     fields = [_merged(path, values, from_schema) for path, values in found.items()]
-    return fields, None if from_schema else len(trees)
+    return fields, None if from_schema else len(samples)
 
 
-def _merged(path: _tree.Path, values: list[Any], from_schema: bool) -> Described:
+def _merged(path: trees.Path, values: list[Any], from_schema: bool) -> Described:
     dtypes = list(dict.fromkeys(map(_dtype, values)))
     shapes = {shape for value in values if (shape := _shape(value)) is not None}
     axes = list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else None
@@ -67,7 +67,7 @@ def _shape(value: Any) -> Shape | None:
     return value.shape if isinstance(value, Field | np.ndarray | np.generic) else None
 
 
-def _some_samples(reading: Access, length: int) -> list[Any]:
+def _some_samples(reading: Readers, length: int) -> list[Any]:
     """Spread over the dataset, or over its first and last blocks where those must be decoded."""
     bounds = _faults.decoded_bounds(reading)
     if bounds is None or length <= _SAMPLES:

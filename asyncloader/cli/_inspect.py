@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncloader._source import _MANY_REREADS
+from asyncloader._steps.source import _MANY_REREADS
 from asyncloader.cli import _fields, _opening, _output
 from asyncloader.cli._fields import Described
 from asyncloader.cli._output import counted

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from asyncloader._errors import require
+from asyncloader._util.exceptions import require
 from asyncloader.cli import _arguments, _opening, _output
 
 _FAILED, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141  # the last two as a shell reports the signals

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncloader import datasets
-from asyncloader._engine import threads
-from asyncloader._errors import OptionError
-from asyncloader.datasets._access import Access, access
+from asyncloader._util import threads
 from asyncloader.datasets._io import _paths
+from asyncloader.datasets._readers import Readers, readers_of
+from asyncloader.errors import OptionError
 
 _FLAGS = ("keys", "columns", "seq_len", "stored_dtype", "size")
 _CLOSING_SECONDS = 1.0
@@ -22,9 +22,9 @@ def dataset(arguments: Namespace) -> Any:
 
 
 @contextlib.contextmanager
-def readers(dataset: Any) -> Iterator[Access]:
+def readers(dataset: Any) -> Iterator[Readers]:
     """Its blocking readers. Their files are closed afterwards."""
-    reading = access(dataset, plain=True)
+    reading = readers_of(dataset, plain=True)
     try:
         yield reading
     finally:

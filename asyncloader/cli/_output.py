@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from asyncloader._errors import LoaderError
+from asyncloader.errors import LoaderError
 
 
 def inert(text: str) -> str:

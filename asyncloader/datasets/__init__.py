@@ -2,23 +2,23 @@
 
 from asyncloader.datasets._array import ArrayDataset
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.datasets._cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
-from asyncloader.datasets._hdf5._calibration import CalibrationDataset
-from asyncloader.datasets._hdf5._dataset import HDF5Dataset
-from asyncloader.datasets._idx import IDXDataset
+from asyncloader.datasets._formats.cifar import CIFAR10, CIFAR100
+from asyncloader.datasets._formats.hdf5.calibration import CalibrationDataset
+from asyncloader.datasets._formats.hdf5.dataset import HDF5Dataset
+from asyncloader.datasets._formats.idx import IDXDataset
+from asyncloader.datasets._formats.mnist import MNIST, FashionMNIST
+from asyncloader.datasets._formats.npy import NpyDataset
+from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDataset, ParquetDataset
+from asyncloader.datasets._formats.tar.dataset import TarDataset
+from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._mix import Mix
-from asyncloader.datasets._mnist import MNIST, FashionMNIST
-from asyncloader.datasets._npy import NpyDataset
 
 # Not in __all__, so that a star import does not hide the built-in.
 from asyncloader.datasets._open._choose import open as open
-from asyncloader.datasets._tables._datasets import CSVDataset, JSONLDataset, ParquetDataset
-from asyncloader.datasets._tar._dataset import TarDataset
 from asyncloader.datasets._text import TextDataset
-from asyncloader.datasets._tokens import TokenDataset
 
 __all__ = [
     "CIFAR10",

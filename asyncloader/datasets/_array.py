@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _dtypes, _tree
-from asyncloader._dtypes import Array
-from asyncloader._errors import DataError, OptionError, OptionTypeError
+from asyncloader._util import dtypes, trees
+from asyncloader._util.dtypes import Array
 from asyncloader.datasets._columns import ArrayColumn, Table, is_dense
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 
 class ArrayDataset(TableDataset):
@@ -25,7 +25,7 @@ class ArrayDataset(TableDataset):
         if not arrays and not named:
             raise OptionError("ArrayDataset needs at least one array.")
         sources: dict[Any, Any] = dict(named.items() or enumerate(arrays))
-        names = [_tree.field_name((key,)) for key in sources]
+        names = [trees.field_name((key,)) for key in sources]
         columns = list(map(_column, names, sources.values()))
         for name, column in zip(names, columns, strict=True):
             if column.length != columns[0].length:
@@ -34,7 +34,7 @@ class ArrayDataset(TableDataset):
                     f"{columns[0].length} rows and {name} has {column.length}."
                 )
         shape = dict.fromkeys(named) if named else (None,) * len(arrays)
-        super().__init__(Table(_tree.flatten(shape)[1], columns))
+        super().__init__(Table(trees.flatten(shape)[1], columns))
 
 
 def _column(name: str, source: Any) -> ArrayColumn:
@@ -45,7 +45,7 @@ def _column(name: str, source: Any) -> ArrayColumn:
             f"In ArrayDataset, {name} is a masked array, and batches have no masks. "
             "Pass array.filled(value), and np.ma.getmaskarray(array) as a further field."
         )
-    if _dtypes.is_tensor(source):
+    if dtypes.is_tensor(source):
         if not is_dense(source):
             raise OptionTypeError(
                 f"In ArrayDataset, {name} must be a dense CPU tensor of a numeric dtype, not "
@@ -63,12 +63,12 @@ def _column(name: str, source: Any) -> ArrayColumn:
 
 def _from_list(values: Any) -> Array:
     """Numbers become an array. Text, ragged rows and the rest stay the objects that they are."""
-    if not any(isinstance(value, str | bytes) or _dtypes.is_tensor(value) for value in values):
+    if not any(isinstance(value, str | bytes) or dtypes.is_tensor(value) for value in values):
         try:
             array = np.asarray(values)
         except ValueError:
             pass
         else:
-            if _dtypes.category(array.dtype) != "other":
+            if dtypes.category(array.dtype) != "other":
                 return array
     return np.fromiter(values, object, len(values))

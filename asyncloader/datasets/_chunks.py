@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader.datasets._access import is_async, unsafe_of
+from asyncloader._util import checks
+from asyncloader.datasets._readers import is_async, unsafe_of
+from asyncloader.errors import OptionError, OptionTypeError
 
 _PRELOADERS = 4
 
@@ -51,13 +51,13 @@ class ChunkDataset:
             )
         self.reader = reader
         self.preprocess = preprocess
-        self.window = _checks.integer("window", window, minimum=1)
+        self.window = checks.integer("window", window, minimum=1)
         if cache_chunks is not None:
-            cache_chunks = _checks.integer("cache_chunks", cache_chunks, minimum=1)
+            cache_chunks = checks.integer("cache_chunks", cache_chunks, minimum=1)
         if preloaders is None:
             alone = unsafe_of(reader) and not is_async(reader.read_chunk)
             preloaders = 1 if alone else min(_PRELOADERS, cache_chunks or _PRELOADERS)
-        self.preloaders = _checks.integer("preloaders", preloaders, minimum=1)
+        self.preloaders = checks.integer("preloaders", preloaders, minimum=1)
         self.cache_chunks = cache_chunks or max(self.window, 2 * self.preloaders)
         if self.cache_chunks < self.preloaders:
             raise OptionError(

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _dtypes, _tree
-from asyncloader._dtypes import Array, DType
-from asyncloader._errors import OptionError
-from asyncloader._layout import Field
+from asyncloader._util import dtypes, trees
+from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.layout import Field
+from asyncloader.errors import OptionError
 
 
 def native(dtype: DType) -> DType:
@@ -22,7 +22,7 @@ def native(dtype: DType) -> DType:
 def is_dense(tensor: Any) -> bool:
     """Whether NumPy can view this torch tensor."""
     try:
-        _dtypes.parse(tensor.dtype)
+        dtypes.parse(tensor.dtype)
     except OptionError:
         return False
     is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
@@ -62,8 +62,8 @@ class ArrayColumn(Column):
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self.tensor = _dtypes.is_tensor(source)
-        array = _dtypes.from_tensor(source) if self.tensor else np.asarray(source)
+        self.tensor = dtypes.is_tensor(source)
+        array = dtypes.from_tensor(source) if self.tensor else np.asarray(source)
         self.array = array
         self.length = len(array)
         self.field = Field(array.shape[1:], native(array.dtype))
@@ -82,7 +82,7 @@ class ArrayColumn(Column):
 
     def row(self, index: int) -> Any:
         if self.tensor:
-            return _dtypes.to_tensor(self.array[index, ...].copy())
+            return dtypes.to_tensor(self.array[index, ...].copy())
         if self.field.shape:
             return self.array[index].astype(self.field.dtype, order="C")
         return self.array[index]
@@ -97,14 +97,14 @@ def _is_mapped(array: Any) -> bool:
 class Table:
     """Columns of one length, as the leaves of a sample. Text comes as `str`, `bytes` and lists."""
 
-    def __init__(self, structure: _tree.Structure, columns: Sequence[Column]) -> None:
+    def __init__(self, structure: trees.Structure, columns: Sequence[Column]) -> None:
         self.columns = list(columns)
         self.length = self.columns[0].length
         self.schema = structure.build(column.field for column in columns)
         self._shape = structure.build(range(len(columns)))
         self._structure = structure
         self._text = [column.field.dtype.kind in "SUT" for column in columns]
-        self._numeric = [_dtypes.category(column.field.dtype) != "other" for column in columns]
+        self._numeric = [dtypes.category(column.field.dtype) != "other" for column in columns]
         self.fills_slabs = all(self._numeric) and len({column.tensor for column in columns}) == 1
         # What a batch of other objects looks like is for the loader's collate step to say.
         self.collates = all(map(max, self._text, self._numeric))
@@ -124,7 +124,7 @@ class Table:
         if any(child.kind is not None for child in structure.children):
 
             def read_nested(indices: Array, out: Any) -> None:
-                for column, leaf in zip(columns, _tree.flatten(out)[0], strict=True):
+                for column, leaf in zip(columns, trees.flatten(out)[0], strict=True):
                     column.read_into(indices, leaf)
 
             return read_nested
@@ -145,7 +145,7 @@ class Table:
         for column, numeric in zip(self.columns, self._numeric, strict=True):
             rows = column.read(indices)
             if column.tensor:
-                leaves.append(_dtypes.to_tensor(rows))
+                leaves.append(dtypes.to_tensor(rows))
             else:
                 leaves.append(rows if numeric else rows.tolist())
         return self._structure.build(leaves)
@@ -164,7 +164,7 @@ class Table:
 
 
 def _table(shape: Any, columns: list[Column]) -> Table:
-    return Table(_tree.flatten(shape)[1], columns)
+    return Table(trees.flatten(shape)[1], columns)
 
 
 def _text_reader(column: Column) -> Callable[[int], Any]:

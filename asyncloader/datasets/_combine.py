@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _dtypes, _random, _tree
-from asyncloader._dtypes import Array
-from asyncloader._errors import CollateError, DataError
-from asyncloader._layout import Field
-from asyncloader.datasets._access import Access, distinct, is_async, release_all, unsafe_of
+from asyncloader._util import dtypes, rng, trees
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._io._offload import Offload
+from asyncloader.datasets._readers import Readers, distinct, is_async, release_all, unsafe_of
+from asyncloader.errors import CollateError, DataError
 
 Reader = Callable[[Any], Any]
 _SAFE_THREADS = 8
@@ -24,10 +24,10 @@ _SAFE_THREADS = 8
 
 def allocate(schema: Any, rows: int) -> Any:
     """Empty arrays for `rows` samples."""
-    return _tree.map_leaves(lambda field: np.empty((rows, *field.shape), field.dtype), schema)
+    return trees.map_leaves(lambda field: np.empty((rows, *field.shape), field.dtype), schema)
 
 
-def batch_reader(base: Access) -> Reader | None:
+def batch_reader(base: Readers) -> Reader | None:
     """`get_batch`, made from `read_into` if need be."""
     read_into = base.read_into
     if base.get_batch is not None or read_into is None:
@@ -36,12 +36,12 @@ def batch_reader(base: Access) -> Reader | None:
     def get_batch(indices: Array) -> Any:
         out = allocate(base.schema, len(indices))
         read_into(indices, out)
-        return _tree.map_leaves(_dtypes.to_tensor, out) if base.tensors else out
+        return trees.map_leaves(dtypes.to_tensor, out) if base.tensors else out
 
     return get_batch
 
 
-def item_reader(base: Access) -> Reader:
+def item_reader(base: Readers) -> Reader:
     """`get_item`, made from another reader if need be."""
     if base.get_item is not None:
         return base.get_item
@@ -52,11 +52,11 @@ def item_reader(base: Access) -> Reader:
     return _then(
         base,
         lambda index: get_batch(np.array([index], np.int64)),
-        lambda _, batch: _tree.map_leaves(lambda leaf: leaf[0], batch),
+        lambda _, batch: trees.map_leaves(lambda leaf: leaf[0], batch),
     )
 
 
-def _then(base: Access, read: Reader, finish: Callable[[Any, Any], Any]) -> Reader:
+def _then(base: Readers, read: Reader, finish: Callable[[Any, Any], Any]) -> Reader:
     """A reader of the colour of `base` that gives `finish(key, read(key))`."""
     if not base.is_async:
         return lambda key: finish(key, read(key))
@@ -78,7 +78,7 @@ async def gather(calls: Iterable[Awaitable[Any]]) -> list[Any]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def subset(base: Access, chosen: range | Array) -> Access:
+def subset(base: Readers, chosen: range | Array) -> Readers:
     """Sample i is sample `chosen[i]` of `base`."""
     one: Callable[[int], int]
     many: Callable[[Array], Array]
@@ -92,12 +92,12 @@ def subset(base: Access, chosen: range | Array) -> Access:
     return dataclasses.replace(_reindexed(base, one, many), blocks=blocks)
 
 
-def computed(base: Access, one: Callable[[int], int]) -> Access:
+def computed(base: Readers, one: Callable[[int], int]) -> Readers:
     """Sample i is sample `one(i)` of `base`."""
     return _reindexed(base, one, lambda i: np.fromiter(map(one, i.tolist()), np.int64))
 
 
-def _reindexed(base: Access, one: Callable[[int], int], many: Callable[[Array], Array]) -> Access:
+def _reindexed(base: Readers, one: Callable[[int], int], many: Callable[[Array], Array]) -> Readers:
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
     return dataclasses.replace(
         base,
@@ -110,7 +110,7 @@ def _reindexed(base: Access, one: Callable[[int], int], many: Callable[[Array], 
     )
 
 
-def enumerated(base: Access) -> Access:
+def enumerated(base: Readers) -> Readers:
     """Sample i is `(i, sample i of base)`."""
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
 
@@ -120,7 +120,7 @@ def enumerated(base: Access) -> Access:
         into(indices, out[1])
 
     def number_batch(indices: Array, rows: Any) -> Any:
-        return _dtypes.to_tensor(indices.copy()) if base.tensors else indices.copy(), rows
+        return dtypes.to_tensor(indices.copy()) if base.tensors else indices.copy(), rows
 
     def number_items(indices: list[int], samples: Any) -> Any:
         return list(zip(indices, _counted(samples, len(indices)), strict=True))
@@ -135,11 +135,11 @@ def enumerated(base: Access) -> Access:
     )
 
 
-def mapped(base: Access, function: Reader) -> Access:
+def mapped(base: Readers, function: Reader) -> Readers:
     """Sample i is `function(sample i of base)`. A plain half of an async pair gets a thread."""
     read, unsafe = item_reader(base), distinct([base.unsafe, unsafe_of(function)])
     if not base.is_async and not is_async(function):
-        return Access(
+        return Readers(
             get_item=lambda index: function(read(index)),
             unsafe=unsafe,
             blocks=base.blocks,
@@ -155,7 +155,7 @@ def mapped(base: Access, function: Reader) -> Access:
     async def get_item(index: int) -> Any:
         return await apply(await read(index))
 
-    return Access(
+    return Readers(
         get_item=get_item,
         is_async=True,
         unsafe=unsafe,
@@ -165,15 +165,15 @@ def mapped(base: Access, function: Reader) -> Access:
     )
 
 
-def _awaitable(parts: Sequence[Access]) -> list[Access]:
+def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
     """The same datasets, all async. Those that are not thread-safe share one thread."""
     pools = {True: Offload("read", 1), False: Offload("read", _SAFE_THREADS)}
 
-    def convert(part: Access) -> Access:
+    def convert(part: Readers) -> Readers:
         pool = pools[bool(part.unsafe)]
         wrap = _on_the_loop if part.in_memory else pool.wrap
         batch = batch_reader(part)
-        return Access(
+        return Readers(
             get_batch=batch and wrap(batch),
             get_items=part.get_items and wrap(part.get_items),
             get_item=part.get_item and wrap(part.get_item),
@@ -208,7 +208,7 @@ def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
     ]
 
 
-def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Access:
+def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Readers:
     """The samples of each part in turn; `starts` has the index of each part's first."""
     asynchronous = any(part.is_async for part in parts)
     if asynchronous:
@@ -221,7 +221,7 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
     have_schemas = len(fills) == len(parts)
     # Parts known to differ go sample by sample, so the collate step promotes or explains.
     alike = have_schemas and all(
-        (_tree.flatten(part.schema), part.tensors) == (_tree.flatten(first.schema), first.tensors)
+        (trees.flatten(part.schema), part.tensors) == (trees.flatten(first.schema), first.tensors)
         for part in parts
     )
 
@@ -242,10 +242,10 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
         if len(groups) == 1:
             fills[groups[0][0]](groups[0][2], out)
             return
-        targets, structure = _tree.flatten(out)
+        targets, structure = trees.flatten(out)
         for number, places, local in groups:
             rows = [np.empty((len(local), *leaf.shape[1:]), leaf.dtype) for leaf in targets]
-            with _random.at_rows(places.tolist()):
+            with rng.at_rows(places.tolist()):
                 fills[number](local, structure.build(rows))
             for target, piece in zip(targets, rows, strict=True):
                 target[places] = piece
@@ -256,11 +256,11 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
             return groups, np.concatenate([group[1] for group in groups]).argsort().tolist()
 
         def read_part(number: int, places: Array, local: Array) -> Any:
-            with _random.at_rows(places.tolist()):
+            with rng.at_rows(places.tolist()):
                 return read(number, local)
 
         async def await_part(number: int, places: Array, local: Array) -> Any:
-            with _random.at_rows(places.tolist()):
+            with rng.at_rows(places.tolist()):
                 return await read(number, local)
 
         def read_plain(indices: Any) -> Any:
@@ -275,7 +275,7 @@ def concatenated(parts: Sequence[Access], starts: list[int], length: int) -> Acc
 
     get_batch = grouped(lambda number, local: batches[number](local), _join_batches)
     get_items = grouped(lambda number, local: lists[number](local.tolist()), _join_lists)
-    return Access(
+    return Readers(
         read_into=read_into if alike else None,
         schema=first.schema if alike else None,
         get_batch=get_batch if len(batches) == len(parts) and not have_schemas else None,
@@ -306,10 +306,10 @@ def _join_lists(pieces: Sequence[Any], order: list[int]) -> list[Any]:
 def _join_batches(batches: list[Any], order: list[int]) -> Any:
     if len(batches) == 1:
         return batches[0]
-    structure = _tree.flatten(batches[0])[1]
+    structure = trees.flatten(batches[0])[1]
     paths, columns = structure.paths(), []
     for batch in batches:
-        leaves, other = _tree.flatten(batch)
+        leaves, other = trees.flatten(batch)
         by_path = dict(zip(other.paths(), leaves, strict=True))
         if by_path.keys() != set(paths):
             raise CollateError(
@@ -321,15 +321,15 @@ def _join_batches(batches: list[Any], order: list[int]) -> Any:
     return structure.build([_join_leaves(path, pieces, order) for path, pieces in pairs])
 
 
-def _join_leaves(path: _tree.Path, pieces: Sequence[Any], order: list[int]) -> Any:
+def _join_leaves(path: trees.Path, pieces: Sequence[Any], order: list[int]) -> Any:
     if not all(hasattr(piece, "shape") for piece in pieces):
         return _join_lists(pieces, order)
     shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
     if len(shapes) > 1:
         raise CollateError(
-            f"In a Concat or Mix, {_tree.field_name(path)} has shape {shapes[0]} in one dataset "
+            f"In a Concat or Mix, {trees.field_name(path)} has shape {shapes[0]} in one dataset "
             f"but {shapes[1]} in another. Resize in a transform, or pass "
             "collate_fn=al.collate.Pad()."
         )
-    join = sys.modules["torch"].cat if all(map(_dtypes.is_tensor, pieces)) else np.concatenate
+    join = sys.modules["torch"].cat if all(map(dtypes.is_tensor, pieces)) else np.concatenate
     return _counted(join(pieces), len(order))[order]

@@ -10,21 +10,21 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from asyncloader import _checks, _dtypes, _tree
-from asyncloader._dtypes import Array
-from asyncloader._errors import OptionError, OptionTypeError
+from asyncloader._util import checks, dtypes, trees
+from asyncloader._util.dtypes import Array
 from asyncloader.datasets import _combine, _indices, _methods, _select
-from asyncloader.datasets._access import (
-    Access,
-    access,
-    batched_access,
+from asyncloader.datasets._columns import Table
+from asyncloader.datasets._readers import (
+    Readers,
+    batched_readers,
     is_async,
     is_indexed,
     mixture_of,
+    readers_of,
     refuse_mixture,
-    table_access,
+    table_readers,
 )
-from asyncloader.datasets._columns import Table
+from asyncloader.errors import OptionError, OptionTypeError
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -59,7 +59,7 @@ class Dataset(Generic[_Sample]):
 
     def __getitem__(self, index: Any) -> Any:
         """One sample (to be awaited, if the dataset is async), or a `Subset` for a slice."""
-        read = _combine.item_reader(batched_access(self))
+        read = _combine.item_reader(batched_readers(self))
         length = len(self)  # type: ignore[arg-type]
         return read(_indices.one(index, length, type(self).__name__))
 
@@ -89,7 +89,7 @@ class Dataset(Generic[_Sample]):
         """
         _check_callable("filter", predicate)
         refuse_mixture(self, "filter")
-        reading = access(self, plain=True)
+        reading = readers_of(self, plain=True)
         length = len(self)  # type: ignore[arg-type]
         if not reading.is_async and not is_async(predicate):
             return Subset(self, _select.matches(reading, length, predicate))
@@ -107,21 +107,21 @@ class Dataset(Generic[_Sample]):
         """
         refuse_mixture(self, "split")
         length = len(self)  # type: ignore[arg-type]
-        return [Subset(self, part) for part in _select.split(length, sizes, _checks.seed(seed))]
+        return [Subset(self, part) for part in _select.split(length, sizes, checks.seed(seed))]
 
 
-class Builtin(Dataset[Any]):
+class CheckedDataset(Dataset[Any]):
     """What the built-in datasets and views share: readers that check their arguments."""
 
     _length: int
 
-    def _al_access(self, plain: bool) -> Access:
-        """This class's own readers, which must not refer to `self`. See `access` for `plain`."""
+    def _al_readers(self, plain: bool) -> Readers:
+        """Its own readers, which must not refer to `self`. See `readers_of` for `plain`."""
         raise NotImplementedError
 
     @functools.cached_property
-    def _reading(self) -> Access:
-        reading, mixture = self._al_access(True), mixture_of(self)
+    def _reading(self) -> Readers:
+        reading, mixture = self._al_readers(True), mixture_of(self)
         return _combine.computed(reading, mixture.unshuffled) if mixture else reading
 
     def __getstate__(self) -> dict[str, Any]:
@@ -173,15 +173,15 @@ class Builtin(Dataset[Any]):
 
 
 def _destinations(schema: Any, rows: int, out: Any) -> Any:
-    fields, structure = _tree.flatten(schema)
-    leaves, given = _tree.flatten(out, open_list=lambda _: True)
+    fields, structure = trees.flatten(schema)
+    leaves, given = trees.flatten(out, open_list=lambda _: True)
     by_path = dict(zip(given.paths(), leaves, strict=True))
     if by_path.keys() != set(structure.paths()):
         raise OptionError(f"out must have the fields of the schema, {schema!r}.")
     arrays = []
     for path, field in zip(structure.paths(), fields, strict=True):
         leaf, wanted = by_path[path], field.batched(rows)
-        array = _dtypes.from_tensor(leaf) if _dtypes.is_tensor(leaf) and leaf.is_cpu else leaf
+        array = dtypes.from_tensor(leaf) if dtypes.is_tensor(leaf) and leaf.is_cpu else leaf
         if not (
             isinstance(array, np.ndarray)
             and (array.shape, array.dtype) == (wanted.shape, wanted.dtype)
@@ -189,22 +189,22 @@ def _destinations(schema: Any, rows: int, out: Any) -> Any:
             and array.flags.writeable
         ):
             raise OptionError(
-                f"In out, {_tree.field_name(path)} must be a writable, C-contiguous array "
+                f"In out, {trees.field_name(path)} must be a writable, C-contiguous array "
                 f"of {wanted!r} on the CPU."
             )
         arrays.append(array)
     return structure.build(arrays)
 
 
-class TableDataset(Builtin):
+class TableDataset(CheckedDataset):
     """A built-in whose samples are rows of columns."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
         self._length = table.length
 
-    def _al_access(self, plain: bool) -> Access:
-        return table_access(self._table)
+    def _al_readers(self, plain: bool) -> Readers:
+        return table_readers(self._table)
 
     def _batch_reader(self) -> Callable[[Array], Any]:
         return self._table.batch
@@ -214,8 +214,8 @@ class TableDataset(Builtin):
 
 
 def _length_of(dataset: Any) -> int:
-    if not (_methods.is_ours(type(dataset)) and isinstance(dataset, Builtin)):
-        access(dataset)  # refuses what cannot be read
+    if not (_methods.is_ours(type(dataset)) and isinstance(dataset, CheckedDataset)):
+        readers_of(dataset)  # refuses what cannot be read
     return len(dataset)
 
 
@@ -224,7 +224,7 @@ def _check_callable(name: str, function: object) -> None:
         raise OptionTypeError(f"{name} needs a function of one sample, not {function!r}.")
 
 
-class Subset(Builtin):
+class Subset(CheckedDataset):
     """The samples of `dataset` at `indices`: integers, a range, a slice or a boolean mask.
 
     Indices may repeat, and negative ones count from the end. A range takes no memory.
@@ -260,14 +260,14 @@ class Subset(Builtin):
         """Where each sample lies in `dataset`."""
         return self._chosen
 
-    def _al_access(self, plain: bool) -> Access:
-        return _combine.subset(access(self._dataset, plain=plain), self._chosen)
+    def _al_readers(self, plain: bool) -> Readers:
+        return _combine.subset(readers_of(self._dataset, plain=plain), self._chosen)
 
     def _details(self) -> list[str]:
         return [f"of {type(self._dataset).__name__}"]
 
 
-class Concat(Builtin):
+class Concat(CheckedDataset):
     """The samples of each of `datasets` in turn."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -285,10 +285,10 @@ class Concat(Builtin):
         """The datasets beneath."""
         return self._datasets
 
-    def _al_access(self, plain: bool) -> Access:
-        parts = [access(dataset, plain=plain) for dataset in self._datasets]
+    def _al_readers(self, plain: bool) -> Readers:
+        parts = [readers_of(dataset, plain=plain) for dataset in self._datasets]
         if not plain and len({part.is_async for part in parts}) > 1:
-            blocking = [access(dataset, plain=True) for dataset in self._datasets]
+            blocking = [readers_of(dataset, plain=True) for dataset in self._datasets]
             parts = parts if any(part.is_async for part in blocking) else blocking
         return _combine.concatenated(parts, self._starts, self._length)
 
@@ -296,21 +296,21 @@ class Concat(Builtin):
         return [f"of {len(self._datasets)} datasets"]
 
 
-class Enumerate(Builtin):
+class Enumerate(CheckedDataset):
     """Samples are `(index, sample)`, so a shuffled batch says where its rows came from."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._length = dataset, _length_of(dataset)
         self._al_mixture = mixture_of(dataset)
 
-    def _al_access(self, plain: bool) -> Access:
-        return _combine.enumerated(access(self._dataset, plain=plain))
+    def _al_readers(self, plain: bool) -> Readers:
+        return _combine.enumerated(readers_of(self._dataset, plain=plain))
 
     def _details(self) -> list[str]:
         return [f"of {type(self._dataset).__name__}"]
 
 
-class Mapped(Builtin):
+class Mapped(CheckedDataset):
     """What `Dataset.map` returns."""
 
     def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
@@ -318,9 +318,9 @@ class Mapped(Builtin):
         self._dataset, self._function, self._length = dataset, function, _length_of(dataset)
         self._al_mixture = mixture_of(dataset)
 
-    def _al_access(self, plain: bool) -> Access:
+    def _al_readers(self, plain: bool) -> Readers:
         # A plain function needs a thread anyway, so the read shares its trip there.
-        base = access(self._dataset, plain=not is_async(self._function))
+        base = readers_of(self._dataset, plain=not is_async(self._function))
         return _combine.mapped(base, self._function)
 
     def _details(self) -> list[str]:

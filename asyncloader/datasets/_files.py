@@ -7,16 +7,16 @@ import stat
 from collections.abc import Mapping
 from typing import Any
 
-from asyncloader._errors import OptionError
 from asyncloader.datasets import _combine
-from asyncloader.datasets._access import Access, release_all
-from asyncloader.datasets._dataset import Builtin
+from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._io import _paths
 from asyncloader.datasets._io._offload import Offload
 from asyncloader.datasets._io._storage import open_store
-from asyncloader.datasets._remote import objects, pacing
-from asyncloader.datasets._remote.file import read_whole
-from asyncloader.datasets._remote.store import Store
+from asyncloader.datasets._io.remote import objects, pacing
+from asyncloader.datasets._io.remote.file import read_whole
+from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._readers import Readers, release_all
+from asyncloader.errors import OptionError
 
 _THREADS = 16
 _FILES_PER_TRIP = 32  # a trip to a thread costs as much as reading several cached files
@@ -55,7 +55,7 @@ class _PackedPaths:
     def read(self, index: int) -> bytes:
         name, *listed = self._entry(index)
         if self.any_remote and _paths.is_url(name):
-            stamp = objects.Stamp(int(listed[0]), listed[1]) if listed else None
+            stamp = objects.ObjectVersion(int(listed[0]), listed[1]) if listed else None
             return read_whole(self.store, name, stamp)
         path = os.path.join(self._folder, name)
         try:
@@ -82,7 +82,7 @@ class _PackedPaths:
         return [self.read(index) for index in indices]
 
 
-class FileDataset(Builtin):
+class FileDataset(CheckedDataset):
     """Each file's bytes. A loader reads them with aiofiles, several threads at a time.
 
     A file that is named in a list is first looked for when it is read. Files may be URLs, with
@@ -104,10 +104,10 @@ class FileDataset(Builtin):
             store.release()
         self._length = len(self._paths)
 
-    def _al_access(self, plain: bool) -> Access:
+    def _al_readers(self, plain: bool) -> Readers:
         paths = self._paths
         if plain:
-            return Access(
+            return Readers(
                 get_batch=lambda indices: paths.read_many(indices.tolist()),
                 get_items=paths.read_many,
                 get_item=paths.read,
@@ -128,7 +128,7 @@ class FileDataset(Builtin):
             trips = (read_many(indices[start : start + _FILES_PER_TRIP]) for start in starts)
             return [data for trip in await _combine.gather(trips) for data in trip]
 
-        return Access(
+        return Readers(
             get_items=get_items,
             get_item=get_item if paths.any_remote else read,
             is_async=True,

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _random
-from asyncloader._dtypes import Array
-from asyncloader._errors import DataError, OptionError
-from asyncloader._images import folders
-from asyncloader._images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
-from asyncloader._layout import Field
-from asyncloader.datasets._access import Access
-from asyncloader.datasets._dataset import Builtin
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
+from asyncloader._util import rng
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
+from asyncloader.datasets import _image_search
+from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._io import _paths
+from asyncloader.datasets._readers import Readers
+from asyncloader.errors import DataError, OptionError
 
 
 class _Files(Sequence[str]):
@@ -52,7 +52,7 @@ def _extensions(given: Any) -> frozenset[str]:
     return frozenset("." + name.lower().removeprefix(".") for name in names)
 
 
-class ImageFolder(Builtin):
+class ImageFolder(CheckedDataset):
     """`(image, label)` for each image below `root`, which has a folder for each class.
 
     Images are uint8 sRGB, as a viewer shows them, and are stretched to `size`, `(height, width)`.
@@ -73,14 +73,14 @@ class ImageFolder(Builtin):
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
         wanted = None if extensions is None else _extensions(extensions)
-        found = folders.scan(os.path.join(os.getcwd(), _paths.text(root)), wanted)
+        found = _image_search.scan(os.path.join(os.getcwd(), _paths.text(root)), wanted)
         self.classes = tuple(found)
         self.paths: Sequence[str] = _Files(path for paths in found.values() for path in paths)
         counts = np.array([len(paths) for paths in found.values()], np.intp)
         self._labels = np.arange(len(found), dtype=np.int64).repeat(counts)
         self._length = len(self.paths)
 
-    def _al_access(self, plain: bool) -> Access:
+    def _al_readers(self, plain: bool) -> Readers:
         decoder, paths, labels = self._decoder, self.paths, self._labels
 
         def image(index: int, out: Array | None = None) -> Array:
@@ -94,11 +94,11 @@ class ImageFolder(Builtin):
         def read_into(indices: Array, out: Any) -> None:
             out[1][:] = labels[indices]
             for row, index in enumerate(indices.tolist()):
-                with _random.at_rows([row]):
+                with rng.at_rows([row]):
                     image(index, out[0][row])
 
         size = decoder.size
-        return Access(
+        return Readers(
             read_into=read_into if size else None,
             schema=size and (Field(decoder.shape(*size), np.uint8), Field((), np.int64)),
             get_item=lambda index: (image(index), labels[index]),

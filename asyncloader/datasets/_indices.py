@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._errors import OptionTypeError, SampleIndexError
+from asyncloader._util.dtypes import Array
+from asyncloader.errors import OptionTypeError, SampleIndexError
 
 
 def one(index: Any, length: int, owner: str) -> int:

@@ -8,16 +8,16 @@ from collections.abc import AsyncIterable, Iterable, Mapping, Set
 from fractions import Fraction
 from typing import Any
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader._permutation import MAX_SIZE
-from asyncloader.datasets._access import Access, is_indexed, mixture_of
+from asyncloader._util import checks
+from asyncloader._util.permutation import MAX_SIZE
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.datasets._dataset import Builtin, Concat, Dataset
+from asyncloader.datasets._dataset import CheckedDataset, Concat, Dataset
 from asyncloader.datasets._mixture import MIN_SHARE, Mixture
+from asyncloader.datasets._readers import Readers, is_indexed, mixture_of
+from asyncloader.errors import OptionError, OptionTypeError
 
 
-class Mix(Builtin):
+class Mix(CheckedDataset):
     """Samples from `datasets` in proportion to `weights`, in every stretch of an epoch.
 
     A loader walks each dataset without repeats and, when it is used up, starts it again,
@@ -45,7 +45,7 @@ class Mix(Builtin):
         self._al_mixture = Mixture(sources, sizes, shares)
         if length is None:
             length = sum(size for size, share in zip(sizes, shares, strict=True) if share)
-        self._length = _checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
+        self._length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
 
     @property
     def datasets(self) -> tuple[Any, ...]:
@@ -57,8 +57,8 @@ class Mix(Builtin):
         """Each dataset's share of the samples. They add up to 1."""
         return self._al_mixture.shares
 
-    def _al_access(self, plain: bool) -> Access:
-        joined, starts = self._joined._al_access(plain), self._al_mixture.starts
+    def _al_readers(self, plain: bool) -> Readers:
+        joined, starts = self._joined._al_readers(plain), self._al_mixture.starts
 
         def locate(index: int) -> str:
             number = bisect.bisect_right(starts, index) - 1

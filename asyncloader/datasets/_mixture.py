@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncloader._dtypes import Array
+from asyncloader._util.dtypes import Array
 
 MIN_SHARE = 1e-12
 MAX_RUN = 2**16  # draws that `Mixture.run` takes at once, so that its products fit in 64 bits

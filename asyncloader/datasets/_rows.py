@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncloader._dtypes import Array, DType
-from asyncloader._errors import DataError
-from asyncloader._layout import Field
+from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.layout import Field
 from asyncloader.datasets._columns import ArrayColumn, Column, native
 from asyncloader.datasets._combine import by_part
 from asyncloader.datasets._io import _readahead
 from asyncloader.datasets._io._handles import DataFile, Handle
+from asyncloader.errors import DataError
 
 _MAP_ABOVE = 2  # rows in one read; for fewer, mapping the file costs more than it saves
 
@@ -138,7 +138,7 @@ class LoadedRows(ArrayColumn):
         return self._path
 
 
-class Stacked(Column):
+class ConcatColumn(Column):
     """The rows of several columns in turn. They have one shape, and one dtype unless it is text."""
 
     def __init__(self, parts: Sequence[Column]) -> None:

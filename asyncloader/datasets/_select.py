@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader._permutation import Permutation
+from asyncloader._util.dtypes import Array
+from asyncloader._util.permutation import Permutation
 from asyncloader.datasets import _combine
-from asyncloader.datasets._access import Access
+from asyncloader.datasets._readers import Readers
+from asyncloader.errors import OptionError, OptionTypeError
 
 _CONCURRENCY = 32
 # No loader reaches this epoch, so a split is unrelated to a shuffle with the same seed.
@@ -57,7 +57,7 @@ def _counts(length: int, sizes: Any) -> list[int]:
 
 
 @contextmanager
-def _noting(reading: Access, index: int) -> Iterator[None]:
+def _noting(reading: Readers, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -66,7 +66,7 @@ def _noting(reading: Access, index: int) -> Iterator[None]:
         raise
 
 
-def matches(reading: Access, length: int, predicate: Callable[[Any], Any]) -> Array:
+def matches(reading: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
     """A mask of the samples that pass."""
     read, mask = _combine.item_reader(reading), np.zeros(length, bool)
     for index in range(length):
@@ -75,7 +75,7 @@ def matches(reading: Access, length: int, predicate: Callable[[Any], Any]) -> Ar
     return mask
 
 
-async def matches_async(reading: Access, length: int, predicate: Callable[[Any], Any]) -> Array:
+async def matches_async(reading: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
     """A mask of the samples that pass, where the dataset or the predicate is async."""
     verdicts = _combine.mapped(reading, predicate)
     read, mask = _combine.item_reader(verdicts), np.zeros(length, bool)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from asyncloader import _checks, _dtypes, _tree
-from asyncloader._dtypes import Array
-from asyncloader._errors import DataError, OptionError, OptionTypeError
-from asyncloader._layout import Field
+from asyncloader._util import checks, dtypes, trees
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
 from asyncloader.datasets._columns import Column, Table
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 
 class _Windows(Column):
@@ -39,7 +39,7 @@ class TextDataset(TableDataset):
     """
 
     def __init__(self, text: str, seq_len: int, *, alphabet: str | None = None) -> None:
-        self.seq_len = seq_len = _checks.integer("seq_len", seq_len, minimum=1)
+        self.seq_len = seq_len = checks.integer("seq_len", seq_len, minimum=1)
         if len(_checked("text", text)) <= seq_len:
             raise OptionError(
                 f"The text has {len(text)} characters, but a window of seq_len={seq_len} and its "
@@ -49,7 +49,7 @@ class TextDataset(TableDataset):
         self._alphabet = "".join(sorted(set(characters)))
         ids = self._narrow_ids(text)
         columns = [_Windows(ids, seq_len, shift) for shift in (0, 1)]
-        super().__init__(Table(_tree.flatten((None, None))[1], columns))
+        super().__init__(Table(trees.flatten((None, None))[1], columns))
 
     @property
     def alphabet(self) -> str:
@@ -62,7 +62,7 @@ class TextDataset(TableDataset):
 
     def decode(self, ids: Any) -> str:
         """The text of one id, or of one row of ids in a list, an array or a tensor."""
-        array = _dtypes.from_tensor(ids) if _dtypes.is_tensor(ids) else np.asarray(ids)
+        array = dtypes.from_tensor(ids) if dtypes.is_tensor(ids) else np.asarray(ids)
         if array.ndim > 1 or (array.size and array.dtype.kind not in "iu"):
             raise OptionTypeError(
                 f"decode takes one row of integer ids, not {array.dtype}{list(array.shape)}. "

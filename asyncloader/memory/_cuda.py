@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, ClassVar
 
-from asyncloader._errors import OptionError, OutOfMemory
+from asyncloader.errors import OptionError, OutOfMemory
 from asyncloader.memory._device import Device
 from asyncloader.memory._driver import Kind, cuda
 from asyncloader.memory._resolve import resolve_device

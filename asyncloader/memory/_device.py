@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError
+from asyncloader._util import checks
+from asyncloader.errors import OptionError
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Device:
             return
         if self.type == "cpu":
             raise OptionError(f'The CPU has no index, but got {self.index!r}. Use Device("cpu").')
-        object.__setattr__(self, "index", _checks.integer("index", self.index))
+        object.__setattr__(self, "index", checks.integer("index", self.index))
 
     def __str__(self) -> str:
         return self.type if self.index is None else f"{self.type}:{self.index}"

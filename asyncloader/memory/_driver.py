@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncloader._errors import DeviceError, MissingPackageError, OutOfMemory
-from asyncloader._layout import Field
+from asyncloader._util.layout import Field
+from asyncloader.errors import DeviceError, MissingPackageError, OutOfMemory
 
 Kind = Literal["pinned", "device", "managed"]
 

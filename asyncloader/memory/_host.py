@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._errors import OutOfMemory
+from asyncloader.errors import OutOfMemory
 from asyncloader.memory._device import Device
 from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
 

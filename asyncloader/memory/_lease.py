@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._errors import OutOfMemory, UsageError
-from asyncloader._layout import ALIGNMENT, Field
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import ALIGNMENT, Field
+from asyncloader.errors import OutOfMemory, UsageError
 from asyncloader.memory._resource import Buffer, MemoryResource
 
 # A collection can run a lease's finalizer in the middle of a call to its own resource, whose lock
@@ -95,7 +95,7 @@ def lease(resource: MemoryResource, nbytes: int) -> Array:
     return np.asarray(Lease(resource, buffer, nbytes))
 
 
-class Rota:
+class SlabRing:
     """Arrays of one shape, for one thread, at a fifth of the cost of a lease each.
 
     It holds on to a few slabs, and uses one again once the array that it last gave has died.

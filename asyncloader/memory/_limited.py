@@ -3,8 +3,8 @@
 import threading
 from typing import Any
 
-from asyncloader import _checks
-from asyncloader._errors import OutOfMemory
+from asyncloader._util import checks
+from asyncloader.errors import OutOfMemory
 from asyncloader.memory._resource import (
     Adaptor,
     Buffer,
@@ -19,7 +19,7 @@ class Limited(Adaptor):
 
     def __init__(self, upstream: MemoryResource, max_bytes: int) -> None:
         super().__init__(upstream)
-        self.max_bytes = _checks.integer("max_bytes", max_bytes)
+        self.max_bytes = checks.integer("max_bytes", max_bytes)
         self._lock = threading.RLock()
         self._live: dict[Buffer, int] = {}
         self._used = 0

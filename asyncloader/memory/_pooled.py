@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from asyncloader import _checks
+from asyncloader._util import checks
 from asyncloader.memory._resource import (
     Adaptor,
     Buffer,
@@ -36,7 +36,7 @@ class Pooled(Adaptor):
     def __init__(self, upstream: MemoryResource, max_idle_bytes: int | None = None) -> None:
         super().__init__(upstream)
         if max_idle_bytes is not None:
-            max_idle_bytes = _checks.integer("max_idle_bytes", max_idle_bytes)
+            max_idle_bytes = checks.integer("max_idle_bytes", max_idle_bytes)
         self._max_idle = max_idle_bytes
         self._lock = threading.RLock()
         self._shelves: dict[tuple[int, int], _Shelf] = {}

@@ -4,7 +4,7 @@ import numbers
 import re
 from typing import Any
 
-from asyncloader._errors import DeviceError, OptionTypeError
+from asyncloader.errors import DeviceError, OptionTypeError
 from asyncloader.memory._device import Device
 from asyncloader.memory._driver import cuda, current_device
 

@@ -9,8 +9,8 @@ container, nothing that could start a collection or wait.
 from abc import ABC, abstractmethod
 from typing import Any
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError, OptionTypeError, UsageError
+from asyncloader._util import checks
+from asyncloader.errors import OptionError, OptionTypeError, UsageError
 from asyncloader.memory._device import Device
 
 
@@ -76,9 +76,9 @@ class Adaptor(MemoryResource):
 def check_request(nbytes: int, alignment: int) -> tuple[int, int]:
     """Return the arguments of `allocate` as plain ints, or say what is wrong with them."""
     if type(nbytes) is not int or nbytes < 0:
-        nbytes = _checks.integer("nbytes", nbytes)
+        nbytes = checks.integer("nbytes", nbytes)
     if type(alignment) is not int or alignment < 1:
-        alignment = _checks.integer("alignment", alignment, minimum=1)
+        alignment = checks.integer("alignment", alignment, minimum=1)
     if alignment & (alignment - 1):
         raise OptionError(f"alignment must be a power of two, not {alignment}.")
     return nbytes, alignment

@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any
 
-from asyncloader._errors import OptionError, OutOfMemory
+from asyncloader.errors import OptionError, OutOfMemory
 from asyncloader.memory._device import Device
 from asyncloader.memory._driver import cuda
 from asyncloader.memory._resolve import resolve_device

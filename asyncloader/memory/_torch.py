@@ -3,7 +3,8 @@
 import contextlib
 from typing import Any
 
-from asyncloader._errors import DeviceError, OutOfMemory, require
+from asyncloader._util.exceptions import require
+from asyncloader.errors import DeviceError, OutOfMemory
 from asyncloader.memory._resolve import resolve_device
 from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader._permutation import MAX_SIZE
+from asyncloader._util import checks
+from asyncloader._util.permutation import MAX_SIZE
+from asyncloader.errors import OptionError, OptionTypeError
 
 
 def size_of(size: int | Sized) -> int:
     """An integer, or the length of a dataset."""
-    return _checks.integer("size", len(size) if isinstance(size, Sized) else size, maximum=MAX_SIZE)
+    return checks.integer("size", len(size) if isinstance(size, Sized) else size, maximum=MAX_SIZE)
 
 
 def per_sample(name: str, values: ArrayLike) -> NDArray[Any]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
-from asyncloader import _checks
-from asyncloader._errors import StateError, UsageError
-from asyncloader._permutation import Indices
+from asyncloader._util import checks
+from asyncloader._util.permutation import Indices
+from asyncloader.errors import StateError, UsageError
 from asyncloader.samplers._substitutes import Substitutes, Uniform
 
 Take = Callable[[int, int], Indices]
@@ -25,7 +25,7 @@ class Sampler(ABC, Generic[_Item]):
     _size: int  # indices lie in range(_size)
 
     def __init__(self, seed: int | None) -> None:
-        self._seed = None if seed is None else _checks.seed(seed)
+        self._seed = None if seed is None else checks.seed(seed)
         self._epoch = 0
         self._position = 0
         self._loop: object | None = None  # marks the loop that is part of the way through
@@ -77,7 +77,7 @@ class Sampler(ABC, Generic[_Item]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just restored in that epoch is kept."""
-        epoch = _checks.integer("epoch", epoch, maximum=_MAX_EPOCH)
+        epoch = checks.integer("epoch", epoch, maximum=_MAX_EPOCH)
         if self._loop is not None or epoch != self._epoch:
             self._move(epoch, 0)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _checks
-from asyncloader._permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
-from asyncloader.datasets._access import access, refuse_mixture
+from asyncloader._util import checks
+from asyncloader._util.permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
 from asyncloader.datasets._blocks._finder import BlockFinder
+from asyncloader.datasets._readers import readers_of, refuse_mixture
 from asyncloader.samplers._arguments import digest
 from asyncloader.samplers._base import IndexSampler, Take
 from asyncloader.samplers._substitutes import SameBlock, Substitutes
@@ -36,9 +36,9 @@ class BlockShuffle(IndexSampler):
     def __init__(self, dataset: Any, *, window: int | None = None, seed: int | None = None) -> None:
         super().__init__(seed)
         if window is not None:
-            window = _checks.integer("window", window, minimum=1, maximum=MAX_SIZE)
+            window = checks.integer("window", window, minimum=1, maximum=MAX_SIZE)
         refuse_mixture(dataset, "BlockShuffle")
-        blocks = access(dataset, plain=True).blocks
+        blocks = readers_of(dataset, plain=True).blocks
         self._size = len(dataset)
         self._bounds: Indices | None = None  # of the blocks that hold something
         self._samples: Indices | None = None

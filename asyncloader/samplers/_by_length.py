@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError, OptionTypeError
-from asyncloader._permutation import BATCHES, BUCKETS, MAX_SIZE, Indices, Permutation
+from asyncloader._util import checks
+from asyncloader._util.permutation import BATCHES, BUCKETS, MAX_SIZE, Indices, Permutation
+from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.samplers._arguments import digest, per_sample, refuse
 from asyncloader.samplers._base import BatchSampler
 from asyncloader.samplers._substitutes import NoLonger, Substitutes
@@ -44,12 +44,12 @@ class ByLength(BatchSampler):
         if batch_size is None and max_tokens is None:
             raise OptionError("ByLength needs batch_size, max_tokens or both.")
         if batch_size is not None:
-            batch_size = _checks.integer("batch_size", batch_size, minimum=1, maximum=MAX_SIZE)
+            batch_size = checks.integer("batch_size", batch_size, minimum=1, maximum=MAX_SIZE)
         if max_tokens is not None:
-            max_tokens = _checks.integer("max_tokens", max_tokens, minimum=1, maximum=MAX_SIZE)
+            max_tokens = checks.integer("max_tokens", max_tokens, minimum=1, maximum=MAX_SIZE)
         self._batch_size, self._max_tokens = batch_size, max_tokens
-        self._shuffle = _checks.flag("shuffle", shuffle)
-        self._drop_last = _checks.flag("drop_last", drop_last)
+        self._shuffle = checks.flag("shuffle", shuffle)
+        self._drop_last = checks.flag("drop_last", drop_last)
         if self._drop_last and max_tokens is not None:
             raise OptionError(
                 "drop_last cannot go with max_tokens: batches under a token budget differ in size "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._permutation import MIXED, Draws, Indices, Permutation
+from asyncloader._util.permutation import MIXED, Indices, KeyedHash, Permutation
 from asyncloader.datasets._mixture import MAX_RUN, Mixture
 from asyncloader.samplers._base import IndexSampler, Take
 from asyncloader.samplers._block_shuffle import BlockShuffle
@@ -69,7 +69,7 @@ class Mixed(IndexSampler):
             size = mixture.sizes[number]
             if not self._shuffle:
                 return lambda start, stop: np.arange(start, stop, dtype=np.int64) % size
-            own_seed = int(Draws(size, seed, number, MIXED).words(0, 1)[0])
+            own_seed = int(KeyedHash(size, seed, number, MIXED).words(0, 1)[0])
             if (blocks := self._blocked.get(number)) is not None:
                 return _laps(size, rank, ranks, lambda *part: blocks._part(own_seed, *part))
             if size <= _SHORT_LAP and ranks == 1:
@@ -93,7 +93,7 @@ def _shuffled(size: int, seed: int, lap: int, begin: int, end: int) -> Take:
 
 
 def _short_laps(size: int, seed: int) -> Take:
-    words = Draws(size, seed, 0, MIXED).words
+    words = KeyedHash(size, seed, 0, MIXED).words
 
     def take(start: int, stop: int) -> Indices:
         first = start - start % size

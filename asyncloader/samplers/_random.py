@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError
-from asyncloader._permutation import MAX_SIZE, REPLACEMENT, Draws, Indices, Permutation
+from asyncloader._util import checks
+from asyncloader._util.permutation import MAX_SIZE, REPLACEMENT, Indices, KeyedHash, Permutation
+from asyncloader.errors import OptionError
 from asyncloader.samplers._arguments import size_of
 from asyncloader.samplers._base import IndexSampler, Take
 
@@ -31,9 +31,9 @@ class Random(IndexSampler):
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        self._replacement = _checks.flag("replacement", replacement)
+        self._replacement = checks.flag("replacement", replacement)
         if num_samples is not None:
-            num_samples = _checks.integer("num_samples", num_samples, maximum=MAX_SIZE)
+            num_samples = checks.integer("num_samples", num_samples, maximum=MAX_SIZE)
         self._num_samples = num_samples
         self._resize(size_of(size))
 
@@ -63,7 +63,7 @@ class Random(IndexSampler):
     def _order(self, seed: int, epoch: int) -> Take:
         size, length = self._size, len(self)
         if self._replacement:
-            words = Draws(size, seed, epoch, REPLACEMENT).words
+            words = KeyedHash(size, seed, epoch, REPLACEMENT).words
             return lambda start, stop: (words(start, min(stop, length)) % size).view(np.int64)
         if length == size:
             return Permutation(size, seed, epoch).take

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncloader._permutation import Indices
+from asyncloader._util.permutation import Indices
 
 
 class Substitutes(Protocol):

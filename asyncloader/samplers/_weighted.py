@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError
-from asyncloader._permutation import MAX_SIZE, WEIGHTED, Draws, Indices
+from asyncloader._util import checks
+from asyncloader._util.permutation import MAX_SIZE, WEIGHTED, Indices, KeyedHash
+from asyncloader.errors import OptionError
 from asyncloader.samplers._arguments import digest, per_sample
 from asyncloader.samplers._base import IndexSampler, Take
 from asyncloader.samplers._substitutes import Among, ByWeight, Substitutes
@@ -32,7 +32,7 @@ class Weighted(IndexSampler):
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        self._replacement = _checks.flag("replacement", replacement)
+        self._replacement = checks.flag("replacement", replacement)
         values = per_sample("weights", weights).astype(np.float64)
         self._size = len(values)
         self._instant = self._replacement and self._size <= _QUICK_UP_TO
@@ -41,7 +41,7 @@ class Weighted(IndexSampler):
             raise OptionError(f"None of the {self._size} weights is above 0: nothing can be drawn.")
         if num_samples is None:
             num_samples = self._size if self._replacement else drawable
-        self._num_samples = _checks.integer("num_samples", num_samples, maximum=MAX_SIZE)
+        self._num_samples = checks.integer("num_samples", num_samples, maximum=MAX_SIZE)
         if not self._replacement and self._num_samples > drawable:
             raise OptionError(
                 f"num_samples is {self._num_samples}, but only {drawable} weights are above 0. "
@@ -71,7 +71,7 @@ class Weighted(IndexSampler):
         return ByWeight(self._cumulative) if self._replacement else Among(self._drawable)
 
     def _order(self, seed: int, epoch: int) -> Take:
-        draws = Draws(self._size, seed, epoch, WEIGHTED)
+        draws = KeyedHash(self._size, seed, epoch, WEIGHTED)
         if not self._replacement:
             # A race: each sample arrives after an exponential time whose rate is its weight.
             keys = self._weights / _log(draws.fractions(0, len(self._weights)))

@@ -5,11 +5,11 @@ from typing import Any
 
 from anyio.from_thread import start_blocking_portal
 
-from asyncloader import _checks
-from asyncloader._errors import OptionError
-from asyncloader._loader import DataLoader
-from asyncloader._shard import Shard
-from asyncloader.datasets._access import is_indexed, mixture_of
+from asyncloader._loader.loader import DataLoader
+from asyncloader._util import checks
+from asyncloader.datasets._readers import is_indexed, mixture_of
+from asyncloader.errors import OptionError
+from asyncloader.samplers._shard import Shard
 from asyncloader.testing._indexed import check_indexed
 from asyncloader.testing._streams import check_stream
 
@@ -27,8 +27,8 @@ def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -
         samples: How many to read: spread over an indexed dataset, or the first of a stream.
         concurrent: False leaves out concurrent use, for a dataset that gets one call at a time.
     """
-    samples = _checks.integer("samples", samples, minimum=2)
-    concurrent = _checks.flag("concurrent", concurrent)
+    samples = checks.integer("samples", samples, minimum=2)
+    concurrent = checks.flag("concurrent", concurrent)
     is_maker = callable(dataset) and not (
         is_indexed(dataset) or isinstance(dataset, Iterable | AsyncIterable)
     )

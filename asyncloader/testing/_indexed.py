@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from anyio.from_thread import BlockingPortal
 
-from asyncloader import _tree
-from asyncloader._engine.threads import join
-from asyncloader._random import READ, Scope, current_scope
-from asyncloader.datasets._access import access
+from asyncloader._util import trees
+from asyncloader._util.rng import READ, RngScope, current_scope
+from asyncloader._util.threads import join
+from asyncloader.datasets._readers import readers_of
 from asyncloader.testing import _fixes, _rules
-from asyncloader.testing._rules import THREADS, Breach, blaming, in_threads, require, rule, stuck
+from asyncloader.testing._rules import THREADS, Violation, blaming, in_threads, require, rule, stuck
 from asyncloader.testing._snapshot import Snapshot
 
 _METHODS = {
@@ -37,7 +37,7 @@ def check_indexed(
         require((length := len(first)) > 0, "it has no samples")
     count = min(samples, length)
     indices = [turn * (length - 1) // max(1, count - 1) for turn in range(count)]
-    readers = access(first)
+    readers = readers_of(first)
     kinds = [kind for kind in _METHODS if getattr(readers, kind)]
     if readers.get_items and readers.get_item:  # a loader that makes batches never calls the second
         kinds.remove("get_item")
@@ -52,7 +52,7 @@ def check_indexed(
                     reader.compare([index], expected, "when it was read again")
         if concurrent:
             with contextlib.closing(_Reader(make(), kind, portal)) as reader:
-                fix = _fixes.COROUTINES if reader.access.is_async else _fixes.THREADS
+                fix = _fixes.COROUTINES if reader.readers.is_async else _fixes.THREADS
                 with rule(name, "concurrent use", fix):
                     for turn in range(count):
                         group = [indices[(turn + step) % count] for step in range(THREADS)]
@@ -69,7 +69,7 @@ def _first_pass(name: str, reader: "_Reader", indices: list[int]) -> dict[int, S
         with rule(name, "own samples", _fixes.OWN_SAMPLES):
             for index, sample in held.items():
                 if change := expected[index].change_to(Snapshot(sample)):
-                    raise Breach(f"reading others changed {reader.name(index)}: {change}")
+                    raise Violation(f"reading others changed {reader.name(index)}: {change}")
     return expected
 
 
@@ -77,22 +77,22 @@ class _Reader:
     """One method of a dataset, called for one sample at a time, under that sample's `al.rng()`."""
 
     def __init__(self, dataset: Any, kind: str, portal: BlockingPortal) -> None:
-        self.access, self.kind, self._portal = access(dataset), kind, portal
+        self.readers, self.kind, self._portal = readers_of(dataset), kind, portal
 
     def name(self, *indices: int) -> str:
-        file = self.access.locate(indices[0]) if len(indices) == 1 else None
+        file = self.readers.locate(indices[0]) if len(indices) == 1 else None
         where = f" ({file!r})" if file else ""
         return f"sample {' or '.join(map(str, indices))}{where} from {_METHODS[self.kind]}"
 
     def compare(self, indices: list[int], expected: dict[int, Snapshot], how: str) -> None:
         for index, sample in zip(indices, self.read(indices), strict=True):
             if change := expected[index].change_to(Snapshot(sample)):
-                raise Breach(f"{self.name(index)} differs {how}: {change}")
+                raise Violation(f"{self.name(index)} differs {how}: {change}")
 
     def read(self, indices: list[int]) -> list[Any]:
         """The results of calls that are all in flight at once."""
         what = f"reading {self.name(*indices)}"
-        if self.access.is_async:
+        if self.readers.is_async:
             return self._portal.call(self._gather, indices, what)
         results: list[Any] = [None] * len(indices)
         start = threading.Barrier(len(indices))
@@ -106,7 +106,7 @@ class _Reader:
         return results
 
     def close(self) -> None:
-        join(self.access.release(), _rules.PATIENCE)
+        join(self.readers.release(), _rules.PATIENCE)
 
     async def _gather(self, indices: list[int], what: str) -> list[Any]:
         async def work(index: int) -> Any:
@@ -120,7 +120,7 @@ class _Reader:
 
     def _about(self, index: int) -> contextlib.AbstractContextManager[None]:
         current_scope.set(
-            Scope(0, 0, (READ, 0), index)
+            RngScope(0, 0, (READ, 0), index)
         )  # the thread or the task ends with the call
         return blaming(f"reading {self.name(index)}")
 
@@ -130,7 +130,7 @@ class _Reader:
         return result
 
     def _call(self, index: int) -> Any:
-        method = getattr(self.access, self.kind)
+        method = getattr(self.readers, self.kind)
         if self.kind == "get_item":
             return method(index)
         if self.kind == "get_items":
@@ -138,7 +138,7 @@ class _Reader:
         indices = np.array([index], np.int64)
         if self.kind == "get_batch":
             return method(indices)
-        out = _tree.map_leaves(lambda f: np.zeros((1, *f.shape), f.dtype), self.access.schema)
+        out = trees.map_leaves(lambda f: np.zeros((1, *f.shape), f.dtype), self.readers.schema)
         method(indices, out)
         return out
 

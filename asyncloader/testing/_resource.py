@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._errors import OptionTypeError
-from asyncloader._layout import ALIGNMENT
+from asyncloader._util.layout import ALIGNMENT
+from asyncloader.errors import OptionTypeError
 from asyncloader.memory import Buffer, Device, MemoryResource
 from asyncloader.memory._driver import Driver, cuda
 from asyncloader.testing._rules import THREADS, in_threads, require, rule

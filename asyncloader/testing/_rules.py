@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from asyncloader._engine.threads import join
-from asyncloader._errors import LoaderError
+from asyncloader._util.threads import join
+from asyncloader.errors import LoaderError
 
 THREADS = 4
 PATIENCE = 60.0  # seconds before a call counts as deadlocked
@@ -15,13 +15,13 @@ class ContractError(LoaderError, AssertionError):
     """A class breaks a rule of its contract."""
 
 
-class Breach(Exception):
+class Violation(Exception):
     """What was found. `rule` adds the subject and the rule."""
 
 
 def require(condition: bool, finding: str) -> None:
     if not condition:
-        raise Breach(finding)
+        raise Violation(finding)
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def rule(subject: str, name: str, fix: str = "") -> Iterator[None]:
     start = f'{subject} breaks the rule "{name}"'
     try:
         yield
-    except Breach as breach:
+    except Violation as breach:
         raise ContractError(f"{start}: {breach}. {fix}".rstrip()) from breach.__cause__
     except Exception as error:
         notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
@@ -56,8 +56,8 @@ def in_threads(*calls: Callable[[], object], what: str = "a call") -> None:
         raise stuck(what)
 
 
-def stuck(what: str) -> Breach:
-    return Breach(f"{what} has not returned after {PATIENCE:g} s")
+def stuck(what: str) -> Violation:
+    return Violation(f"{what} has not returned after {PATIENCE:g} s")
 
 
 @contextlib.contextmanager
@@ -66,4 +66,4 @@ def blaming(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Breach(f"{what} raised {error!r}") from error
+        raise Violation(f"{what} raised {error!r}") from error

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader import _dtypes, _tree
+from asyncloader._util import dtypes, trees
 
 
 class Snapshot:
     """Compares bit for bit, so a NaN equals itself."""
 
     def __init__(self, sample: Any) -> None:
-        leaves, structure = _tree.flatten(sample)
+        leaves, structure = trees.flatten(sample)
         self._fields = {
             path: (_digest(leaf), _shown(leaf))
             for path, leaf in zip(structure.paths(), leaves, strict=True)
@@ -24,12 +24,12 @@ class Snapshot:
     def change_to(self, later: "Snapshot") -> str | None:
         """The first difference in words, or None."""
         if odd := self._fields.keys() ^ later._fields.keys():
-            return f"{min(map(_tree.field_name, odd))} was there only once"
+            return f"{min(map(trees.field_name, odd))} was there only once"
         for path, (digest, shown) in self._fields.items():
             other, other_shown = later._fields[path]
             if digest != other:
                 how = "changed" if shown == other_shown else f"was {shown}, then {other_shown}"
-                return f"{_tree.field_name(path)} {how}"
+                return f"{trees.field_name(path)} {how}"
         return None
 
 
@@ -37,8 +37,8 @@ class _Values(pickle.Pickler):
     """Writes arrays and tensors as their values alone, wherever and however those are stored."""
 
     def reducer_override(self, value: Any) -> Any:
-        if _dtypes.is_tensor(value):
-            return tuple, ([str(value.dtype), _dtypes.from_tensor(value.cpu().to_dense())],)
+        if dtypes.is_tensor(value):
+            return tuple, ([str(value.dtype), dtypes.from_tensor(value.cpu().to_dense())],)
         if type(value) in (np.ndarray, np.memmap):
             data = value.tolist() if value.dtype.hasobject else value.tobytes()
             return tuple, ([str(value.dtype), value.shape, data],)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from anyio.from_thread import BlockingPortal
 
-from asyncloader._loader import DataLoader
-from asyncloader._order import closing
-from asyncloader._random import READ, Scope, current_scope
-from asyncloader._shard import Shard
+from asyncloader._engine import closing
+from asyncloader._loader.loader import DataLoader
+from asyncloader._util.rng import READ, RngScope, current_scope
+from asyncloader.samplers._shard import Shard
 from asyncloader.testing import _fixes, _rules
-from asyncloader.testing._rules import Breach, blaming, in_threads, require, rule, stuck
+from asyncloader.testing._rules import Violation, blaming, in_threads, require, rule, stuck
 from asyncloader.testing._snapshot import Snapshot
 
 _END = object()
@@ -32,7 +32,7 @@ def check_stream(first: Any, make: Callable[[], Any], portal: BlockingPortal, sa
         with rule(name, "own samples", _fixes.OWN_SAMPLES):
             for number, (sample, snapshot) in enumerate(held):
                 if change := snapshot.change_to(Snapshot(sample)):
-                    raise Breach(f"reading on changed sample {number}: {change}")
+                    raise Violation(f"reading on changed sample {number}: {change}")
     stream = make()
     with rule(name, "reading"):
         expected = portal.call(_load, stream, samples)
@@ -60,8 +60,8 @@ def _compare(expected: list[Snapshot], found: list[Snapshot], start: int, how: s
         if change := due.change_to(got):
             twins = [n for n, sample in enumerate(expected) if not sample.change_to(got)]
             if len(twins) == 1:
-                raise Breach(f"{how}, it gave sample {twins[0]} where sample {number} was due")
-            raise Breach(f"{how}, sample {number} differs: {change}")
+                raise Violation(f"{how}, it gave sample {twins[0]} where sample {number} was due")
+            raise Violation(f"{how}, sample {number} differs: {change}")
 
 
 async def _load(stream: Any, count: int, state: dict[str, Any] | None = None) -> _Pass:
@@ -88,7 +88,7 @@ def _hold(stream: Any, portal: BlockingPortal, count: int) -> list[tuple[Any, Sn
     held: list[tuple[Any, Snapshot]] = []
 
     def begin() -> str:
-        current_scope.set(Scope(0, 0, (READ, 0), len(held)))
+        current_scope.set(RngScope(0, 0, (READ, 0), len(held)))
         return f"reading sample {len(held)}"
 
     def keep(sample: Any) -> bool:

@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._stats import Stats
+from asyncloader._stats.report import Stats
 from asyncloader.cli import _bench, _opening
-
-from . import files
+from tests.cli import files
 
 
 @pytest.fixture

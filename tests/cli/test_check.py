@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from asyncloader.cli import _faults
-from asyncloader.datasets._access import Access
 from asyncloader.datasets._blocks import _cache
 from asyncloader.datasets._blocks._cache import Blocks
-from asyncloader.datasets._tables._parquet import RowGroups
-
-from . import files
+from asyncloader.datasets._formats.tables.parquet import RowGroups
+from asyncloader.datasets._readers import Readers
+from tests.cli import files
 
 
 def spans(result):
@@ -75,7 +74,7 @@ def test_damaged_chunks_are_found_among_many_in_one_batch(cli, tmp_path):
 
 
 def scanned(read, length, **traits):
-    runs = list(_faults.scan(Access(get_batch=read, **traits), length))
+    runs = list(_faults.scan(Readers(get_batch=read, **traits), length))
     assert sum(count for count, _ in runs) == length
     return [(fault.index, fault.count, fault.error) for _, found in runs for fault in found]
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 import asyncloader as al
+from tests.cli import files
 from tests.datasets import tar_files
 from tests.datasets.support import idx_bytes, open_under
-
-from . import files
 
 ROWS = np.arange(12, dtype=np.uint8).reshape(3, 4)
 IMAGES = {f"images/{name}.png": (4, 5) for name in ("cat/0", "cat/1", "dog/0")}

@@ -3,8 +3,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets._blocks import _cache
-
-from . import files
+from tests.cli import files
 
 
 def test_shapes_that_vary_are_given_as_ranges(cli, tmp_path):

@@ -5,7 +5,7 @@ import gc
 
 import numpy as np
 
-from asyncloader._cuda import frameworks, transfer
+from asyncloader._placement.cuda import copy_stream, frameworks
 from asyncloader.memory import _driver
 from asyncloader.testing import _resource
 from tests.cuda.simulator import DeviceArray, Simulator
@@ -17,8 +17,8 @@ def simulated(monkeypatch, mode="lazy", **options):
     simulator = Simulator(mode, **options)
     monkeypatch.setattr(_driver, "_driver", simulator)
     # These live as long as the process, and would keep every test's memory.
-    monkeypatch.setattr(transfer, "_spare_streams", {})
-    monkeypatch.setattr(transfer, "_poisoned", [])
+    monkeypatch.setattr(copy_stream, "_spare_streams", {})
+    monkeypatch.setattr(copy_stream, "_poisoned", [])
     _resource._stream.cache_clear()
     gc.freeze()  # a collection then looks only at this test's objects, and is quick
     try:

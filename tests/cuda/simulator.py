@@ -23,7 +23,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from asyncloader._errors import OutOfMemory
+from asyncloader.errors import OutOfMemory
 from tests.cuda import host_kernels
 
 # "lazy": nothing runs until the host waits for it. "eager": copy streams run at once, and the

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._layout import Field
+from asyncloader._util.layout import Field
 from asyncloader.memory._driver import Driver
 from tests.cuda import host_kernels
 from tests.cuda.simulator import Simulator

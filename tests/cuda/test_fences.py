@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._cuda import frameworks, leases, transfer
+from asyncloader._placement.cuda import copy_stream, frameworks, leases
 from asyncloader.memory import DeviceMemory, Pooled, TorchMemory
 from tests.cuda import contract
 from tests.cuda.contract import each_its_own, numbered, on_gpu, seen_by_a_slow_consumer
@@ -85,7 +85,7 @@ def treat_the_per_thread_stream_as_any_other(simulator, patch):
 
 
 def tell_torch_nothing(simulator, patch):
-    patch.setattr(transfer, "tell_torch", lambda tensor, stream: None)
+    patch.setattr(copy_stream, "tell_torch", lambda tensor, stream: None)
 
 
 def allocate_on_the_default_stream(simulator, patch):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from asyncloader import _dtypes
-from asyncloader._layout import Field
+from asyncloader._util import dtypes
+from asyncloader._util.layout import Field
 from asyncloader.memory import Device
 from tests.cuda import host_kernels
 from tests.cuda.variants import DTYPES, move, variants
@@ -41,7 +41,7 @@ def wrong_places(got, wanted):
     """Any NaN will do for a NaN: GPUs and CPUs differ in its sign and payload."""
     bits = f"u{got.dtype.itemsize}"
     wrong = np.flatnonzero(got.view(bits) != wanted.view(bits))
-    if _dtypes.category(got.dtype) == "floating":
+    if dtypes.category(got.dtype) == "floating":
         wrong = wrong[~(np.isnan(got.ravel()[wrong]) & np.isnan(wanted.ravel()[wrong]))]
     return wrong
 

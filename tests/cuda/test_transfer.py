@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._engine import lanes
+from asyncloader._engine import executors
 from asyncloader.memory import DeviceMemory, Limited, PinnedMemory, Pooled, Tracked
 from tests.cuda.contract import BATCH_BYTES, SIZE, each_its_own, numbered, on_gpu
 from tests.cuda.simulator import MODES, PATIENCE
@@ -117,7 +117,7 @@ async def test_leaving_during_a_copy_keeps_its_memory_until_it_ends(
             consumer.cancel()
         if leave == "close":
             with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="abandoned"):
-                patch.setattr(lanes, "GRACE", 0.02)
+                patch.setattr(executors, "GRACE", 0.02)
                 await loader.aclose()
         await asyncio.gather(consumer, return_exceptions=True)
         del consumer

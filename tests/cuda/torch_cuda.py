@@ -13,8 +13,8 @@ from types import SimpleNamespace
 
 import torch
 
-from asyncloader import _dtypes
-from asyncloader._errors import OutOfMemory
+from asyncloader._util import dtypes
+from asyncloader.errors import OutOfMemory
 from tests.cuda.simulator import ThreadState
 
 
@@ -67,7 +67,7 @@ class TorchCuda:
 
     def get_later(self, tensor):
         """Queue a kernel that reads it on torch's current stream. See `Simulator.read`."""
-        ptr, dtype = tensor.data_ptr(), _dtypes.parse(tensor.dtype)
+        ptr, dtype = tensor.data_ptr(), dtypes.parse(tensor.dtype)
         stream = self.current_stream(self._simulator.block_at(ptr).device if ptr else None)
         return self._simulator.read(ptr, tuple(tensor.shape), dtype, stream.simulated)
 

@@ -3,15 +3,15 @@
 import functools
 import itertools
 
-from asyncloader import _dtypes
-from asyncloader._cuda import kernels
-from asyncloader._layout import Field
-from asyncloader._placement.route import Move
+from asyncloader._placement.batch_plan import FieldPlan
+from asyncloader._placement.cuda import kernels
+from asyncloader._util import dtypes
+from asyncloader._util.layout import Field
 from asyncloader.memory import Device
 from asyncloader.transforms import Normalize
 
-DTYPES = [_dtypes.parse(name) for name in (*kernels._PLAIN, *kernels._SMALL)]
-FLOATS = [dtype for dtype in DTYPES if _dtypes.category(dtype) == "floating"]
+DTYPES = [dtypes.parse(name) for name in (*kernels._PLAIN, *kernels._SMALL)]
+FLOATS = [dtype for dtype in DTYPES if dtypes.category(dtype) == "floating"]
 
 
 def move(field, inside, target, device):
@@ -20,7 +20,7 @@ def move(field, inside, target, device):
     if inside is not None:
         normalize = Normalize([0.4, 0.0, -3.0], [0.2, 1.0, 700.0], dtype=inside)
         affines.append(normalize._affine(field, "x"))
-    return Move(0, "x", field, affines, target, device, "cupy")
+    return FieldPlan(0, "x", field, affines, target, device, "cupy")
 
 
 @functools.cache

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
-from asyncloader._layout import Field
-from asyncloader.datasets._access import Access
+from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks._cache import BlockCache
-from asyncloader.datasets._dataset import Builtin
+from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._readers import Readers
 
 
 class Decoder:
@@ -37,14 +37,14 @@ def cache_of(sizes, *, row_bytes=8, fields=None):
     return BlockCache(decoder.bounds, fields, decoder, nbytes=row_bytes * sum(sizes)), decoder
 
 
-class Blocked(Builtin):
+class Blocked(CheckedDataset):
     def __init__(self, sizes, *, row_bytes=8):
         self.cache, self.decoder = cache_of(sizes, row_bytes=row_bytes)
         self._length = sum(sizes)
 
-    def _al_access(self, plain):
+    def _al_readers(self, plain):
         cache = self.cache
-        return Access(
+        return Readers(
             read_into=lambda indices, out: cache.read_into(indices, [out]),
             schema=Field((), np.int64),
             rowwise=True,

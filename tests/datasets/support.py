@@ -6,10 +6,10 @@ import struct
 
 import numpy as np
 
-from asyncloader import _dtypes, _tree
+from asyncloader._util import dtypes, trees
 from asyncloader.datasets import Dataset
-from asyncloader.datasets._access import access
 from asyncloader.datasets._combine import allocate
+from asyncloader.datasets._readers import readers_of
 
 
 class Squares(Dataset):
@@ -33,21 +33,21 @@ def plain(tree):
     """Arrays and tensors as nested lists, so that trees compare with ==."""
 
     def convert(leaf):
-        leaf = _dtypes.from_tensor(leaf) if _dtypes.is_tensor(leaf) else leaf
+        leaf = dtypes.from_tensor(leaf) if dtypes.is_tensor(leaf) else leaf
         return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
-    return _tree.map_leaves(convert, tree)
+    return trees.map_leaves(convert, tree)
 
 
 def rows_of(batch, count):
-    leaves, structure = _tree.flatten(plain(batch))
+    leaves, structure = trees.flatten(plain(batch))
     assert all(len(leaf) == count for leaf in leaves)
     return [structure.build(leaf[row] for leaf in leaves) for row in range(count)]
 
 
 def read(dataset, indices):
     """The samples as the loader would get them, after checking that all readers agree."""
-    reading, indices = access(dataset), list(indices)
+    reading, indices = readers_of(dataset), list(indices)
     array = np.array(indices, np.int64)
     array.flags.writeable = False
     finish = asyncio.run if reading.is_async else lambda result: result

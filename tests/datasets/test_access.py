@@ -2,17 +2,16 @@ import numpy as np
 import pytest
 import torch
 
-from asyncloader._errors import DataError, OptionTypeError
-from asyncloader._layout import Field
+from asyncloader._util.layout import Field
 from asyncloader.datasets import ArrayDataset, Dataset, Subset
-from asyncloader.datasets._access import access, is_indexed
-
-from .support import AsyncSquares, Squares, read, read_all
+from asyncloader.datasets._readers import is_indexed, readers_of
+from asyncloader.errors import DataError, OptionTypeError
+from tests.datasets.support import AsyncSquares, Squares, read, read_all
 
 
 def readers(dataset):
     names = ("read_into", "get_batch", "get_items", "get_item")
-    return [name for name in names if getattr(access(dataset), name)]
+    return [name for name in names if getattr(readers_of(dataset), name)]
 
 
 class Everything:
@@ -36,7 +35,7 @@ class Everything:
 
 def test_every_reader_of_a_users_class_is_found():
     dataset = Everything()
-    reading = access(dataset)
+    reading = readers_of(dataset)
     assert readers(dataset) == ["read_into", "get_batch", "get_items", "get_item"]
     assert reading.schema == {"x": Field((), "int64")}
     assert reading.unsafe == (dataset,)
@@ -47,7 +46,7 @@ def test_every_reader_of_a_users_class_is_found():
 def test_thread_safe_is_believed():
     dataset = Everything()
     dataset.thread_safe = True
-    assert access(dataset).unsafe == ()
+    assert readers_of(dataset).unsafe == ()
 
 
 def test_read_into_without_a_schema_is_not_used():
@@ -60,7 +59,7 @@ def test_a_bad_schema_names_its_field():
     dataset = Everything()
     dataset.schema = {"x": "int64"}
     with pytest.raises(OptionTypeError, match='field "x" needs the shape'):
-        access(dataset)
+        readers_of(dataset)
 
 
 def test_mixed_readers_keep_the_colour_of_the_preferred_one():
@@ -69,13 +68,13 @@ def test_mixed_readers_keep_the_colour_of_the_preferred_one():
             return indices * indices
 
     assert readers(Mixed()) == ["get_batch"]
-    assert access(Mixed()).is_async
+    assert readers_of(Mixed()).is_async
     assert read(Mixed(), [3]) == [9]
 
 
 def test_the_slicing_wrapper_is_bypassed():
-    assert access(Squares()).get_item.__func__ is Squares.__getitem__.__wrapped__
-    assert access(AsyncSquares()).is_async
+    assert readers_of(Squares()).get_item.__func__ is Squares.__getitem__.__wrapped__
+    assert readers_of(AsyncSquares()).is_async
 
 
 def test_an_override_outdates_inherited_fast_paths():
@@ -113,7 +112,7 @@ def test_a_forwarding_wrapper_is_not_bypassed():
     for inner in (safe, ArrayDataset(np.arange(4))):
         wrapper = Wrapper(inner)
         assert read(wrapper, [0]) == ["wrapped"]
-        assert access(wrapper).unsafe == (wrapper,)
+        assert readers_of(wrapper).unsafe == (wrapper,)
 
 
 class Negating:
@@ -146,17 +145,17 @@ def test_an_override_of_a_builtin_is_used_and_is_not_thread_safe(kind):
     dataset = kind(np.arange(4))
     assert read_all(dataset) == [(0,), (-1,), (-2,), (-3,)]
     assert read_all(dataset[2:] + dataset[:1]) == [(-2,), (-3,), (0,)]
-    assert access(dataset).unsafe == (dataset,)
-    assert not access(dataset).in_memory
+    assert readers_of(dataset).unsafe == (dataset,)
+    assert not readers_of(dataset).in_memory
     dataset.thread_safe = True
-    assert access(dataset).unsafe == ()
+    assert readers_of(dataset).unsafe == ()
 
 
 def test_a_subclass_that_overrides_nothing_keeps_the_fast_path():
     class Named(ArrayDataset):
         pass
 
-    assert access(Named(np.arange(3))).in_memory
+    assert readers_of(Named(np.arange(3))).in_memory
 
 
 def test_a_builtin_that_claims_more_than_it_holds_is_refused():
@@ -165,7 +164,7 @@ def test_a_builtin_that_claims_more_than_it_holds_is_refused():
             return 9
 
     with pytest.raises(DataError, match="as 9 but holds 3"):
-        access(Longer(np.arange(3)))
+        readers_of(Longer(np.arange(3)))
 
 
 def test_arrays_and_tensors_are_read_in_memory(tmp_path):
@@ -179,7 +178,7 @@ def test_arrays_and_tensors_are_read_in_memory(tmp_path):
         (np.asarray(mapped), False),
     ]
     for dataset, in_memory in cases:
-        reading = access(dataset)
+        reading = readers_of(dataset)
         assert reading.read_into
         assert (reading.in_memory, reading.unsafe) == (in_memory, ())
         assert reading.tensors == torch.is_tensor(dataset)
@@ -193,14 +192,14 @@ def test_array_subclasses_are_read_by_item():
 
 @pytest.mark.parametrize("dataset", [[1, 2], (1, 2), range(1, 3)])
 def test_plain_sequences_are_thread_safe(dataset):
-    assert access(dataset).unsafe == ()
+    assert readers_of(dataset).unsafe == ()
     assert read_all(dataset) == [1, 2]
 
 
 def test_torch_views_share_the_turn_of_what_lies_beneath():
     first, second, data = Squares(), Squares(), torch.utils.data
     joined = data.ConcatDataset([data.Subset(first, [1]), data.Subset(first, [2]), second, [7]])
-    assert access(joined).unsafe == (first, second)
+    assert readers_of(joined).unsafe == (first, second)
     assert read(data.Subset(AsyncSquares(), [3]), [0]) == [9]
 
 
@@ -238,6 +237,6 @@ def test_a_data_frame_is_refused_and_a_series_is_read_by_position():
     pandas = pytest.importorskip("pandas")
     frame = pandas.DataFrame({"x": [1, 2], "name": ["a", "b"]}, index=[1, 0])
     with pytest.raises(OptionTypeError, match="by column"):
-        access(frame)
+        readers_of(frame)
     assert read_all(frame["x"]) == [1, 2]
     assert read_all(ArrayDataset(**frame)) == [{"x": 1, "name": "a"}, {"x": 2, "name": "b"}]

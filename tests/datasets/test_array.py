@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from asyncloader._errors import DataError, LoaderError, OptionError, SampleIndexError
 from asyncloader.datasets import ArrayDataset
-from asyncloader.datasets._access import access
-
-from .support import read, read_all
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError, LoaderError, OptionError, SampleIndexError
+from tests.datasets.support import read, read_all
 
 X = np.arange(12, dtype="float32").reshape(4, 3)
 Y = np.array([7, 8, 9, 10])
@@ -28,7 +27,7 @@ def test_tensors_stay_tensors(dtype):
     assert dataset[1][1] == torch.tensor(8)
     dataset = ArrayDataset(torch.tensor(X, requires_grad=True).to(dtype), torch.tensor(Y))
     assert dataset[1][0].dtype == dataset.get_batch([1])[0].dtype == dtype
-    assert access(dataset).tensors
+    assert readers_of(dataset).tensors
     assert read(dataset, [1]) == [([3, 4, 5], 8)]
 
 

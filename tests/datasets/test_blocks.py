@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncloader._layout import Field
+from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks._cache import CACHE_BYTES, BlockCache
 from tests.datasets.blocked import cache_of
 

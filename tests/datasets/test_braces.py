@@ -1,8 +1,8 @@
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import OptionError
 from asyncloader.datasets._io import _paths
+from asyncloader.errors import OptionError
 
 
 @pytest.mark.parametrize(

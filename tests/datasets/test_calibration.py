@@ -7,8 +7,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import asyncloader as al
-from asyncloader._errors import DataError, OptionError, OptionTypeError
 from asyncloader.datasets import CalibrationDataset
+from asyncloader.errors import DataError, OptionError, OptionTypeError
 from tests.datasets.calibration_files import as_bytes, write_model, write_samples
 
 VALUES = np.arange(6, dtype="float32").reshape(2, 3)

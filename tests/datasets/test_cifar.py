@@ -9,8 +9,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from asyncloader._errors import DataError, DownloadError, MissingFileError, OptionError
-from asyncloader.datasets import CIFAR10, CIFAR100, _cifar
+from asyncloader.datasets import CIFAR10, CIFAR100
+from asyncloader.datasets._formats import cifar
+from asyncloader.errors import DataError, DownloadError, MissingFileError, OptionError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 3, 32, 32), dtype=np.uint8)
 LABELS = np.arange(12) % 10
@@ -116,7 +117,7 @@ BAD = {
 
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_archive_is_refused_and_leaves_nothing(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(_cifar, "_MAX_BYTES", 100_000)
+    monkeypatch.setattr(cifar, "_MAX_BYTES", 100_000)
     with pytest.raises(DataError, match=BAD[name][1]):
         CIFAR10(write(tmp_path, {ARCHIVE: BAD[name][0]}))
     assert files_under(tmp_path) == {ARCHIVE}
@@ -134,7 +135,7 @@ def server(tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=served)) as mirror:
         mirror.requests, mirror.url = [], f"http://127.0.0.1:{mirror.server_port}"
         mirror.md5 = hashlib.md5((served / ARCHIVE).read_bytes()).hexdigest()
-        monkeypatch.setattr(_cifar, "_MIRRORS", (f"{mirror.url}/default",))
+        monkeypatch.setattr(cifar, "_MIRRORS", (f"{mirror.url}/default",))
         monkeypatch.setenv("no_proxy", "*")
         thread = threading.Thread(target=mirror.serve_forever, args=(0.01,))
         thread.start()

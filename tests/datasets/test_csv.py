@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader.datasets import CSVDataset, ParquetDataset
-from asyncloader.datasets._tables import _lines
-
-from .support import plain, read_all
+from asyncloader.datasets._formats.tables import lines
+from tests.datasets.support import plain, read_all
 
 CLEAN = "id,name,price,ok,day\n1,Zoë,1234.5,true,2024-01-15\n2,Bo,-0.25,false,2024-02-03\n"
 ROWS = [
@@ -38,7 +37,7 @@ def save(tmp_path):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 4096)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +159,7 @@ def test_quotes_can_be_ordinary_characters(save):
     block_bytes=st.integers(1, 40),
 )
 def test_blocks_end_only_between_rows(save, monkeypatch, texts, block_bytes):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
     content = io.StringIO()
     csv.writer(content, quoting=csv.QUOTE_NONNUMERIC).writerows([("i", "t"), *enumerate(texts)])
     data = CSVDataset(save(content.getvalue()))

@@ -6,12 +6,11 @@ import tracemalloc
 
 import pytest
 
-from asyncloader._engine.threads import Threads
-from asyncloader._errors import MissingFileError, OptionError
+from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets import FileDataset
-from asyncloader.datasets._access import access
-
-from .support import read_all
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import MissingFileError, OptionError
+from tests.datasets.support import read_all
 
 CONTENTS = [b"x" * number for number in range(100)]
 
@@ -26,20 +25,20 @@ def dataset(tmp_path):
 
 def test_samples_are_the_bytes_of_files_in_natural_order(dataset, tmp_path):
     assert read_all(pickle.loads(pickle.dumps(dataset))) == CONTENTS
-    assert access(dataset).locate(10) == str(tmp_path / "é10")
+    assert readers_of(dataset).locate(10) == str(tmp_path / "é10")
 
 
 def test_indexing_is_plain_also_through_views(dataset):
-    assert access(dataset[1:]).is_async
+    assert readers_of(dataset[1:]).is_async
     assert [dataset[2], dataset[1:][2], dataset.map(len)[4]] == [b"xx", b"xxx", 4]
     assert dataset.get_batch([1, 0]) == [b"x", b""]
     assert len(dataset.filter(bool)) == 99
 
 
 async def test_a_batch_takes_few_trips_and_only_to_our_threads(dataset, monkeypatch):
-    trips, post = [], Threads.post
-    monkeypatch.setattr(Threads, "post", lambda pool, call: trips.append(post(pool, call)))
-    reading, before = access(dataset), set(threading.enumerate())
+    trips, post = [], ThreadPool.post
+    monkeypatch.setattr(ThreadPool, "post", lambda pool, call: trips.append(post(pool, call)))
+    reading, before = readers_of(dataset), set(threading.enumerate())
     assert await reading.get_items(list(range(100))) == CONTENTS
     assert 1 <= len(trips) <= 4
     started = set(threading.enumerate()) - before
@@ -57,7 +56,7 @@ def test_many_paths_take_little_more_than_their_text():
     finally:
         tracemalloc.stop()
     assert held < len(dataset) * 35
-    assert access(dataset).locate(19_999) == os.path.abspath("images/00019999.jpg")
+    assert readers_of(dataset).locate(19_999) == os.path.abspath("images/00019999.jpg")
 
 
 def test_a_name_that_is_not_utf8_is_read(tmp_path):

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError
 from asyncloader.datasets import CalibrationDataset
-from asyncloader.datasets._hdf5._file import H5File
+from asyncloader.datasets._formats.hdf5.file import H5File
+from asyncloader.errors import DataError
 from tests.datasets.calibration_files import write_samples
 from tests.datasets.support import open_under
 

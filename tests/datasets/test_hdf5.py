@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._errors import DataError, MissingFileError, OptionError, OptionTypeError
 from asyncloader.datasets import HDF5Dataset
-from asyncloader.datasets._access import access
 from asyncloader.datasets._blocks import _cache as _blocks
-from asyncloader.datasets._hdf5 import _file as _h5
-from asyncloader.datasets._hdf5 import _filters as _h5_filters
-from asyncloader.datasets._hdf5 import _table as _h5_table
+from asyncloader.datasets._formats.hdf5 import file as _h5
+from asyncloader.datasets._formats.hdf5 import filters as _h5_filters
+from asyncloader.datasets._formats.hdf5 import table as _h5_table
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 from tests.datasets.support import open_under, plain, read, read_all
 
 IN_PLACE, DECODED, H5PY = "read in place", "decoded by chunk", "read through h5py"
@@ -226,7 +226,7 @@ def test_rows_and_files_may_be_empty(tmp_path):
 def test_a_tall_chunk_is_cut_into_blocks(path, monkeypatch):
     monkeypatch.setattr(_h5_table, "_MAX_BLOCK_BYTES", 4 * 60)
     dataset = assert_like_h5py(write(path, numbers(), chunks=(10, 2, 3), **GZIP))
-    assert access(dataset).blocks.bounds.tolist() == [0, 4, 8, 10, 14, 18, 20, 23]
+    assert readers_of(dataset).blocks.bounds.tolist() == [0, 4, 8, 10, 14, 18, 20, 23]
 
 
 def test_changing_a_sample_does_not_change_the_cache(path):
@@ -269,7 +269,7 @@ def test_keys_shape_the_sample(tmp_path):
     ]
     named = HDF5Dataset(shards, {"image": "g/x", "label": "y"})
     assert read(named, order) == [{"image": [n] * 6, "label": n} for n in order]
-    assert access(named).locate(61) == str(tmp_path / "part2.h5")
+    assert readers_of(named).locate(61) == str(tmp_path / "part2.h5")
 
 
 def test_compounds_of_different_widths_join(tmp_path):
@@ -418,7 +418,7 @@ def test_external_links_are_followed_within_the_folder(tmp_path):
         file.create_dataset("raw", (8,), "u1", external=[(str(outside), 0, 8)])
     for key in ("group/x", "soft", "moved"):
         dataset = assert_like_h5py(path, key, DECODED)
-        assert access(dataset).locate(0) == str(folder / "part1.h5")
+        assert readers_of(dataset).locate(0) == str(folder / "part1.h5")
     for key, error, message in [
         ("outside", DataError, "outside the folders"),
         ("loop", DataError, "loop of external links"),

@@ -3,10 +3,9 @@ import gzip
 import numpy as np
 import pytest
 
-from asyncloader._errors import DataError, MissingFileError
 from asyncloader.datasets import IDXDataset
-
-from .support import idx_bytes, read_all
+from asyncloader.errors import DataError, MissingFileError
+from tests.datasets.support import idx_bytes, read_all
 
 GOOD = idx_bytes(np.arange(6, dtype="u1").reshape(3, 2))
 

@@ -8,9 +8,8 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import JSONLDataset
-from asyncloader.datasets._tables import _lines
-
-from .support import plain, read_all
+from asyncloader.datasets._formats.tables import lines
+from tests.datasets.support import plain, read_all
 
 ROWS = [
     {"x": 1, "t": "2024-01-15", "ids": [1, 2], "m": {"a": ["2024-01-15"]}},
@@ -31,7 +30,7 @@ def save(tmp_path):
 
 @pytest.fixture(params=[1 << 20, 8], ids=["one block", "a block a line"])
 def any_blocks(request, monkeypatch):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", request.param)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", request.param)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +78,7 @@ def test_a_bad_line_is_named_with_its_cause(save, any_blocks, line, cause):
 
 
 def test_types_are_settled_over_the_whole_file(save, monkeypatch):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", 4096)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 4096)
     path = save(
         '{"t": null, "x": 1, "v": []}\n' * 10_000 + '{"t": "a", "x": 1.5, "v": [2], "k": ""}'
     )
@@ -128,7 +127,7 @@ def test_files_must_agree(save):
 
 
 def test_threads_read_different_lines_at_once(save, monkeypatch):
-    monkeypatch.setattr(_lines, "BLOCK_BYTES", 256)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 256)
     rows = [{"x": i, "t": str(i)} for i in range(1000)]
     data = JSONLDataset(save("\n".join(map(json.dumps, rows))))
     order = np.random.default_rng(0).permutation(1000)

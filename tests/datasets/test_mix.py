@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader.datasets import ChunkDataset, Concat, Enumerate, Mix, Subset
-from asyncloader.datasets._access import access
+from asyncloader.datasets._readers import readers_of
 from tests.datasets.blocked import Blocked
 from tests.loader import kinds
 from tests.loader.support import draw, failing, flat, notes, plain, saved
@@ -160,8 +160,8 @@ def test_every_kind_of_source_gives_the_same_epochs(kind, beside):
 
 
 def test_fast_paths_are_kept():
-    assert access(Mix([np.zeros((4, 3)), np.ones((9, 3))], [1, 1])).in_memory
-    assert access(Mix([kinds.Batched(3), kinds.Batched(4)], [1, 1])).get_batch
+    assert readers_of(Mix([np.zeros((4, 3)), np.ones((9, 3))], [1, 1])).in_memory
+    assert readers_of(Mix([kinds.Batched(3), kinds.Batched(4)], [1, 1])).get_batch
 
 
 def test_a_sample_that_comes_again_gets_new_draws():

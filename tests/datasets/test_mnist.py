@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from asyncloader._errors import DataError, DownloadError, MissingFileError, OptionError
-from asyncloader.datasets import MNIST, FashionMNIST, _mnist
-from asyncloader.datasets._access import access
-
-from .support import idx_bytes
+from asyncloader.datasets import MNIST, FashionMNIST
+from asyncloader.datasets._formats import mnist
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError, DownloadError, MissingFileError, OptionError
+from tests.datasets.support import idx_bytes
 
 IMAGES = (np.arange(10 * 28 * 28) % 251).astype("u1").reshape(10, 28, 28)
 LABELS = np.arange(10, dtype="u1")
@@ -55,7 +55,7 @@ def test_either_layout_is_read_in_memory(tmp_path, layout, shape):
     write(tmp_path)
     dataset = pickle.loads(pickle.dumps(MNIST(tmp_path, layout=layout)))
     assert np.array_equal(dataset[1][0], IMAGES[1].reshape(shape))
-    assert access(dataset).in_memory
+    assert readers_of(dataset).in_memory
 
 
 @pytest.mark.parametrize("folder", ["FashionMNIST/raw", "fashion-mnist", "fashion_mnist"])
@@ -163,7 +163,7 @@ def test_a_failed_download_leaves_nothing(tmp_path, server, mode, words):
 
 
 def test_an_overlong_download_is_cut_off(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(_mnist, "_MAX_DOWNLOAD", 10)
+    monkeypatch.setattr(mnist, "_MAX_DOWNLOAD", 10)
     with pytest.raises(DownloadError, match="longer than 10 bytes"):
         MNIST(tmp_path, download=True)
 

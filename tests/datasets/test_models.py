@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError, OptionError
-from asyncloader.datasets._hdf5._models import read_model
+from asyncloader.datasets._formats.hdf5.models import read_model
+from asyncloader.errors import DataError, OptionError
 from tests.datasets.calibration_files import as_bytes, onnx_bytes, write_model, write_samples
 
 each_format = pytest.mark.parametrize("suffix", [".circle", ".tflite", ".onnx"])

@@ -10,11 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from asyncloader._errors import DataError, LoaderError, MissingFileError
 from asyncloader.datasets import NpyDataset
-from asyncloader.datasets._access import access
-
-from .support import read, read_all
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError, LoaderError, MissingFileError
+from tests.datasets.support import read, read_all
 
 SAVERS = [np.savez, np.savez_compressed]
 
@@ -69,7 +68,7 @@ def test_a_glob_is_read_in_natural_order_and_a_list_in_its_own(tmp_path):
     dataset = NpyDataset(tmp_path / "part*.npy")
     assert read_all(dataset) == [1, 2, 3, 4, 5, 6]
     assert read(dataset, [5, 0, 3, 1, 4, 5]) == [6, 1, 4, 2, 5, 6]
-    assert access(dataset).locate(3) == str(tmp_path / "part10.npy")
+    assert readers_of(dataset).locate(3) == str(tmp_path / "part10.npy")
     assert read_all(NpyDataset([tmp_path / "part2.npy", tmp_path / "part1.npy"])) == [2, 3, 1]
 
 

@@ -11,9 +11,8 @@ import pytest
 from PIL import Image
 
 from asyncloader import LoaderError, datasets
-
-from . import tar_files
-from .support import idx_bytes, open_under
+from tests.datasets import tar_files
+from tests.datasets.support import idx_bytes, open_under
 
 ROWS = np.arange(12, dtype=np.uint8).reshape(3, 4)
 

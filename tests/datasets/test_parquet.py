@@ -12,8 +12,7 @@ from asyncloader.datasets import ParquetDataset
 from asyncloader.datasets._blocks import _cache as _blocks
 from asyncloader.datasets._blocks import _packing
 from asyncloader.datasets._io._storage import LocalFile
-
-from .support import open_under, plain, read_all
+from tests.datasets.support import open_under, plain, read_all
 
 
 @pytest.fixture

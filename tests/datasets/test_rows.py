@@ -7,14 +7,13 @@ from threading import Event
 import numpy as np
 import pytest
 
-from asyncloader._errors import DataError, MissingFileError
 from asyncloader.datasets import NpyDataset
-from asyncloader.datasets._access import access
 from asyncloader.datasets._io import _handles, _readahead
 from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._readers import readers_of
 from asyncloader.datasets._rows import FileRows
-
-from .support import open_under
+from asyncloader.errors import DataError, MissingFileError
+from tests.datasets.support import open_under
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="needs Linux")
 ARRAY = np.arange(64 * 2048).reshape(64, 2048)
@@ -66,7 +65,7 @@ def test_files_are_open_only_between_a_read_and_release(path):
     dataset.get_batch([1, 2, 3])
     assert open_under(path.parent) > 0
     copy = pickle.loads(pickle.dumps(dataset))
-    access(dataset[1:] + dataset).release()
+    readers_of(dataset[1:] + dataset).release()
     assert open_under(path.parent) == 0
     assert np.array_equal(dataset.get_batch([1, 2, 3]), copy.get_batch([1, 2, 3]))
     del dataset, copy
@@ -84,7 +83,7 @@ def test_a_read_in_flight_outlives_release(path, monkeypatch):
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(dataset.get_batch, [3, 2, 1])
         assert started.wait(10)
-        access(dataset).release()
+        readers_of(dataset).release()
         released.set()
     assert np.array_equal(batch.result(), ARRAY[[3, 2, 1]])
     assert open_under(path.parent) == 0

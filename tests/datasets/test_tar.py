@@ -13,14 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._errors import DataError, OptionError, OptionTypeError
 from asyncloader.datasets import TarDataset
-from asyncloader.datasets._access import access
 from asyncloader.datasets._blocks import _cache as _blocks
-from asyncloader.datasets._tar import _index as _tar_index
-
-from .support import open_under, read, read_all
-from .tar_files import COMPRESS, entry, pairs, sample, tar_bytes, write
+from asyncloader.datasets._formats.tar import index as _tar_index
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError, OptionError, OptionTypeError
+from tests.datasets.support import open_under, read, read_all
+from tests.datasets.tar_files import COMPRESS, entry, pairs, sample, tar_bytes, write
 
 every_codec = pytest.mark.parametrize("codec", COMPRESS)
 both_ways = pytest.mark.parametrize("codec", ["plain", "gzip"])
@@ -74,7 +73,7 @@ def test_compression_is_told_by_content_and_any_order_can_be_read(path, codec):
     assert read(dataset, [4, 0, 4, 2]) == [sample(n) for n in (4, 0, 4, 2)]
     assert dataset[-1] == sample(4)
     assert repr(dataset) == f"TarDataset(5 samples, fields=['cls', 'jpg'], 1 {codec} shard)"
-    assert (access(dataset).blocks.nbytes > 0) == (codec != "plain")
+    assert (readers_of(dataset).blocks.nbytes > 0) == (codec != "plain")
 
 
 @every_codec
@@ -103,8 +102,8 @@ def test_shards_of_mixed_kinds_may_be_empty_or_repeat_keys(tmp_path):
     paths = [write(tmp_path / codec, pairs(keys), codec) for codec, keys in shards.items()]
     dataset = TarDataset([*paths, write(tmp_path / "last", pairs([4]))])
     assert read(dataset, [5, 3, 0, 4, 2, 1]) == [sample(n) for n in (4, 2, 0, 3, 0, 1)]
-    assert access(dataset).blocks.bounds.tolist() == [0, 2, 4, 4, 5, 6]
-    assert access(dataset).locate(4) == f"{paths[3]}, key '3'"
+    assert readers_of(dataset).blocks.bounds.tolist() == [0, 2, 4, 4, 5, 6]
+    assert readers_of(dataset).locate(4) == f"{paths[3]}, key '3'"
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

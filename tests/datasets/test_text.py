@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncloader._errors import DataError, OptionError, OptionTypeError
 from asyncloader.datasets import TextDataset
+from asyncloader.errors import DataError, OptionError, OptionTypeError
 from tests.datasets.support import read_all
 
 

@@ -5,8 +5,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import ArrayDataset, Enumerate, FileDataset, NpyDataset
-
-from .support import AsyncSquares, Squares, open_under
+from tests.datasets.support import AsyncSquares, Squares, open_under
 
 
 async def test_shuffled_rows_of_many_files_arrive_once_and_the_files_close(tmp_path):

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._errors import DataError, OptionError
 from asyncloader.datasets import TokenDataset
+from asyncloader.errors import DataError, OptionError
 from tests.datasets.support import open_under, read, read_all
 
 IDS = np.random.default_rng(0).integers(50_000, size=200)

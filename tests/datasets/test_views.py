@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from asyncloader._errors import CollateError, LoaderError, SampleIndexError
 from asyncloader.datasets import ArrayDataset, Concat, Dataset, Enumerate, NpyDataset, Subset
-from asyncloader.datasets._access import access
-
-from .support import AsyncSquares, Squares, read, read_all
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import CollateError, LoaderError, SampleIndexError
+from tests.datasets.support import AsyncSquares, Squares, read, read_all
 
 
 class Batched(Dataset):
@@ -91,14 +90,14 @@ def test_views_of_any_kind_of_dataset_act_like_lists(view, data):
 def test_views_keep_the_fast_path():
     base = ArrayDataset(x=np.arange(6))
     view = Enumerate(base[::-2] + Subset(base, [0]))
-    assert access(view).in_memory
+    assert readers_of(view).in_memory
     assert read(view, [3, 0]) == [(3, {"x": 0}), (0, {"x": 5})]
 
 
 def test_views_keep_the_file_and_the_unsafe_object(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(3))
     user = Squares()
-    reading = access(Enumerate((user + NpyDataset(tmp_path / "a.npy") + user)[9:]))
+    reading = readers_of(Enumerate((user + NpyDataset(tmp_path / "a.npy") + user)[9:]))
     assert [reading.locate(0), reading.locate(1)] == [None, str(tmp_path / "a.npy")]
     assert reading.unsafe == (user,)
 
@@ -145,7 +144,7 @@ def test_a_subset_out_of_range_is_refused_at_once(indices):
 
 def test_unlike_parts_are_left_to_the_collate_step():
     joined = Concat([np.arange(2), np.array([0.5])])
-    assert access(joined).read_into is None
+    assert readers_of(joined).read_into is None
     assert read_all(joined) == [0, 1, 0.5]
 
 
@@ -163,9 +162,9 @@ def test_a_mapped_function_is_unsafe_unless_it_says_otherwise():
         return sample
 
     dataset = ArrayDataset(np.arange(3)).map(function)
-    assert access(dataset).unsafe == (function,)
+    assert readers_of(dataset).unsafe == (function,)
     function.thread_safe = True
-    assert access(dataset).unsafe == ()
+    assert readers_of(dataset).unsafe == ()
 
 
 async def test_the_plain_half_of_an_async_map_stays_off_the_loop():

@@ -6,18 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from asyncloader._engine.context import RunContext
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.flow import Flow
+from asyncloader._engine.executors import Executors
 from asyncloader._engine.job import STAGES, Step
-from asyncloader._engine.lanes import Lanes
 from asyncloader._engine.plan import describe, plan
-from asyncloader._engine.run import Run
+from asyncloader._engine.prefetcher import Prefetcher
 
 JOBS, SIZE = 7, 2
 
 
-def step(stage, lane, width=None, **more):
-    return Step(stage, print, lane, width, **more)
+def step(stage, runs_on, width=None, **more):
+    return Step(stage, print, runs_on, width, **more)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def step(stage, lane, width=None, **more):
         ([step("sampler", "inline", 1), step("fetch", "loop")], "sampler+fetch (loop)"),
     ],
 )
-def test_steps_fuse_only_where_each_keeps_its_lane_and_width(steps, printed):
+def test_steps_fuse_only_where_each_keeps_its_runs_on_and_width(steps, printed):
     assert describe(plan(steps, 2)) == printed
 
 
@@ -50,7 +50,7 @@ def start(job):
     job.end, job.size, job.value = job.number >= JOBS, SIZE, [[] for _ in range(SIZE)]
 
 
-def signing(number, stage, lane, width, failures):
+def signing(number, stage, runs_on, width, failures):
     """A step that adds its number to each sample, unless it is to fail for that job."""
 
     def sign(job, offset=None):
@@ -63,15 +63,17 @@ def signing(number, stage, lane, width, failures):
         await asyncio.sleep(0)
         sign(job, offset)
 
-    if lane in ("async", "each"):
-        return Step(stage, sign_later, "async", width or 1, each=lane == "each")
-    return Step(stage, sign, lane, width)
+    if runs_on in ("async", "each"):
+        return Step(stage, sign_later, "async", width or 1, each=runs_on == "each")
+    return Step(stage, sign, runs_on, width)
 
 
 async def outcomes(steps, *, fuse, prefetch):
-    flow = Flow(Counters(), lambda job, step, _: f"in {step.stage}", in_order=True)
-    lanes, loop, seen = Lanes(), asyncio.get_running_loop(), []
-    run = Run(plan(steps, 2, fuse=fuse), flow, lanes, loop, prefetch=prefetch, timeout=10)
+    context = RunContext(Counters(), lambda job, step, _: f"in {step.stage}", in_order=True)
+    executors, loop, seen = Executors(), asyncio.get_running_loop(), []
+    run = Prefetcher(
+        plan(steps, 2, fuse=fuse), context, executors, loop, prefetch=prefetch, timeout=10
+    )
     run.start(on_loop=True)
     try:
         while (job := await run.next()) is not None:
@@ -81,7 +83,7 @@ async def outcomes(steps, *, fuse, prefetch):
         return seen
     finally:
         run.stop()
-        await lanes.aclose(list)
+        await executors.aclose(list)
 
 
 @settings(max_examples=120)

@@ -4,14 +4,14 @@ import threading
 
 import pytest
 
-from asyncloader._engine.threads import Threads
+from asyncloader._util.threads import ThreadPool
 
 PATIENCE = 10
 
 
 @pytest.fixture
 def pool():
-    with Threads("test", 3) as threads:
+    with ThreadPool("test", 3) as threads:
         yield threads
 
 
@@ -36,7 +36,7 @@ def test_the_pool_grows_to_its_size_and_no_further(pool):
 
 def test_a_cancelled_call_never_runs():
     gate, calls = threading.Event(), []
-    with Threads("test", 1) as pool:
+    with ThreadPool("test", 1) as pool:
         pool.submit(gate.wait, PATIENCE)
         assert pool.submit(calls.append, "cancelled").cancel()
         pool.submit(calls.append, "kept")
@@ -44,7 +44,7 @@ def test_a_cancelled_call_never_runs():
     assert calls == ["kept"]
 
 
-def test_a_pool_works_again_after_shutdown(pool):
+def test_a_pool_core_again_after_shutdown(pool):
     first = pool.submit(threading.current_thread).result(PATIENCE)
     pool.shutdown()
     assert not first.is_alive()
@@ -52,6 +52,6 @@ def test_a_pool_works_again_after_shutdown(pool):
 
 
 def test_the_threads_end_with_the_last_reference_to_the_pool():
-    thread = Threads("test", 1).submit(threading.current_thread).result(PATIENCE)
+    thread = ThreadPool("test", 1).submit(threading.current_thread).result(PATIENCE)
     thread.join(PATIENCE)
     assert not thread.is_alive()

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from asyncloader._engine import tuner as tuning
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import plan
-from asyncloader._engine.tuner import Limits, Tuner
+from asyncloader._stats import tuner as tuning
+from asyncloader._stats.tuner import Limits, Tuner
 
 
 class ModelCounters(Counters):
@@ -19,10 +19,10 @@ class ModelCounters(Counters):
 
 
 def settings(
-    model, *, lane="threads", width=2, step=0.0, jobs=20_000, weight=1, fixed=False, **limits
+    model, *, runs_on="threads", width=2, step=0.0, jobs=20_000, weight=1, fixed=False, **limits
 ):
     """Each job's setting. `model(width, credits)` gives seconds a job, occupancy and cores used."""
-    segments, counters = plan([Step("fetch", id, lane, width)], 1), ModelCounters()
+    segments, counters = plan([Step("fetch", id, runs_on, width)], 1), ModelCounters()
     needed = None if fixed else lambda segments: segments[0].width + 1
     limits = Limits({0: 64}, 8, needed, lambda _: weight)._replace(**limits)
     tuner = Tuner(segments, width + 1, limits, counters)
@@ -36,7 +36,7 @@ def settings(
         counters.starved = counters.consumer_waited
         counters.cpu += cores * seconds
         counters.meter(segments[0]).occupied[0] += occupancy * seconds
-        counters.meter(segments[0]).calls += lane == "async"
+        counters.meter(segments[0]).calls += runs_on == "async"
         tuner.observe(Job(number))
     return history
 
@@ -53,14 +53,14 @@ def waits(width, _):
     return 0.1 / width, 1.0, 0.01
 
 
-@pytest.mark.parametrize("lane", ["threads", "async"])
-def test_reads_that_wait_are_widened_to_the_limit(lane):
-    assert usual(settings(waits, lane=lane)) == (64, 65)
+@pytest.mark.parametrize("runs_on", ["threads", "async"])
+def test_reads_that_wait_are_widened_to_the_limit(runs_on):
+    assert usual(settings(waits, runs_on=runs_on)) == (64, 65)
 
 
-@pytest.mark.parametrize("lane", ["threads", "async"])
-def test_widening_stops_where_the_server_is_full(lane):
-    assert usual(settings(lambda width, _: waits(min(width, 8), _), lane=lane)) == (8, 9)
+@pytest.mark.parametrize("runs_on", ["threads", "async"])
+def test_widening_stops_where_the_server_is_full(runs_on):
+    assert usual(settings(lambda width, _: waits(min(width, 8), _), runs_on=runs_on)) == (8, 9)
 
 
 def overtaken(width, credits):
@@ -69,9 +69,9 @@ def overtaken(width, credits):
     return 0.1 / busy, busy / width, 0.01
 
 
-@pytest.mark.parametrize("lane", ["threads", "async"])
-def test_credits_keep_up_with_the_workers_behind_slow_calls(lane):
-    history = settings(overtaken, lane=lane, jobs=1000)
+@pytest.mark.parametrize("runs_on", ["threads", "async"])
+def test_credits_keep_up_with_the_workers_behind_slow_calls(runs_on):
+    history = settings(overtaken, runs_on=runs_on, jobs=1000)
     assert history[-1][0] >= 16
     for (width, credits), (wider, more) in itertools.pairwise(history):
         if wider > width:
@@ -129,9 +129,9 @@ def test_the_users_prefetch_is_kept(model):
     assert {credits for _, credits in settings(model, fixed=True)} == {3}
 
 
-@pytest.mark.parametrize(("lane", "width"), [("threads", 8), ("async", 16)])
-def test_only_coroutines_are_kept_for_calls_that_got_no_slower(lane, width):
+@pytest.mark.parametrize(("runs_on", "width"), [("threads", 8), ("async", 16)])
+def test_only_coroutines_are_kept_for_calls_that_got_no_slower(runs_on, width):
     def six_at_a_time(width, _):
         return 0.1 / min(width, 6), min(1, 6 / width), 0.01
 
-    assert usual(settings(six_at_a_time, lane=lane))[0] == width
+    assert usual(settings(six_at_a_time, runs_on=runs_on))[0] == width

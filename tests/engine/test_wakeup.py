@@ -4,29 +4,29 @@ import asyncio
 import queue
 import threading
 
-from asyncloader._engine.wakeup import Bell, wake
+from asyncloader._engine.wakeup import Wakeup, wake
 
 
 async def test_a_ring_before_the_wait_is_heard_once():
-    bell, loop = Bell(), asyncio.get_running_loop()
-    bell.ring()
-    bell.ring()
-    await bell.wait(loop)
-    second = asyncio.create_task(bell.wait(loop))
+    wakeup, loop = Wakeup(), asyncio.get_running_loop()
+    wakeup.ring()
+    wakeup.ring()
+    await wakeup.wait(loop)
+    second = asyncio.create_task(wakeup.wait(loop))
     for _ in range(5):
         await asyncio.sleep(0)
     assert not second.done()
-    bell.ring()
+    wakeup.ring()
     await second
 
 
 async def test_no_ring_from_another_thread_is_lost():
-    bell, loop, requests, answers = Bell(), asyncio.get_running_loop(), queue.SimpleQueue(), []
+    wakeup, loop, requests, answers = Wakeup(), asyncio.get_running_loop(), queue.SimpleQueue(), []
 
     def answer():
         for number in iter(requests.get, None):
             answers.append(number)
-            bell.ring()
+            wakeup.ring()
 
     thread = threading.Thread(target=answer)
     thread.start()
@@ -35,7 +35,7 @@ async def test_no_ring_from_another_thread_is_lost():
             for number in range(1000):
                 requests.put(number)
                 while len(answers) <= number:
-                    await bell.wait(loop)
+                    await wakeup.wait(loop)
     finally:
         requests.put(None)
         thread.join()

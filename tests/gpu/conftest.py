@@ -22,7 +22,7 @@ def _needs_a_card():
 
 @pytest.fixture(scope="session")
 def card(_needs_a_card):
-    from .card import Card
+    from tests.gpu.card import Card
 
     return Card()
 

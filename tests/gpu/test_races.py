@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._cuda import frameworks
+from asyncloader._placement.cuda import frameworks
 from asyncloader.memory import DeviceMemory, HostMemory, PinnedMemory, Pooled, Tracked
 from asyncloader.memory._driver import Driver, cuda
 from tests.cuda.contract import BATCH_BYTES, each_its_own, numbered, on_gpu, seen_by_a_slow_consumer
@@ -136,7 +136,7 @@ def test_a_copy_ends_while_stream_0_is_busy(streamed, card, monkeypatch, fenced)
     with on_gpu(streamed, numbered(2)) as loader:
         if not fenced:
             monkeypatch.setattr(Driver, "stream", lambda self: cupy.cuda.Stream())
-        monkeypatch.setattr("asyncloader._cuda.transfer._spare_streams", {})
+        monkeypatch.setattr("asyncloader._placement.cuda.copy_stream._spare_streams", {})
         list(loader)
         card.spin(cupy.cuda.Stream.null, 0.5)
         spinning = cuda().record(0)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageFile
 
 import asyncloader as al
-from asyncloader._images import decoder
+from asyncloader._codecs.images import decoder
 from asyncloader.datasets import ImageFolder
 from tests.images.support import decode, encoded, flat, photo, png, write
 

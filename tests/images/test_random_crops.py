@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._images import geometry
+from asyncloader._codecs.images import geometry
 from asyncloader.datasets import Concat, ImageFolder, Subset
 from tests.images.support import encoded, photo, write
 

@@ -12,9 +12,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._errors import OptionError, OptionTypeError, StateError
 from asyncloader.datasets import ArrayDataset, Concat, Enumerate, Subset
-from asyncloader.datasets._access import access
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import OptionError, OptionTypeError, StateError
 from asyncloader.samplers import BlockShuffle
 from tests.datasets.blocked import Blocked
 from tests.samplers.evenness import assert_even
@@ -97,7 +97,7 @@ def test_each_block_is_decoded_once_an_epoch(sync, options):
 def test_small_batches_are_bundled_and_unchanged_by_it():
     dataset = Blocked([64] * 100)
     bundled = loader_of(dataset, 16, window=10)
-    assert bundled._runtime.stages.bundle > 1
+    assert bundled._core.stages.bundle > 1
     assert flat(bundled) == list(BlockShuffle(dataset, window=10))
 
 
@@ -301,7 +301,7 @@ def test_a_concat_mixes_in_a_part_without_blocks():
     rows = flat(loader_of(view, window=5))
     assert sorted(rows) == list(range(200))
     assert 20 < sum(row >= 100 for row in rows[:100]) < 80
-    assert access(Concat([np.arange(3), ArrayDataset(np.arange(3))])).blocks is None
+    assert readers_of(Concat([np.arange(3), ArrayDataset(np.arange(3))])).blocks is None
 
 
 def test_the_parts_of_a_concat_reserve_room_for_a_large_window():

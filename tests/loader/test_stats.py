@@ -6,9 +6,8 @@ import time
 import pytest
 
 import asyncloader as al
-
-from . import kinds
-from .support import Gate, eventually
+from tests.loader import kinds
+from tests.loader.support import Gate, eventually
 
 HOLD = 0.05
 

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader import _timeline
-
-from . import kinds
-from .support import PATIENCE, failing
+from asyncloader._stats import timeline
+from tests.loader import kinds
+from tests.loader.support import PATIENCE, failing
 
 
 def rows_of(path):
@@ -111,7 +110,7 @@ def test_the_file_is_written_when_the_loop_fails_and_recording_ends(sync, tmp_pa
 
 
 def test_a_long_run_keeps_its_latest_spans(sync, tmp_path, monkeypatch):
-    monkeypatch.setattr(_timeline, "MAX_SPANS", 20)
+    monkeypatch.setattr(timeline, "MAX_SPANS", 20)
     loader = sync.loader(kinds.Indexed(100))
     with loader.trace(tmp_path / "trace.json"):
         sync.take(loader)

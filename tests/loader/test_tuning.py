@@ -8,11 +8,9 @@ import time
 import numpy as np
 import pytest
 
-from asyncloader import _tuning
-from asyncloader._engine import tuner
 from asyncloader._engine.job import Job
-
-from .support import PATIENCE, plain, with_draw
+from asyncloader._stats import tuner, tuning_limits
+from tests.loader.support import PATIENCE, plain, with_draw
 
 
 class Waits:
@@ -114,7 +112,7 @@ def test_widths_may_change_at_every_job(front, monkeypatch):
 
 
 def test_awaited_calls_leave_most_descriptors_free(sync, eager, monkeypatch):
-    monkeypatch.setattr(_tuning.resource, "getrlimit", lambda _: (400, 400))
+    monkeypatch.setattr(tuning_limits.resource, "getrlimit", lambda _: (400, 400))
     loader = sync.loader(Awaits(3000, 0.02), 16)
     sync.take(loader)
     assert loader.dataset.peak <= 100
@@ -127,5 +125,5 @@ def test_awaited_calls_leave_most_descriptors_free(sync, eager, monkeypatch):
 def test_a_batch_is_weighed_or_known_to_be_beyond_weighing(batch, least):
     job = Job(0)
     job.value = batch
-    weight = _tuning._weigh(job)
+    weight = tuning_limits._weigh(job)
     assert weight is None if least is None else least <= weight < 1.1 * least

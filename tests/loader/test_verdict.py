@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader import _advice
-from asyncloader._placement.route import Route
+from asyncloader._placement.batch_plan import BatchPlan
+from asyncloader._stats import advice as _advice
 from asyncloader.datasets._blocks import _cache
-
-from . import kinds
+from tests.loader import kinds
 
 PAUSE = 0.02
 
@@ -80,8 +79,8 @@ def test_a_planted_bottleneck_is_named_with_its_cure(front, planted, stage, cure
 
 
 def test_a_slow_transfer_is_named(front, monkeypatch):
-    finish = Route.finish
-    monkeypatch.setattr(Route, "finish", lambda *arguments: wait(finish(*arguments)))
+    finish = BatchPlan.finish
+    monkeypatch.setattr(BatchPlan, "finish", lambda *arguments: wait(finish(*arguments)))
     assert verdict(front, kinds.Indexed(12))[0] == "transfer"
 
 

@@ -3,7 +3,7 @@ from dataclasses import astuple
 
 import pytest
 
-from asyncloader._errors import OutOfMemory
+from asyncloader.errors import OutOfMemory
 from asyncloader.memory import HostMemory, Limited, Pooled, Tracked
 from tests.memory.test_resources import FakeGpu
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from asyncloader._errors import OutOfMemory, UsageError
+from asyncloader.errors import OutOfMemory, UsageError
 from asyncloader.memory import (
     Device,
     DeviceMemory,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from asyncloader._errors import LoaderError, OutOfMemory, UsageError
+from asyncloader.errors import LoaderError, OutOfMemory, UsageError
 from asyncloader.memory import (
     Buffer,
     Device,

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._engine import lanes
+from asyncloader._engine import executors
 from tests.loader.support import PATIENCE, Gate, Log, eventually, other_tasks, our_threads, soon
 from tests.pipeline.support import (
     FRONTS,
@@ -191,7 +191,7 @@ async def test_a_plain_for_works_under_a_running_loop():
 
 
 def test_close_abandons_a_stuck_call_and_names_it(monkeypatch):
-    monkeypatch.setattr(lanes, "GRACE", 0.05)
+    monkeypatch.setattr(executors, "GRACE", 0.05)
     with Gate(1) as gate:
         pipeline = al.Pipeline([0, 1]).map(gate)
         next(items := iter(pipeline))

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 
 import asyncloader as al
-from asyncloader import _dtypes
+from asyncloader._util import dtypes
 
 
 def load(dataset, batch_size=1, **options):
@@ -35,7 +35,7 @@ def consume(loader, front, each):
 
 
 def as_numpy(array):
-    return _dtypes.from_tensor(array) if _dtypes.is_tensor(array) else np.asarray(array)
+    return dtypes.from_tensor(array) if dtypes.is_tensor(array) else np.asarray(array)
 
 
 def same(array, values, dtype):

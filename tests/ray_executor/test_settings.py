@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import asyncloader as al
-from asyncloader._workers.clock import Clock
+from asyncloader._workers.ray.clock import Clock
 
 
 def test_a_missing_ray_gives_the_install_command(monkeypatch):

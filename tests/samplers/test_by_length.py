@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from asyncloader._permutation import REPLACEMENT, Draws
+from asyncloader._util.permutation import REPLACEMENT, KeyedHash
 from asyncloader.samplers import ByLength
 from tests.samplers.evenness import assert_even
 
-LENGTHS = (Draws(1, 0, 0, REPLACEMENT).words(0, 5000) % 500 + 1).astype(np.int64)
+LENGTHS = (KeyedHash(1, 0, 0, REPLACEMENT).words(0, 5000) % 500 + 1).astype(np.int64)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

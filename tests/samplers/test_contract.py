@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from asyncloader import samplers
-from asyncloader._errors import LoaderError, StateError, UsageError
+from asyncloader.errors import LoaderError, StateError, UsageError
 from asyncloader.samplers import ByLength, Random, Sequential, Weighted
 
 VALUES = [5, 9, 3, 9, 10, 1, 4, 10, 5, 2]

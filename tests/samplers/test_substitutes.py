@@ -10,7 +10,7 @@ from tests.datasets.blocked import Blocked
 
 
 def drawn(index, dataset, **options):
-    substitutes = al.DataLoader(dataset, **options)._runtime.order.substitutes
+    substitutes = al.DataLoader(dataset, **options)._core.order.substitutes
 
     def many(choose):
         return [choose(index, np.random.default_rng(seed)) for seed in range(400)]
@@ -59,4 +59,4 @@ def test_a_block_shuffle_prefers_the_decoded_block_but_can_leave_it(step):
 
 
 def test_a_stream_has_none():
-    assert al.DataLoader(iter([1]))._runtime.order.substitutes is None
+    assert al.DataLoader(iter([1]))._core.order.substitutes is None

@@ -3,7 +3,7 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from asyncloader._permutation import Permutation
+from asyncloader._util.permutation import Permutation
 from asyncloader.samplers import Random, Sequential
 from tests.samplers.evenness import assert_even
 

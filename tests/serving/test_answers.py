@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError
+from asyncloader.errors import DataError
 from tests.cuda.rigs import RIGS, simulated
 from tests.loader.support import plain
 from tests.serving.support import together

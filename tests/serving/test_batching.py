@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._serving.queue import Request, RequestQueue
+from asyncloader._batcher.queue import Request, RequestQueue
 from tests.loader.support import soon
 from tests.serving.support import Model, busy, counts, double, outcomes, submit, together
 

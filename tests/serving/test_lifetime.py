@@ -12,9 +12,9 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 import asyncloader as al
-from asyncloader import _batcher
-from asyncloader._engine import lanes
-from asyncloader._errors import UsageError
+from asyncloader._batcher import batcher as _batcher
+from asyncloader._engine import executors
+from asyncloader.errors import UsageError
 from tests.loader.support import eventually, other_tasks, our_threads, soon
 from tests.serving.support import Model, busy, counts, double, outcomes, submit
 
@@ -68,7 +68,7 @@ async def test_closing_from_several_tasks_answers_those_who_wait_for_company():
 
 async def test_closing_fails_those_whom_a_stuck_model_cannot_answer(monkeypatch):
     monkeypatch.setattr(_batcher, "GRACE", 0.01)
-    monkeypatch.setattr(lanes, "GRACE", 0.05)
+    monkeypatch.setattr(executors, "GRACE", 0.05)
     batcher = al.Batcher(model := Model())
     async with busy(batcher, model) as running:
         queued = await submit(batcher, 1)

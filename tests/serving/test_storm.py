@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import OptionError
+from asyncloader.errors import OptionError
 from tests.loader.support import other_tasks, our_threads, soon
 from tests.serving.support import counts
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import psutil
 
-from asyncloader._errors import WorkerError
+from asyncloader.errors import WorkerError
 from tests.soak.data import Glitch
 from tests.soak.ledger import Failure, Ledger, entry
 from tests.soak.scenario import REMOTE

@@ -10,9 +10,8 @@ import asyncloader as al
 from examples import train_lightning as example
 from tests.loader import kinds
 from tests.loader.support import flat
-
-from .jobs import finished
-from .watched_lightning import QUIET, Crash, Notes, samples
+from tests.trainers.jobs import finished
+from tests.trainers.watched_lightning import QUIET, Crash, Notes, samples
 
 pytestmark = [
     pytest.mark.timeout(600),

@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import asyncloader as al
 from examples import train_distributed as example
-
-from .jobs import finished, kill, started, torchrun
+from tests.trainers.jobs import finished, kill, started, torchrun
 
 pytestmark = pytest.mark.timeout(600)
 

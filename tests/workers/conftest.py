@@ -1,13 +1,14 @@
 import pytest
 
-from asyncloader._workers import leader, stages
-from asyncloader._workers.pool import Pool
-from asyncloader._workers.processes import Processes
+from asyncloader._workers import steps
+from asyncloader._workers.pool import WorkerPool
+from asyncloader._workers.process import forkserver
+from asyncloader._workers.process.pool import ProcessPool
 from tests.loader.conftest import front, no_thread_outlives_the_test, sync  # noqa: F401
 from tests.workers.support import children, processes
 
 
-class Borrowed(Pool):
+class Borrowed(WorkerPool):
     """Real workers, which outlast the loader that has them."""
 
     def __init__(self, pool):
@@ -25,15 +26,15 @@ def _quick_start(request):
     """Another test may have imported torch, which would cost seconds at each start."""
     with pytest.MonkeyPatch.context() as patch:
         if not getattr(request.module, "PRELOADS", False):
-            patch.setattr(leader, "PRELOADED", ())
+            patch.setattr(forkserver, "PRELOADED", ())
         yield
 
 
 @pytest.fixture(scope="module")
 def _pool(_quick_start):
-    pool = Processes(2, None)
+    pool = ProcessPool(2, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stages, "Processes", lambda *_: Borrowed(pool))
+        patch.setattr(steps, "ProcessPool", lambda *_: Borrowed(pool))
         with processes([0]) as loader:
             list(loader)
     yield pool
@@ -44,7 +45,7 @@ def _pool(_quick_start):
 @pytest.fixture
 def warm(_pool, monkeypatch):
     """Every loader of the test gets the module's two workers."""
-    monkeypatch.setattr(stages, "Processes", lambda *_: Borrowed(_pool))
+    monkeypatch.setattr(steps, "ProcessPool", lambda *_: Borrowed(_pool))
 
 
 @pytest.fixture(autouse=True)

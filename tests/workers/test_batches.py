@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader import _tree
+from asyncloader._util import trees
 from tests.loader import kinds
 from tests.loader.support import draw, flat, saved, with_draw
 from tests.workers.support import WORKERS, processes
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("warm")
 
 def described(batch):
     """Types, dtypes, shapes and values."""
-    leaves, structure = _tree.flatten(batch)
+    leaves, structure = trees.flatten(batch)
     return structure, [
         (type(leaf), leaf.dtype, leaf.shape, leaf.tolist()) if hasattr(leaf, "shape") else leaf
         for leaf in leaves

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._layout import Field
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
 
 
-class Arena:
+class RingBuffer:
     """A ring of `capacity` rows, in which a new block replaces the oldest that are not pinned.
 
     If all blocks fit, each has its own place for good. The cache's lock guards everything but

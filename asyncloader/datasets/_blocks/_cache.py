@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._layout import Field
-from asyncloader.datasets._blocks._arena import Arena
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
+from asyncloader.datasets._blocks._arena import RingBuffer
 from asyncloader.datasets._blocks._finder import BlockFinder
 
 CACHE_BYTES = 128 << 20  # what a cache may hold before anyone reserves more
@@ -78,7 +78,7 @@ class BlockCache:
         self._capacity = min(self._rows, CACHE_BYTES // row_bytes + self._largest)
         self._claim_rows = _CLAIM_BYTES // row_bytes
         self._changed = threading.Condition(threading.Lock())
-        self._arena: Arena | None = None
+        self._arena: RingBuffer | None = None
         self._loading = np.zeros(len(self._sizes), bool)  # into this arena or an earlier one
         self.loads = 0  # blocks decoded so far
 
@@ -112,7 +112,7 @@ class BlockCache:
         """Fill one array for each column with the rows at `indices`, which are in range."""
         with self._changed:
             if self._arena is None:
-                self._arena = Arena(self._bounds, self._fields, self._capacity)
+                self._arena = RingBuffer(self._bounds, self._fields, self._capacity)
             arena = self._arena
         if arena.complete:
             arena.copy(indices, outs, None)
@@ -146,7 +146,7 @@ class BlockCache:
         marks[blocks] = True
         return marks.nonzero()[0]
 
-    def _hold(self, arena: Arena, wanted: Array, held: Array) -> None:
+    def _hold(self, arena: RingBuffer, wanted: Array, held: Array) -> None:
         """Pin at least one of the wanted blocks, and mark in `held` each that is pinned.
 
         Those that are ready come first. If none is, decode for as long as there is room. A thread
@@ -170,7 +170,7 @@ class BlockCache:
             decoding = True
             self._decode(arena, claimed)
 
-    def _claim(self, arena: Arena, blocks: Array) -> list[int]:
+    def _claim(self, arena: RingBuffer, blocks: Array) -> list[int]:
         """Room for a few of these distinct blocks that nobody is decoding, pinned."""
         free = blocks[~self._loading[blocks]]
         count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
@@ -182,7 +182,7 @@ class BlockCache:
         self._loading[claimed] = True
         return claimed
 
-    def _decode(self, arena: Arena, blocks: list[int]) -> None:
+    def _decode(self, arena: RingBuffer, blocks: list[int]) -> None:
         decoded = False
         try:
             self._load(list(blocks), [arena.blank(block) for block in blocks])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from asyncloader._dtypes import Array
+from asyncloader._util.dtypes import Array
 
 _CELLS_PER_BLOCK = 32
 _MAX_BLOCKS = 4096  # beyond which the table would leave the processor's cache

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncloader._dtypes import Array
-from asyncloader._layout import Field
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks._cache import BlockCache
 
 _SMALL_BYTES = 8
@@ -16,7 +16,7 @@ _MIN_MEMBERS = 4
 _TILE_BYTES = 2 << 20  # of packed rows that are worked on together, field by field
 
 
-class Packing:
+class PackedScalars:
     """Maps a row's fields to those that a block cache holds, of which the last may be a pack."""
 
     def __init__(self, fields: Sequence[Field | None]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from asyncloader._dtypes import Array
+from asyncloader._util.dtypes import Array
 from asyncloader.datasets._blocks._cache import Blocks
 
 _MAX_RUNS = 1 << 16  # into which a dataset without blocks is cut

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from asyncloader._errors import OptionError
+from asyncloader.errors import OptionError
 
 _MAX_NAMES = 1_000_000
 _MAX_GROUPS = 32

@@ -7,8 +7,8 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncloader import _checks
-from asyncloader._errors import DownloadError, OptionError
+from asyncloader._util import checks
+from asyncloader.errors import DownloadError, OptionError
 
 _SILENCE = 30.0  # seconds that a mirror may send nothing
 _CHUNK = 1 << 16
@@ -70,6 +70,6 @@ def chosen_mirrors(known: tuple[str, ...], mirror: str | None, download: bool) -
     """Where a dataset's arguments allow it to download from."""
     if mirror is not None and not re.match(r"(https?|file)://", str(mirror)):
         raise OptionError(f"mirror must be an http, https or file URL, not {mirror!r}.")
-    if not _checks.flag("download", download):
+    if not checks.flag("download", download):
         return ()
     return known if mirror is None else (str(mirror),)

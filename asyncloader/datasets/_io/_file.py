@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from asyncloader._errors import DataError
+from asyncloader.errors import DataError
 
 Bytes = bytes | bytearray | memoryview
 

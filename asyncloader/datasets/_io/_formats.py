@@ -2,7 +2,7 @@
 
 from typing import IO
 
-from asyncloader._errors import DataError
+from asyncloader.errors import DataError
 
 GZIP = b"\x1f\x8b"
 NPY = b"\x93NUMPY"

@@ -9,8 +9,8 @@ import weakref
 from collections import OrderedDict
 from contextlib import suppress
 
-from asyncloader._errors import DataError, MissingFileError
 from asyncloader.datasets._io import _paths
+from asyncloader.errors import DataError, MissingFileError
 
 
 def _most_open() -> int:

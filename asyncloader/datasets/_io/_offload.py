@@ -7,7 +7,7 @@ from typing import Any
 
 import aiofiles.os
 
-from asyncloader._engine.threads import Threads
+from asyncloader._util.threads import ThreadPool
 
 
 def _call(context: contextvars.Context, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -26,7 +26,7 @@ class Offload:
     """Runs plain functions on threads of its own, where `al.rng()` still works."""
 
     def __init__(self, name: str, size: int) -> None:
-        self._threads = Threads(name, size)
+        self._threads = ThreadPool(name, size)
 
     def wrap(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """The async form of a function of one argument."""

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
-from asyncloader._errors import MissingFileError, OptionError, OptionTypeError
 from asyncloader.datasets._io import _braces
+from asyncloader.errors import MissingFileError, OptionError, OptionTypeError
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Paths = PathLike | Iterable[PathLike]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from asyncloader._dtypes import Array
+from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import _handles
 
 _NOWAIT: int | None = getattr(os, "RWF_NOWAIT", None)

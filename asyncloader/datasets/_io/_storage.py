@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from asyncloader._errors import DataError, OptionError
 from asyncloader.datasets._io import _paths
 from asyncloader.datasets._io._file import Bytes, File
 from asyncloader.datasets._io._handles import DataFile
-from asyncloader.datasets._remote import objects
-from asyncloader.datasets._remote.cache import Cache
-from asyncloader.datasets._remote.file import RemoteFile
-from asyncloader.datasets._remote.store import Store
+from asyncloader.datasets._io.remote import objects
+from asyncloader.datasets._io.remote.cache import Cache
+from asyncloader.datasets._io.remote.file import RemoteFile
+from asyncloader.datasets._io.remote.store import Store
+from asyncloader.errors import DataError, OptionError
 
 __all__ = ["Bytes", "File", "LocalFile", "open_files", "open_store"]
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from asyncloader._errors import DataError, DownloadError
+from asyncloader.errors import DataError, DownloadError
 
 
 def unpack(archive: Path, names: Collection[str], folder: Path, max_bytes: int) -> None:

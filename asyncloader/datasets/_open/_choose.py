@@ -6,21 +6,21 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from asyncloader._errors import DataError, MissingFileError, OptionError, OptionTypeError
-from asyncloader.datasets import _cifar
 from asyncloader.datasets._dataset import Dataset
-from asyncloader.datasets._hdf5 import _calibration
-from asyncloader.datasets._hdf5._calibration import CalibrationDataset
-from asyncloader.datasets._hdf5._dataset import HDF5Dataset
-from asyncloader.datasets._idx import IDXDataset
+from asyncloader.datasets._formats import cifar
+from asyncloader.datasets._formats.hdf5 import calibration
+from asyncloader.datasets._formats.hdf5.calibration import CalibrationDataset
+from asyncloader.datasets._formats.hdf5.dataset import HDF5Dataset
+from asyncloader.datasets._formats.idx import IDXDataset
+from asyncloader.datasets._formats.npy import NpyDataset
+from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDataset, ParquetDataset
+from asyncloader.datasets._formats.tar.dataset import TarDataset
+from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._io import _formats, _paths, _storage
-from asyncloader.datasets._npy import NpyDataset
 from asyncloader.datasets._open import _sniff, _survey
 from asyncloader.datasets._open._sniff import Kind
-from asyncloader.datasets._tables._datasets import CSVDataset, JSONLDataset, ParquetDataset
-from asyncloader.datasets._tar._dataset import TarDataset
-from asyncloader.datasets._tokens import TokenDataset
+from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 _DATASETS: dict[Kind, type] = {
     "npy": NpyDataset,
@@ -53,7 +53,7 @@ def open(path: _paths.Paths, **options: Any) -> Dataset[Any]:
         name = _paths.text(path)
         if os.path.isdir(name):
             return _folder(os.path.abspath(name), options)
-        if os.path.isfile(name) and (dataset := _cifar.ARCHIVES.get(os.path.basename(name))):
+        if os.path.isfile(name) and (dataset := cifar.ARCHIVES.get(os.path.basename(name))):
             return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
     storage = {name: options[name] for name in _STORAGE if name in options}
     files = _storage.open_files(path, **storage)
@@ -89,7 +89,7 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
     unknown = found.pop(None, [])
     if named:  # their own files are not another dataset
         others = {
-            kind: [path for path in paths if os.path.basename(path) not in _cifar.ARCHIVES]
+            kind: [path for path in paths if os.path.basename(path) not in cifar.ARCHIVES]
             for kind, paths in found.items()
         }
         found = {kind: paths for kind, paths in others.items() if paths and kind != "IDX"}
@@ -116,7 +116,7 @@ def _local(kind: Kind, paths: list[str], options: dict[str, Any]) -> Dataset[Any
     dataset = _DATASETS[kind]
     if kind == "npy" and "seq_len" in options:
         dataset = TokenDataset
-    elif kind == "HDF5" and "keys" not in options and _calibration.has_layout(paths[0]):
+    elif kind == "HDF5" and "keys" not in options and calibration.has_layout(paths[0]):
         dataset = CalibrationDataset
     if dataset not in (IDXDataset, CalibrationDataset):
         return _make(dataset, paths, options)

@@ -6,11 +6,11 @@ import os
 import re
 from typing import IO, Literal
 
-from asyncloader._images import formats as images
-from asyncloader.datasets import _idx, _token_files
+from asyncloader._codecs.images import formats as images
+from asyncloader.datasets._formats import idx, token_files
+from asyncloader.datasets._formats.tar import members as _tar_members
 from asyncloader.datasets._io import _compressed, _formats
 from asyncloader.datasets._io._file import File
-from asyncloader.datasets._tar import _members as _tar_members
 
 Kind = Literal["npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image"]
 
@@ -51,7 +51,7 @@ def kind_of(file: File) -> Kind | None:
                 kind = "tar"
         else:
             kind = _binary_kind(start, stream, file.size)
-    if kind is None and _idx.is_idx(start):
+    if kind is None and idx.is_idx(start):
         kind = "IDX"
     return kind or by_name(file.path) or ("JSONL" if _TWO_OBJECTS.match(start) else None)
 
@@ -67,6 +67,6 @@ def _binary_kind(start: bytes, stream: IO[bytes], size: int) -> Kind | None:
     if start.startswith(b"PAR1"):  # which may also be a column's name in a CSV file
         stream.seek(-4, io.SEEK_END)
         return "Parquet" if stream.read() == b"PAR1" else None
-    if _token_files.has_header(start, size):
+    if token_files.has_header(start, size):
         return "token"
     return "image" if images.format_of(start) else None

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncloader._errors import OptionError
-from asyncloader._images import folders
-from asyncloader.datasets import _cifar, _mnist
+from asyncloader.datasets import _image_search
+from asyncloader.datasets._formats import cifar, mnist
 from asyncloader.datasets._io import _paths
 from asyncloader.datasets._io._storage import LocalFile
 from asyncloader.datasets._open import _sniff
 from asyncloader.datasets._open._sniff import Kind
+from asyncloader.errors import OptionError
 
 # Often there is one of these for each image, and opening them all would be slow.
 _NOTES = (".txt", ".md", ".xml", ".html", ".yaml", ".yml")
@@ -24,7 +24,7 @@ def named_datasets(root: str) -> dict[type, dict[str, Any]]:
     """The MNIST and CIFAR datasets in `root`, each with the arguments that its files call for."""
     found: dict[type, dict[str, Any]] = {}
     for train in (True, False):
-        for dataset in (*_mnist.present(Path(root), train), *_cifar.present(Path(root), train)):
+        for dataset in (*mnist.present(Path(root), train), *cifar.present(Path(root), train)):
             found.setdefault(dataset, {"train": train})
     return found
 
@@ -47,8 +47,8 @@ def _below(root: str) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in seen:
             continue
         seen.add(real)
-        for entry in folders.visible_entries(folder):
-            if folders.is_folder(entry):
+        for entry in _image_search.visible_entries(folder):
+            if _image_search.is_folder(entry):
                 pending.append(entry.path)
             elif entry.name not in _SUMMARIES:
                 yield entry.path
@@ -56,7 +56,7 @@ def _below(root: str) -> Iterator[str]:
 
 def _kind(path: str) -> Kind | None:
     extension = os.path.splitext(path)[1].lower()
-    if extension in folders.EXTENSIONS:
+    if extension in _image_search.EXTENSIONS:
         return "image"
     if extension in _NOTES or not os.path.isfile(path) or not os.path.getsize(path):
         return _sniff.by_name(path)

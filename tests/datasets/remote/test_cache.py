@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets._remote import cache
+from asyncloader.datasets._io.remote import cache
 from tests.datasets.remote.support import MIB, noise, served, whole
 
 DATA = noise(2 * MIB + 100)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError, DownloadError, MissingFileError
 from asyncloader.datasets._io._storage import open_files
+from asyncloader.errors import DataError, DownloadError, MissingFileError
 from tests.datasets.remote.support import QUICK, s3_options, saved
 
 ROWS = np.arange(40 * 6, dtype="f4").reshape(40, 2, 3)

@@ -12,15 +12,15 @@ import pytest
 import trustme
 
 import asyncloader as al
-from asyncloader._errors import (
+from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.remote import pacing
+from asyncloader.errors import (
     DownloadError,
     MissingFileError,
     MissingPackageError,
     OptionError,
     OptionTypeError,
 )
-from asyncloader.datasets._io._storage import open_files
-from asyncloader.datasets._remote import pacing
 from tests.datasets.remote.support import MIB, QUICK, noise, s3_options, served, whole
 
 DATA = noise(1000)
@@ -104,7 +104,7 @@ async def test_throttling_narrows_the_window_and_loses_nothing(server):
 
 
 def test_a_burst_of_refusals_halves_the_window_once_and_it_recovers():
-    window = pacing.Window()
+    window = pacing.RequestLimiter()
     for entered in [window.enter() for _ in range(16)]:
         window.leave(entered, throttled=True)
     assert window.size == 8

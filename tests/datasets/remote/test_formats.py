@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError, DownloadError
+from asyncloader.errors import DataError, DownloadError
 from tests.datasets.remote.support import QUICK, noise
 
 

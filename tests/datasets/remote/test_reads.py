@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader._errors import DataError, DownloadError, MissingFileError
 from asyncloader.datasets._io._storage import open_files
+from asyncloader.errors import DataError, DownloadError, MissingFileError
 from tests.datasets.remote.support import MIB, QUICK, noise, served, whole
 
 DATA = noise(3 * MIB + 5)

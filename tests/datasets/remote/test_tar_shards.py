@@ -1,11 +1,10 @@
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import DataError
-from asyncloader.datasets._access import access
-
-from ..support import read
-from ..tar_files import COMPRESS, pairs, sample, tar_bytes
+from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import DataError
+from tests.datasets.support import read
+from tests.datasets.tar_files import COMPRESS, pairs, sample, tar_bytes
 
 
 @pytest.mark.parametrize("codec", ["plain", "gzip"])
@@ -17,5 +16,5 @@ def test_remote_shards_are_opened_read_and_checked_for_changes(server, codec):
     server.files["1"] = COMPRESS[codec](tar_bytes(pairs([8, 9])))
     with pytest.raises(DataError, match="/1"):
         read(dataset, [2])
-    for thread in access(dataset).release():
+    for thread in readers_of(dataset).release():
         thread.join()

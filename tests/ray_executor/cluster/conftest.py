@@ -2,8 +2,8 @@
 
 import pytest
 
-from asyncloader._engine import lanes
-from asyncloader._workers import troupe
+from asyncloader._engine import executors
+from asyncloader._workers.ray import group
 from tests.loader.conftest import no_thread_outlives_the_test, sync  # noqa: F401
 from tests.ray_executor.local import local_ray
 
@@ -17,10 +17,10 @@ def ray_home():
 @pytest.fixture(autouse=True)
 def _patient_closing(monkeypatch):
     """On a loaded machine, Ray can take longer to answer or to kill than closing waits."""
-    monkeypatch.setattr(lanes, "GRACE", 60)
-    monkeypatch.setattr(troupe, "_GRACE", 30)
+    monkeypatch.setattr(executors, "GRACE", 60)
+    monkeypatch.setattr(group, "_GRACE", 30)
 
 
 @pytest.fixture
 def no_grace(_patient_closing, monkeypatch):
-    monkeypatch.setattr(troupe, "_GRACE", 0)
+    monkeypatch.setattr(group, "_GRACE", 0)

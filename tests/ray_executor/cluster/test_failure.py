@@ -7,8 +7,8 @@ import threading
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import OptionError, WorkerError
-from asyncloader._workers import troupe
+from asyncloader._workers.ray import group
+from asyncloader.errors import OptionError, WorkerError
 from tests.loader.support import notes
 from tests.ray_executor.cluster.support import Diary, Fatal, Rows, Stuck, eventually
 from tests.ray_executor.local import CPUS
@@ -71,7 +71,7 @@ def test_actors_without_room_get_no_work_and_waiting_for_all_is_explained(
     expected = sync.take(first)
     assert len(expected) == 10 and len(diary.pids) == 1
 
-    monkeypatch.setattr(troupe, "_PATIENCE", 0.1)
+    monkeypatch.setattr(group, "_PATIENCE", 0.1)
     second, batches = sync.loader(Rows(40), 4, executor=al.RayExecutor(1)), []
     waiting = threading.Thread(target=batches.extend, args=[second], daemon=True)
     waiting.start()

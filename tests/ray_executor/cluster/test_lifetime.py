@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import asyncloader as al
-from asyncloader._errors import UsageError
+from asyncloader.errors import UsageError
 from tests.ray_executor import local
 from tests.ray_executor.cluster.support import Diary, Rows, Stuck, eventually
 

@@ -1,0 +1,63 @@
+"""The steps that take a batch of requests through the model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import CoroutineType
+from typing import Any
+
+import numpy as np
+
+from asyncloader._batcher.answers import deal
+from asyncloader._engine.job import Job, Step
+from asyncloader._engine.plan import Segment, plan
+from asyncloader._placement.placement import Placement
+from asyncloader._placement.steps import collate_steps, receive
+from asyncloader.datasets._readers import is_async
+from asyncloader.errors import OptionTypeError
+
+_SMALL = 1 << 16  # bytes: up to here, leasing a slab costs more than the memory that it saves
+
+
+def model_plan(
+    model: Callable[[Any], Any], collate_fn: Any, placement: Placement, concurrency: int
+) -> list[Segment]:
+    """The model is the last step. Its result is copied before its thread or task goes on."""
+
+    def call(job: Job) -> None:
+        result = model(receive(job))
+        if type(result) is CoroutineType:
+            result.close()
+            raise OptionTypeError(
+                "The model returned a coroutine but is not `async def` itself, so it was called "
+                "on a thread. Define it with `async def`, and await the call inside."
+            )
+        job.value = deal(result, job.size)
+
+    async def call_async(job: Job) -> None:
+        job.value = deal(await model(receive(job)), job.size)
+
+    steps = collate_steps(placement, collate_fn, concurrency, _name)
+    if collate_fn is None and not placement.asks:
+        steps = [_with_shortcut(*steps)]
+    if is_async(model):
+        return plan([*steps, Step("transfer", call_async, "async", concurrency)], concurrency)
+    return plan([*steps, Step("transfer", call, "threads", concurrency)], concurrency)
+
+
+def _with_shortcut(collate: Step, transfer: Step) -> Step:
+    """Both steps as one, in which NumPy alone stacks small arrays. Their signatures are equal."""
+
+    def run(job: Job) -> None:
+        first = job.value[0]
+        plain = type(first) is np.ndarray and first.dtype.kind in "biufc" and first.dtype.isnative
+        if plain and first.nbytes * job.size <= _SMALL:
+            job.value = np.array(job.value)
+        else:
+            collate.run(job)
+            transfer.run(job)
+
+    return replace(collate, run=run)
+
+
+def _name(job: Job, offset: int) -> str:
+    return "the request" if job.size == 1 else f"request {offset} of the batch"

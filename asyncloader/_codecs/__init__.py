@@ -1,0 +1,1 @@
+"""Decoding media. Each codec imports its libraries only when it is used."""

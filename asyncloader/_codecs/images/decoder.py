@@ -1,0 +1,149 @@
+"""Encoded bytes to pixels of the wanted size and layout."""
+
+import functools
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncloader._codecs.images import formats, geometry
+from asyncloader._util import checks
+from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import require
+from asyncloader._util.rng import rng
+from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+Crop = Literal["center", "random"] | None
+Layout = Literal["CHW", "HWC"]
+
+MAX_PIXELS = 89_000_000  # under the count at which Pillow warns
+
+
+@functools.cache
+def _codecs() -> SimpleNamespace:
+    """The modules that import the extra."""
+    for module in ("PIL", "simplejpeg", "cv2"):
+        require(module, purpose="Decoding images", install='"asyncloader[images]"')
+    from asyncloader._codecs.images import colour, jpeg, pillow, resample
+
+    return SimpleNamespace(colour=colour, jpeg=jpeg, pillow=pillow, resample=resample)
+
+
+def check_layout(layout: Layout) -> Layout:
+    checks.layout(layout)
+    return layout
+
+
+def _check_size(size: Any) -> tuple[int, int]:
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise OptionTypeError(f"size must be (height, width), such as (224, 224), not {size!r}.")
+    height, width = (checks.integer("A side of size", side, minimum=1) for side in size)
+    return height, width
+
+
+class Undecodable(DataError):
+    """Says why, in a clause. The caller adds which image it was."""
+
+
+class Decoder:
+    """Checked options, and the decoding that they describe. Any thread may call it."""
+
+    def __init__(
+        self, size: Any, crop: Crop, antialias: bool, layout: Layout, max_pixels: int
+    ) -> None:
+        self.size = None if size is None else _check_size(size)
+        if crop not in (None, "center", "random"):
+            raise OptionError(f'crop must be None, "center" or "random", not {crop!r}.')
+        if crop and size is None:
+            raise OptionError(f"crop={crop!r} needs size=(height, width) as well.")
+        self.crop = crop
+        self.antialias = checks.flag("antialias", antialias)
+        self.layout = check_layout(layout)
+        self.max_pixels = checks.integer("max_pixels", max_pixels, minimum=1)
+        _codecs()
+
+    def shape(self, height: int, width: int) -> tuple[int, int, int]:
+        return (3, height, width) if self.layout == "CHW" else (height, width, 3)
+
+    def draw(self) -> list[float]:
+        """The numbers that choose the present sample's crop."""
+        return rng().random(geometry.DRAWS).tolist() if self.crop == "random" else []
+
+    def image(self, data: bytes, draws: Sequence[float], out: Array | None = None) -> Array:
+        """uint8 sRGB, in `out` if it is given."""
+        codecs = _codecs()
+        picture, pixels = self._cropped(data, draws, mask=False)
+        # Turning and colour conversion come last, when there are the fewest pixels.
+        pixels = geometry.as_stored(pixels, picture.orientation)
+        if self.size:
+            size = self.size[::-1] if geometry.is_sideways(picture.orientation) else self.size
+            pixels = codecs.resample.smooth(pixels, *size, antialias=self.antialias)
+        pixels = codecs.colour.to_srgb(pixels, picture.profile)
+        pixels = geometry.upright(pixels, picture.orientation)
+        if out is None:
+            out = np.empty(self.shape(*pixels.shape[:2]), np.uint8)
+        if self.layout == "CHW":
+            codecs.resample.write_planes(pixels, out)
+        else:
+            out[...] = pixels
+        return out
+
+    def mask(self, data: bytes, draws: Sequence[float]) -> Array:
+        """The stored numbers, as (H, W). Resizing never makes a new one."""
+        pixels = self._cropped(data, draws, mask=True)[1]
+        return np.array(
+            _codecs().resample.nearest(pixels, *self.size) if self.size else pixels, order="C"
+        )
+
+    def _cropped(
+        self, data: bytes, draws: Sequence[float], *, mask: bool
+    ) -> tuple[formats.ImageHeader, Array]:
+        """The header, and an upright view of the part that is wanted."""
+        codecs, kind = _codecs(), formats.format_of(data)
+        if kind is None:
+            start = f"it starts with {data[:16]!r}, and no {formats.NAMES} file does"
+            raise Undecodable(start if data else "it is empty")
+        try:
+            picture: formats.ImageHeader = (
+                codecs.jpeg.read(data)
+                if kind == "Jpeg"
+                else codecs.pillow.read(data, kind, mask=mask)
+            )
+            box, shrink = self._plan(picture, draws)
+            pixels = picture.pixels(1 if mask else shrink)
+        except (Undecodable, MemoryError):
+            raise
+        except Exception as error:  # Pillow's parsers raise many types
+            reason = f"{kind.upper()}: {str(error).rstrip('.')}"
+            raise Undecodable(f"it is truncated, corrupt or unsupported ({reason})") from error
+        if mask and pixels.ndim == 3:
+            raise Undecodable("a mask must be a palette or grey image, and this one has colours")
+        return picture, box.of(geometry.upright(pixels, picture.orientation))
+
+    def _plan(
+        self, picture: formats.ImageHeader, draws: Sequence[float]
+    ) -> tuple[geometry.Box, float]:
+        """The crop, and how many times larger it is than the target."""
+        height, width = picture.height, picture.width
+        if height * width > self.max_pixels:
+            raise Undecodable(
+                f"it has {height} by {width} pixels, and max_pixels is {self.max_pixels:,}. "
+                "Raise that if you trust the file"
+            )
+        if height * width == 0:
+            raise Undecodable("it has no pixels")
+        box = geometry.Box()
+        if self.size is None:
+            return box, 1
+        if geometry.is_sideways(picture.orientation):
+            height, width = width, height
+        down, across = height / self.size[0], width / self.size[1]
+        if self.crop == "center":
+            box = geometry.centred(down / across)
+        elif self.crop == "random":
+            box = geometry.random_resized(down / across, draws)
+        return box, min(down * box.height, across * box.width)
+
+    def details(self) -> list[str]:
+        return [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]

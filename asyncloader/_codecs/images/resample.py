@@ -1,0 +1,48 @@
+"""Resizing and the last copy, in OpenCV, which releases the GIL."""
+
+import math
+
+import cv2
+import numpy as np
+
+from asyncloader._util.dtypes import Array
+
+_MOST_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide blur
+
+
+def smooth(pixels: Array, height: int, width: int, *, antialias: bool) -> Array:
+    """Bilinear resizing. With `antialias` it is close to Pillow's."""
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    down, across = pixels.shape[0] / height, pixels.shape[1] / width
+    if antialias and max(down, across) > _MOST_BLURRED:
+        # INTER_AREA averages only if neither side grows.
+        fewer = min(width, pixels.shape[1]), min(height, pixels.shape[0])
+        pixels = cv2.resize(pixels, fewer, interpolation=cv2.INTER_AREA)
+    elif antialias and max(down, across) > 1:
+        (rows, sigma_y), (columns, sigma_x) = _blur(down), _blur(across)
+        pixels = cv2.GaussianBlur(pixels, (columns, rows), sigma_x, sigmaY=sigma_y)
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+
+
+def _blur(reduction: float) -> tuple[int, float]:
+    """Taps and sigma. Pillow's triangle has variance reduction² / 6, and interpolation adds 1/6."""
+    if reduction <= 1:
+        return 1, 1.0
+    variance = (reduction**2 - 1) / 6
+    if variance < 2 / 3:  # three taps can have exactly this variance
+        return 3, math.sqrt(0.5 / math.log(2 / variance - 2))
+    return 2 * round(2 * math.sqrt(variance)) + 1, math.sqrt(variance)
+
+
+def nearest(pixels: Array, height: int, width: int) -> Array:
+    """The value under the centre of each new pixel, for any dtype."""
+    rows = (2 * np.arange(height) + 1) * pixels.shape[0] // (2 * height)
+    columns = (2 * np.arange(width) + 1) * pixels.shape[1] // (2 * width)
+    chosen: Array = pixels[rows].take(columns, axis=1)
+    return chosen
+
+
+def write_planes(pixels: Array, out: Array) -> None:
+    """Copy (H, W, 3) into a C-contiguous (3, H, W)."""
+    cv2.split(pixels, list(out))

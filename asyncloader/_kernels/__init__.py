@@ -1,0 +1,1 @@
+"""The loops that gather, cast and normalise arrays on the CPU."""

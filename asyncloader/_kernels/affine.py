@@ -1,0 +1,58 @@
+"""Shifting and scaling an array."""
+
+import math
+
+import numpy as np
+
+from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.layout import Field
+
+_CACHE_BYTES = 1 << 20  # rows are done in groups of about this much, so the passes stay in cache
+
+
+class Affine:
+    """`(x - shift) * scale`, rounded after each operation, for arrays of one shape and dtype.
+
+    The CUDA kernel does the same operations in the same order, so the values are the same.
+    """
+
+    def __init__(self, field: Field, shift: Array, scale: Array, axis: int, dtype: DType) -> None:
+        fits = field.dtype.itemsize <= 2 or field.dtype == np.float32
+        self.work = np.dtype(np.float32 if fits and dtype != np.float64 else np.float64)
+        self.dtype = dtype
+        self.shift, self.scale = shift.astype(self.work), scale.astype(self.work)
+        tail = field.shape[axis + 1 :] if shift.size > 1 else ()
+        self.inner = math.prod(tail)  # elements in a row that share one channel's constants
+        self._shifts = bool(self.shift.any())
+        self._shift, self._scale = (
+            self._spread(values, field.shape, axis) for values in (self.shift, self.scale)
+        )
+        row = math.prod(field.shape[1:]) * self.work.itemsize
+        by_rows = field.shape and (shift.size == 1 or axis > 0)
+        self._rows = max(1, _CACHE_BYTES // max(1, row)) if by_rows else None
+
+    def _spread(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
+        if values.size == 1:
+            return values.reshape(())
+        shaped = values.reshape(-1, *[1] * (len(shape) - axis - 1))
+        # NumPy is slow over a short last axis, as in HWC, unless the constants fill a longer one.
+        if self.inner < 32 and axis > 1:
+            return np.broadcast_to(shaped, shape[axis - 1 :]).copy()
+        return shaped
+
+    def apply(self, source: Array, out: Array) -> None:
+        rows = self._rows
+        if rows is None or len(source) <= rows:
+            self._apply(source, out)
+            return
+        for first in range(0, len(source), rows):
+            self._apply(source[first : first + rows], out[first : first + rows])
+
+    def _apply(self, source: Array, out: Array) -> None:
+        work = out if out.dtype == self.work == self.dtype else np.empty(out.shape, self.work)
+        work[...] = source
+        if self._shifts:
+            np.subtract(work, self._shift, work)
+        np.multiply(work, self._scale, work)
+        if work is not out:
+            out[...] = work.astype(self.dtype, copy=False)

@@ -1,0 +1,269 @@
+"""The DataLoader."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Self
+
+from asyncloader._engine.iterator import BatchIterator
+from asyncloader._loader.core import LoaderCore
+from asyncloader._loader.epoch import Epoch
+from asyncloader._order import state_format
+from asyncloader._order.base import Position
+from asyncloader._stats import timeline
+from asyncloader._stats.report import Stats
+from asyncloader._steps.options import Executor, Options, checked_options
+from asyncloader._steps.skip_policy import Skip
+from asyncloader._util import checks
+from asyncloader.errors import OptionError
+from asyncloader.memory import MemoryResource
+from asyncloader.samplers._shard import Shard
+
+_Functions = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
+
+
+class DataLoader:
+    """Batches from a dataset, for `async for` or a plain `for`. Each loop is the next epoch.
+
+    The batches are a pure function of the dataset, the options, the seed and the epoch: workers,
+    prefetch and timing never change them. A batch is yours for as long as you hold it or any view
+    of it. An error in your code arrives as itself, after all earlier batches. The constructor
+    checks the options and starts nothing; None means "choose well".
+
+    Args:
+        dataset: Indexed (`__len__` with `__getitem__` or `get_batch`, plain or `async def`), or a
+            stream (`__iter__` or `__aiter__`).
+        batch_size: Samples in a batch on this rank. None yields single samples.
+        shuffle: Take a new permutation each epoch. "blocks" shuffles the chunks, row groups or
+            shards of a file and then the rows of many, so that each is decoded about once.
+        seed: Of the order and of `al.rng()`.
+        drop_last: Leave out a short last batch.
+        sampler: Any iterable of indices, in place of `shuffle`.
+        batch_sampler: Any iterable of lists of indices, in place of the options above.
+        shard: This rank's part of a data-parallel job.
+        transform: Functions of a sample, plain or `async def`.
+        num_workers: Workers that may call your code at once. By default one thread does, unless
+            the dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
+        executor: What the workers are: "thread", "process" or an `al.RayExecutor`. By default
+            processes for a torch `Dataset` with `num_workers`, and otherwise threads.
+        concurrency: `async def` calls in flight.
+        on_error: `al.Skip()` leaves a bad sample out. None raises its error.
+        collate_fn: Makes a batch from a list of samples.
+        batch_transform: Functions of a collated batch, plain or `async def`.
+        dtype: One value, or a tuple or dict shaped like the batch. One floating dtype converts
+            floating fields only.
+        device: "cpu", "cuda", "cuda:1" or a framework's device; also per field.
+        backend: "numpy", "cupy", "torch" or "jax"; also per field.
+        memory: The resource in which batches are assembled.
+        device_memory: The resource to which they are copied on a GPU.
+        prefetch: Batches in flight, at most.
+        in_order: False delivers each batch as soon as it is ready.
+        timeout: Seconds that each wait for a batch may take. 0 or None is no limit.
+        background: Run the stages on a private event loop, so that `async def` code goes on while
+            the consumer blocks its own.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        *,
+        shuffle: bool | Literal["blocks"] = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        shard: Shard | None = None,
+        transform: _Functions = None,
+        num_workers: int | None = None,
+        executor: Executor = None,
+        concurrency: int | None = None,
+        on_error: Skip | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        batch_transform: _Functions = None,
+        dtype: Any = None,
+        device: Any = None,
+        backend: Any = None,
+        memory: MemoryResource | None = None,
+        device_memory: MemoryResource | None = None,
+        prefetch: int | None = None,
+        in_order: bool = True,
+        timeout: float | None = None,
+        background: bool = False,
+        **unknown: Any,
+    ) -> None:
+        arguments = locals()
+        given = {name: arguments[name] for name in Options.__dataclass_fields__}
+        self._core = LoaderCore(dataset, checked_options(given, unknown))
+        weakref.finalize(self, self._core.abandon)
+
+    def __aiter__(self) -> BatchIterator:
+        return BatchIterator(self, Epoch(self._core, None, numbered=False))
+
+    def __iter__(self) -> BatchIterator:
+        return BatchIterator(self, Epoch(self._core, None, numbered=False))
+
+    def epoch(self, num_batches: int | None = None) -> BatchIterator:
+        """One epoch as `(index, batch)` pairs, for either kind of loop.
+
+        The epoch ends after `num_batches`. After a resume, the index goes on from the saved one.
+        """
+        if num_batches is not None:
+            num_batches = checks.integer("num_batches", num_batches, minimum=1)
+            if (length := self._length()) is not None and num_batches > length:
+                raise OptionError(f"num_batches is {num_batches}, but an epoch has only {length}.")
+        return BatchIterator(self, Epoch(self._core, num_batches, numbered=True))
+
+    async def peek(self, batch_size: int | None = None) -> Any:
+        """The batch that comes next, or `batch_size` samples from there on. Moves nothing."""
+        if batch_size is not None:
+            batch_size = checks.integer("batch_size", batch_size, minimum=1)
+            if not self.options.batched:
+                raise OptionError("This loader makes no batches; call peek() without a size.")
+        return await self._core.peek(batch_size)
+
+    def __len__(self) -> int:
+        """Batches in an epoch on this rank. `TypeError` for a stream of unknown length."""
+        return len(self._core.order)
+
+    def __bool__(self) -> bool:
+        return self._length() != 0
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except TypeError:
+            return None
+
+    @property
+    def dataset(self) -> Any:
+        """The dataset that was given."""
+        return self._core.source.dataset
+
+    @property
+    def batch_size(self) -> int | None:
+        """Samples in a batch on this rank. None if unbatched, or with a `batch_sampler`."""
+        return self._core.options.batch_size
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler or batch sampler in use. None for a stream."""
+        return self._core.source.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The batch sampler that was given, or None. Lightning reads it."""
+        return self._core.options.batch_sampler
+
+    @property
+    def options(self) -> Options:
+        """The options, frozen, with the loader's choices in place of None."""
+        return self._core.options
+
+    @property
+    def position(self) -> tuple[int, int]:
+        """`(epoch, batch)`, counting batches delivered. The last one begins the next epoch."""
+        cursor = self._core.settled()
+        return cursor.epoch, cursor.batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. A position just restored in that epoch is kept."""
+        epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
+        self._core.settled().set_epoch(epoch, live=self._core.live is not None)
+
+    def reset(self) -> None:
+        """Go back to the start of the present epoch. A loop in progress is closed."""
+        self._core.end("reset() was called")
+        cursor = self._core.settled()
+        cursor.move(Position(cursor.epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the samples delivered: small, versioned and JSON-serialisable."""
+        return self._dump(self._core.settled().here())
+
+    def _dump(self, place: Position) -> dict[str, Any]:
+        if not (place.position or place.mark):
+            place = place._replace(mark=self._core.order.opening_mark(place.epoch))
+        return state_format.dump(place, *self._identity())
+
+    def _upcoming_state(self) -> dict[str, Any]:
+        """The state at the start of a new loop, which after a `break` is the next epoch's."""
+        return self._dump(self._core.settled().upcoming())
+
+    def _gpus(self) -> set[int]:
+        return set(self._core.stages.placement.gpus)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop yield exactly the samples that were still to come.
+
+        A state of another seed, order or dataset length is refused, and then changes nothing.
+        """
+        start = state_format.load(state, *self._identity())
+        self._core.order.check_resumable(start)
+        self._core.end("load_state_dict() was called")
+        self._core.settled().move(start)
+
+    def _identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        core, options = self._core, self.options
+        shard = options.shard or Shard(0, 1)
+        layout: dict[str, Any] = {}
+        if core.order.per_world:
+            layout |= {"world_size": shard.world_size}
+        if core.order.per_rank or not options.in_order:
+            layout |= {"rank": shard.rank, "world_size": shard.world_size}
+        if not options.in_order:
+            layout |= {"in_order": False, "batch_size": options.batch_size}
+        order, length = core.order.identity(), core.source.length()
+        return {"seed": options.seed, "length": length, "order": order}, layout
+
+    def stats(self) -> Stats:
+        """What each stage has done so far, and which one holds the others up."""
+        return self._core.stats()
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Record a timeline during a `with` block, and write it to `path` as a Chrome trace.
+
+        It shows each stage's work on each batch, and the consumer's steps and waits. Perfetto
+        opens the file. Of a long run, the latest 200,000 spans are kept.
+        """
+        return timeline.recording(self._core.counters, path)
+
+    def close(self) -> None:
+        """Stop loading, and release threads, processes, files and idle memory.
+
+        Batches already delivered stay valid. A call that is stuck is abandoned after a second,
+        with a warning. Safe to call twice; a later loop starts what it needs again.
+        """
+        self._core.stop()
+        self._core.executors.close(self._core.release)
+
+    async def aclose(self) -> None:
+        """`close` that does not block the loop. Safe to call from a cancelled task."""
+        self._core.stop()
+        await self._core.executors.aclose(self._core.release)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def __repr__(self) -> str:
+        options, length = self.options, self._length()
+        count = "an unknown number of" if length is None else f"{length:,}"
+        size = f" of {options.batch_size} samples per batch" if options.batch_size else ""
+        notes = [
+            f"{name}={value}"
+            for name in ("shuffle", "shard", "dtype", "device", "backend")
+            if (value := getattr(options, name)) is not None and value is not False
+        ]
+        notes += ["mixed precision"] * options.mixed_precision + ["pinned memory"] * options.pinned
+        summary = f"{type(self.dataset).__name__}, {count} batches{size}"
+        return f"DataLoader({', '.join([summary, *notes])})"

@@ -1,0 +1,304 @@
+"""One pass over a user's iterable, keeping the steps that were drawn but not yet delivered.
+
+So `peek` can look at a step without taking it from the loop that follows.
+"""
+
+import asyncio
+import contextlib
+import copy
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator, Sized
+from typing import Any
+
+from asyncloader._engine import closing
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.stream_task import StreamTask
+from asyncloader._order import third_party
+from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, SourceState
+from asyncloader._util.rng import RngScope, current_scope
+from asyncloader.errors import OptionTypeError, StateError, UsageError
+from asyncloader.samplers._shard import ShardSplitter
+
+END: Any = object()
+
+
+class IterableOrder(Order):
+    """An order that comes from iterating over a user's object."""
+
+    name: str  # as messages call it
+
+    def __init__(self, source: Any, splitter: ShardSplitter) -> None:
+        self.source = source
+        self.splitter = splitter
+        self.runs_on = "threads"
+        self.typical_size = splitter.per_rank
+        self.stateful = third_party.has_state(source)
+        self.from_epoch = third_party.starts_from_epoch(source)
+        self.one_shot = isinstance(source, Iterator | AsyncIterator)
+        self.has_yielded = False
+        self.label: dict[str, int] = {}  # goes into every mark
+        self._opening: dict[int, SourceState] = {}  # of the latest passes, by their epochs
+        self.resting: SourceState = (
+            None  # where the latest pass left the source, if it was not broken off
+        )
+        self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
+        self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
+        self.counters = Counters()  # are told how long those hold the loop
+
+    def __len__(self) -> int:
+        if not isinstance(self.source, Sized):
+            raise OptionTypeError(
+                f"The loader has no length, because its {self.name} "
+                f"({type(self.source).__name__}) has no __len__."
+            )
+        return self.splitter.steps(len(self.source))
+
+    def identity(self) -> dict[str, Any]:
+        return {"kind": self.name}
+
+    def opening_mark(self, epoch: int) -> SourceState:
+        if self.from_epoch:
+            return None
+        if self.stateful and not self._opening:
+            return self._snapshot()
+        # Within a pass, read-ahead has moved the source to a place that means nothing.
+        return self._opening.get(epoch, self.resting)
+
+    def note_opening(self, start: Position) -> None:
+        """A pass is about to begin. Remember how the source stands."""
+        before = {epoch: mark for epoch, mark in self._opening.items() if epoch == start.epoch - 1}
+        if start.position or start.mark:
+            opening = None if start.position else start.mark
+        else:
+            opening = self.resting if self._opening else self.opening_mark(start.epoch)
+        self._opening, self.resting = before | {start.epoch: opening}, None
+
+    def saved_with_state(self, mark: dict[str, Any]) -> bool:
+        """Whether the mark comes from a source with state methods, not just from its iterator."""
+        return mark.get("state") is not None if "iterator" in mark else "state" in mark
+
+    def _snapshot(self) -> SourceState:
+        try:
+            return {"state": copy.deepcopy(self.source.state_dict())}
+        except Exception:  # some have a state only while they are being iterated
+            return None
+
+
+class BufferedIterator(OrderIterator):
+    looks_ahead = True  # by one step, to know the last batch when it is delivered
+    doing = ""  # for messages, if it can say more than a sample's position
+
+    def __init__(self, order: IterableOrder, start: Position) -> None:
+        self.order = order
+        self.start = start
+        self.position = start.position
+        self.limit: int | None = None  # steps that the loop will ask for
+        self.stream_task: StreamTask | None = None  # once an async pass has begun
+        self.scope: RngScope | None = None
+        self._iterator: Any = None
+        self._draws: dict[int, BatchItems] = {}
+        self._drawn = 0
+        self._ended = False
+        self._error: BaseException | None = None
+        self._length: int | None = None
+        self._iterator_has_state = False
+        # A state saved at an epoch's end may leave the object at the end of that pass.
+        self._may_restart = False
+
+    @abstractmethod
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
+        """This rank's share of one step's units. Moves `position`."""
+
+    def units(self) -> Any:
+        """What this pass iterates over."""
+        return self.order.source
+
+    def skip(self, iterator: Iterator[Any]) -> None:
+        """Bring a new iterator over an object without state methods to `start`."""
+
+    def begin_chunk(self) -> RngScope | None:
+        """The scope of `al.rng()` while the next step's units are pulled."""
+        return None
+
+    def keep(self, chunk: list[Any], unit: Any) -> None:
+        chunk.append(unit)
+
+    def units_behind(self) -> int | None:
+        """How many of the source's units are behind, if that is known."""
+        return self.position
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def get(self, step: int) -> BatchItems | None:
+        if self.order.runs_on != "async":
+            while self._wants(step):
+                with self.order.turn:
+                    self._pull()
+        draw = self._draws.get(step)
+        if draw is None and self._error is not None:
+            raise self._error
+        if draw and self._ended and self._error is None and step == self._drawn - 1:
+            return draw._replace(last=True, mark=self.final_mark)
+        return draw
+
+    async def fill(self, step: int) -> None:
+        while self._wants(step):
+            if self.stream_task is None:
+                self.stream_task = StreamTask(
+                    self._wants,
+                    self._pull_async,
+                    self._finish,
+                    self.order.passes,
+                    self.order.counters,
+                )
+            elif self.stream_task.task.done():
+                raise asyncio.CancelledError  # as the task was, before it had begun
+            await self.stream_task.ask(step)
+
+    def forget(self, step: int) -> None:
+        self._draws.pop(step, None)
+
+    def close(self) -> None:
+        """Run the `finally` blocks of a generator that we made. An async one is only told to."""
+        iterator, self._ended = self._iterator, True
+        self._draws.clear()
+        if self.stream_task:
+            self.stream_task.stop()
+        else:
+            closing.close(iterator, self.order.source)
+
+    async def aclose(self) -> None:
+        self.close()
+        if self.stream_task:
+            await asyncio.wait([self.stream_task.task])
+
+    async def _finish(self, cancellation: asyncio.CancelledError | None) -> None:
+        """The pump's last call. A cancellation that is not ours comes from the stream's scopes."""
+        iterator = self._iterator
+        error = await closing.aclose(iterator, self.order.source)
+        if not self._ended:
+            self._error, self._ended = error or cancellation, True
+        elif error:
+            closing.report(error)
+
+    def _wants(self, step: int) -> bool:
+        if self._ended or self._drawn > step + 1:
+            return False
+        if self._drawn <= step:
+            return True
+        behind = self.units_behind()
+        if self._drawn == self.limit:
+            return False
+        if self._length is None or behind is None:
+            return self.looks_ahead or self._iterator_has_state
+        return self._length - behind < self.order.splitter.per_step
+
+    def _open(self, iterate: Callable[[Any], Any]) -> None:
+        """Make the iterator, at `start`. `iterate` is `iter` or `aiter`."""
+        source = self.order.source
+        self._length = len(source) if isinstance(source, Sized) else None
+        self.order.note_opening(self.start)
+        third_party.set_epoch(source, self.start.epoch)
+        between = self.start.position == 0  # then the mark is that of the pass before
+        mark = {} if between and self.order.from_epoch else copy.deepcopy(self.start.mark or {})
+        if self.order.stateful and mark:
+            source.load_state_dict(mark["state"])
+            self._may_restart = between
+            if between and hasattr(source, "set_epoch"):
+                third_party.set_epoch(source, self.start.epoch)
+        self._iterator = iterate(self.units())
+        self._iterator_has_state = third_party.holds_a_place(source, self._iterator)
+        if "iterator" in mark:
+            if not self._iterator_has_state:
+                raise StateError(
+                    f"The state holds the place of the {self.order.name}'s iterator, but that of "
+                    f"{type(source).__name__} has no state_dict and load_state_dict."
+                )
+            self._iterator.load_state_dict(mark["iterator"])
+            if between:  # loading has put back what the iterators share, such as a generator
+                self._iterator = iterate(self.units())
+        elif not self.order.stateful:
+            self.skip(self._iterator)
+
+    def _pull(self) -> None:
+        chunk: list[Any] = []
+        scope = self.scope = self.begin_chunk()
+        token, first = current_scope.set(scope), self._iterator is None
+        try:
+            if first:
+                self._open(iter)
+            iterator, keep = self._iterator, self.keep
+            for offset in range(self.order.splitter.per_step):
+                if scope:
+                    scope.offset = offset
+                if (unit := next(iterator, END)) is END:
+                    break
+                keep(chunk, unit)
+            if self._restarts(chunk):
+                self._iterator = iter(self.units())
+            else:
+                self._record(chunk)
+        except BaseException as error:
+            self._error, self._ended = error, True
+        finally:
+            current_scope.reset(token)
+            if first and self.start.position:
+                third_party.forget_loaded_state(self.order.source)
+
+    async def _pull_async(self) -> bool:
+        chunk: list[Any] = []
+        scope = self.scope = self.begin_chunk()
+        current_scope.set(scope)
+        try:
+            if self._iterator is None:
+                self._open(aiter)
+            for offset in range(self.order.splitter.per_step):
+                if scope:
+                    scope.offset = offset
+                if (unit := await anext(self._iterator, END)) is END:
+                    break
+                self.keep(chunk, unit)
+            if self._restarts(chunk):
+                self._iterator = aiter(self.units())
+            else:
+                self._record(chunk)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            if not self._ended:
+                self._error, self._ended = error, True
+        return not self._ended
+
+    def _restarts(self, chunk: list[Any]) -> bool:
+        restart, self._may_restart = self._may_restart and not chunk, False
+        return restart
+
+    def _record(self, chunk: list[Any]) -> None:
+        order = self.order
+        if not chunk and not self.position and order.one_shot and order.has_yielded:
+            raise UsageError(
+                f"The {order.name} is an iterator that an earlier epoch used up. For several "
+                "epochs, pass an object whose __iter__ or __aiter__ starts afresh."
+            )
+        order.has_yielded |= bool(chunk)
+        state = self._state()
+        if (share := order.splitter.share(len(chunk))) is not None:
+            draw = self.cut(chunk, share)
+            self._draws[self._drawn] = draw._replace(mark=state) if state else draw
+            self._drawn += 1
+        if len(chunk) < order.splitter.per_step:
+            self.final_mark: SourceState = None if order.from_epoch else state
+            self._ended = True
+        if len(chunk) < order.splitter.per_step or self._drawn == self.limit:
+            order.resting = state
+
+    def _state(self) -> SourceState:
+        order = self.order
+        if not (order.stateful or self._iterator_has_state):
+            return None
+        state = {"state": order.source.state_dict() if order.stateful else None}
+        if self._iterator_has_state:
+            state["iterator"] = self._iterator.state_dict()
+        return copy.deepcopy(state) | order.label

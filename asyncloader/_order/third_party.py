@@ -1,0 +1,90 @@
+"""What resuming must know about the streams and samplers of other libraries."""
+
+import sys
+import threading
+import weakref
+from typing import Any
+
+from asyncloader.samplers._shard import Shard
+
+# The epoch that a loader last gave to, or found in, each of torch's distributed samplers.
+_epochs = weakref.WeakKeyDictionary[Any, int]()
+_epochs_lock = threading.Lock()
+
+
+def _is(thing: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _is_hugging_face(source: Any) -> bool:
+    return _is(source, "datasets.iterable_dataset", "IterableDataset")
+
+
+def _unbatched(sampler: Any) -> Any:
+    return sampler.sampler if _is(sampler, "torch.utils.data", "BatchSampler") else sampler
+
+
+def set_epoch(source: Any, epoch: int) -> None:
+    # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
+    for holder in (source, getattr(source, "sampler", source)):
+        if _is(holder, "torch.utils.data", "DistributedSampler"):
+            with _epochs_lock:
+                holder.set_epoch(epoch)
+                _epochs[holder] = holder.epoch
+            return
+        if hasattr(holder, "set_epoch"):
+            holder.set_epoch(epoch)
+            return
+
+
+def epoch_chosen(source: Any) -> int | None:
+    """The epoch that the user has given torch's DistributedSampler since last asked."""
+    if not _is(sampler := _unbatched(source), "torch.utils.data", "DistributedSampler"):
+        return None
+    with _epochs_lock:
+        known, epoch = _epochs.get(sampler, 0), int(sampler.epoch)
+        _epochs[sampler] = epoch
+    return None if epoch == known else epoch
+
+
+def has_state(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def starts_from_epoch(source: Any) -> bool:
+    """Whether `set_epoch` alone decides a new pass, so that an earlier state can only harm it."""
+    return _is_hugging_face(source) or _is(
+        _unbatched(source), "torchdata.stateful_dataloader.sampler", "StatefulDistributedSampler"
+    )
+
+
+def forget_loaded_state(source: Any) -> None:
+    """Hugging Face's streams would begin every later pass of the same epoch there."""
+    if _is_hugging_face(source):
+        source.load_state_dict({})
+
+
+def holds_a_place(source: Any, iterator: Any) -> bool:
+    """Whether the iterator has a state of its own, as torchdata's protocol allows."""
+    if iterator is source or not has_state(iterator):
+        return False
+    # Around a sampler without a state, this one only counts, and would not notice another order.
+    counts = _is(source, "torchdata.stateful_dataloader.sampler", "BatchSampler")
+    return not counts or len(iterator.state_dict()) > 1
+
+
+def replica(sampler: Any, *, batches: bool) -> dict[str, int]:
+    """The rank of torch's DistributedSampler, whose ranks all stand at the same place; or {}."""
+    inner = _unbatched(sampler)
+    if batches == (inner is sampler) or not _is(inner, "torch.utils.data", "DistributedSampler"):
+        return {}
+    return {"rank": int(inner.rank), "num_replicas": int(inner.num_replicas)}
+
+
+def shards_itself(stream: Any, shard: Shard) -> bool:
+    """Hugging Face deals out whole files, which may leave a rank with fewer steps, or none."""
+    if not _is_hugging_face(stream):
+        return callable(getattr(stream, "shard", None))
+    each, extra = divmod(stream.num_shards, shard.world_size)
+    return bool(each) and (not extra or shard.uneven == "exact")

@@ -1,0 +1,181 @@
+"""Orders from a user's sampler or batch sampler."""
+
+import operator
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from asyncloader._order import third_party
+from asyncloader._order.base import BatchItems, OrderIterator, Position, SourceState
+from asyncloader._order.iterable import BufferedIterator, IterableOrder
+from asyncloader._util.dtypes import Array
+from asyncloader.errors import OptionError, OptionTypeError, SampleIndexError, StateError
+from asyncloader.samplers._shard import ShardSplitter
+from asyncloader.samplers._substitutes import Among, Substitutes, Uniform
+
+
+class SamplerOrder(IterableOrder):
+    """Without state methods it resumes by drawing again, and a checksum shows the draws agree."""
+
+    def __init__(
+        self,
+        sampler: Any,
+        splitter: ShardSplitter,
+        length: Callable[[], int],
+        *,
+        batches: bool,
+        keys: bool,
+    ) -> None:
+        """`batches`: it is a batch sampler. `keys`: a list that it yields is one sample's key."""
+        super().__init__(sampler, splitter)
+        self.length = length
+        self.batches = batches
+        self.keys = keys
+        self.name = "batch_sampler" if batches else "sampler"
+        self.label = third_party.replica(sampler, batches=batches)
+        self.first_step = (-1, 0)  # the epoch of the latest pass from a start, and a checksum
+        if batches:
+            size = getattr(sampler, "batch_size", None)
+            self.typical_size = size if isinstance(size, int) else 32
+
+    def reader(self, start: Position) -> OrderIterator:
+        return _SamplerIterator(self, start)
+
+    @property
+    def substitutes(self) -> Substitutes:
+        # A list of indices, or torch's SubsetRandomSampler, may be holding a validation set back.
+        inner = getattr(self.source, "sampler", self.source)
+        listed = getattr(inner, "indices", inner)
+        if isinstance(listed, range):
+            return Among(listed)
+        if isinstance(listed, list | tuple) or hasattr(listed, "shape"):
+            nested = inner is self.source and (self.batches or self.keys)
+            return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
+        return Uniform(self.length())
+
+    def steered(self) -> tuple[int, int] | None:
+        epoch = third_party.epoch_chosen(self.source)
+        return None if epoch is None else (epoch, 0)
+
+    def opening_mark(self, epoch: int) -> SourceState:
+        # Out of order, later steps may be delivered while there is nothing behind to check.
+        mark, (begun, crc) = super().opening_mark(epoch), self.first_step
+        if self.stateful or begun != epoch:
+            return mark
+        return {**(mark or {"crc": 0}), "first": crc, **self.label}
+
+    def check_resumable(self, start: Position) -> None:
+        mark = start.mark or {}
+        saved, own = mark.get("num_replicas"), self.label.get("num_replicas")
+        if (start.position or start.done) and saved is not None and saved != own:
+            raise StateError(
+                f"The state belongs to another {self.name}: num_replicas is {saved!r} there and "
+                f"{own!r} here. To resume on any number of ranks, use shard=al.Shard.from_env()."
+            )
+        if not (start.position or mark):
+            return
+        if self.saved_with_state(mark) != self.stateful or not mark.keys() & {"state", "crc"}:
+            raise StateError(
+                f"The state was saved with a {self.name} that "
+                f"{'had no' if self.stateful else 'had'} state_dict and load_state_dict, "
+                f"but this one {'has them' if self.stateful else 'has not'}."
+            )
+
+
+class _SamplerIterator(BufferedIterator):
+    order: SamplerOrder
+
+    def __init__(self, order: SamplerOrder, start: Position) -> None:
+        super().__init__(order, start)
+        self._crc = 0
+
+    def units_behind(self) -> int | None:
+        return None if self.order.batches else self.position
+
+    def skip(self, iterator: Iterator[Any]) -> None:
+        left = self.start.position
+        while left > 0:
+            count = 1 if self.order.batches or self.order.keys else min(left, 65536)
+            if not (chunk := list(islice(iterator, count))):
+                break
+            left -= sum(map(len, self._convert(chunk)))
+        mark, own = self.start.mark or {}, self.order.label.get("rank")
+        ours = mark.get("rank", own) == own  # or else the rank that saved it does the checking
+        if self.start.position and (left or (ours and self._crc != mark.get("crc"))):
+            raise self._another_order()
+
+    def _another_order(self) -> StateError:
+        return StateError(
+            f"The {self.order.name} gives another order than when the state was saved, so "
+            "resuming would repeat some samples and miss others. Seed it from its epoch, give "
+            "it state_dict and load_state_dict, or use one of al.samplers."
+        )
+
+    def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
+        arrays, begin = self._convert(chunk), self.position
+        if begin == 0:
+            if self.start.done and (self.start.mark or {}).get("first", self._crc) != self._crc:
+                raise self._another_order()
+            self.order.first_step = self.start.epoch, self._crc
+        self.position += sum(map(len, arrays))
+        first, stop = share
+        if self.order.batches or self.order.keys:
+            number = first % len(arrays)
+            position = begin + sum(map(len, arrays[:number]))
+            indices = arrays[number] if stop > first else arrays[0][:0]
+        else:
+            position = begin + first
+            indices = arrays[0].take(np.arange(first, stop), mode="wrap")
+        return BatchItems(
+            indices, position, 1, self.position, mark={"crc": self._crc, **self.order.label}
+        )
+
+    def _convert(self, chunk: list[Any]) -> list[Array]:
+        """One array for each batch or key, or one for a chunk of indices. Feeds the checksum."""
+        if self.order.batches:
+            arrays = [self._batch(batch) for batch in chunk]
+        elif self.order.keys:
+            arrays = [self._key(key) for key in chunk]
+        else:
+            arrays = [self._indices(chunk)]
+        for array in arrays:
+            self._crc = zlib.crc32(array.astype("<i8", copy=False).tobytes(), self._crc)
+        return arrays
+
+    def _key(self, key: Any) -> Array:
+        if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
+            return self._indices(list(key))[None]
+        return self._indices([key])
+
+    def _batch(self, batch: Any) -> Array:
+        try:
+            members = list(batch)
+        except TypeError:
+            raise OptionTypeError(
+                f"The batch_sampler yielded {batch!r}, not a list of indices. "
+                "Pass a sampler of single indices as sampler=."
+            ) from None
+        if not members:
+            raise OptionError("The batch_sampler yielded an empty batch.")
+        return self._indices(members)
+
+    def _indices(self, members: list[Any]) -> Array:
+        length = self.order.length()
+        try:
+            numbers = list(map(operator.index, members))
+        except TypeError:
+            wrong = next((m for m in members if not hasattr(m, "__index__")), members[0])
+            raise OptionTypeError(
+                f"The {self.order.name} yielded {wrong!r}, which is not an integer index. "
+                "A sampler of lists goes in batch_sampler=."
+            ) from None
+        if numbers and not 0 <= min(numbers) <= max(numbers) < length:
+            wrong = next(number for number in numbers if not 0 <= number < length)
+            raise SampleIndexError(
+                f"The {self.order.name} yielded index {wrong}, but the dataset has "
+                f"{length} samples (0 to {length - 1})."
+            )
+        return np.array(numbers, np.int64)

@@ -1,0 +1,172 @@
+"""Device memory is reused only when the consumer has dropped it and its kernels have finished."""
+
+import contextlib
+import sys
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import dtypes, trees
+from asyncloader.errors import OptionTypeError
+from asyncloader.memory import Buffer, MemoryResource
+from asyncloader.memory._driver import Driver
+from asyncloader.memory._lease import give_back
+
+_PER_THREAD_STREAM = 2  # this handle means another stream on each thread
+
+
+class DeviceSlab:
+    """A device slab, and the streams that may have work queued on it."""
+
+    __slots__ = ("buffer", "events", "resource", "streams")
+
+    def __init__(self, resource: MemoryResource, buffer: Buffer | None) -> None:
+        self.resource = resource
+        self.buffer = buffer  # None when torch looks after the memory, and this only sets the pace
+        self.streams: dict[int, object] = {}  # by handle; the object keeps the handle valid
+        self.events: list[Any] = []
+
+
+_leased: set[DeviceSlab] = set()
+# torch keeps only a foreign stream's handle, and uses it at a time that we cannot see.
+_lent_to_torch: dict[int, object] = {}
+_desks: "set[weakref.ref[Reclaimer]]" = set()
+
+
+class Reclaimer:
+    """Takes back one device's slots."""
+
+    def __init__(self, driver: Driver, device: int, stream: Any) -> None:
+        self.attended = True  # by a copy thread. If not, whoever drops a slot collects it.
+        self._driver = driver
+        self._device = device
+        self._stream = stream
+        self._dropped: deque[DeviceSlab] = deque()
+        self._retired: deque[DeviceSlab] = deque()
+        _desks.add(weakref.ref(self, _desks.discard))
+
+    def drop(self, slot: DeviceSlab) -> None:
+        """Called from finalizers, so while attended it takes no lock and makes no CUDA call."""
+        _leased.discard(slot)
+        self._dropped.append(slot)
+        if not self.attended:
+            self.drain()
+
+    def collect(self, patience: int) -> None:
+        """Free what is finished with, and wait until at most `patience` slots are not.
+
+        The wait keeps a consumer whose CPU runs far ahead of its GPU from filling the memory.
+        """
+        driver = self._driver
+        while slot := _pop(self._dropped):
+            # Only now: until the batch was dropped, the consumer could still queue kernels on it.
+            if _PER_THREAD_STREAM in slot.streams:
+                driver.synchronize()
+            else:
+                slot.events = [self._record(*entry) for entry in slot.streams.copy().items()]
+            self._retired.append(slot)
+        while slot := _pop(self._retired):
+            can_wait = self.attended and len(self._retired) < patience
+            if can_wait and not all(map(driver.is_done, slot.events)):
+                self._retired.appendleft(slot)
+                return
+            for event in slot.events:
+                driver.wait(event)
+            if slot.buffer is not None:
+                give_back(slot.resource, slot.buffer, self._stream)
+
+    def drain(self) -> None:
+        """Collect everything."""
+        if (self._dropped or self._retired) and not sys.is_finalizing():
+            # After a CUDA error the memory's state is unknown, and it is never used again.
+            with contextlib.suppress(RuntimeError), self._driver.on(self._device):
+                self.collect(0)
+
+    __del__ = drain
+
+    def drain_neighbours(self) -> None:
+        """Collect for every loader on this GPU: an idle one has no copy thread that would."""
+        for reference in _desks.copy():
+            other = reference()
+            if other and (other._driver, other._device) == (self._driver, self._device):
+                other.drain()
+
+    def _record(self, handle: int, stream: Any) -> Any:
+        device = _gpu_of(stream, self._device)
+        if device == self._device:
+            return self._driver.record(handle)
+        with self._driver.on(device):  # an event must belong to its stream's GPU
+            return self._driver.record(handle)
+
+
+def _gpu_of(stream: Any, default: Any) -> Any:
+    """The GPU of a CuPy or torch stream. Bare handles and default streams do not say."""
+    device = getattr(stream, "device_id", getattr(stream, "device_index", -1))
+    return device if device >= 0 and handle_of(stream) > _PER_THREAD_STREAM else default
+
+
+def _pop(slots: deque[DeviceSlab]) -> DeviceSlab | None:
+    try:
+        return slots.popleft()
+    except IndexError:
+        return None
+
+
+class DeviceLease:
+    """The owner of every array on one device slab."""
+
+    __slots__ = ("_returns", "_slot")
+
+    def __init__(self, returns: Reclaimer, slot: DeviceSlab) -> None:
+        self._returns = returns
+        self._slot = slot
+        _leased.add(slot)
+
+    def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
+        if not finalizing():
+            self._returns.drop(self._slot)
+
+
+def handle_of(stream: Any) -> int:
+    """The raw handle of a CuPy or torch stream."""
+    if isinstance(stream, int) and not isinstance(stream, bool):
+        return stream
+    for name in ("ptr", "cuda_stream"):
+        if isinstance(handle := getattr(stream, name, None), int):
+            return handle
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    raise OptionTypeError(f"stream must be a CuPy or torch stream, or a handle, not {stream!r}.")
+
+
+def tell_torch(tensor: Any, stream: Any) -> None:
+    """torch's `record_stream`, which covers its own memory and silently ignores ours."""
+    cuda = sys.modules["torch"].cuda
+    if not isinstance(stream, cuda.Stream):
+        handle, device = handle_of(stream), _gpu_of(stream, tensor.device)
+        _lent_to_torch[handle] = stream
+        stream = cuda.ExternalStream(handle, device) if handle > 1 else cuda.default_stream(device)
+    tensor.record_stream(stream)
+
+
+def record_stream(batch: Any, stream: Any) -> None:
+    """Declare that `stream` also uses `batch`, or any part or view of it.
+
+    Its memory is then not reused until the work queued there, up to the moment when the last
+    reference dies, has finished. The stream that was current when the batch was delivered is
+    declared already. Fields on the host and JAX arrays need nothing, and are passed over.
+    """
+    handle = handle_of(stream)
+    for leaf in trees.flatten(batch, open_list=dtypes.holds_arrays)[0]:
+        if dtypes.is_tensor(leaf) and leaf.is_cuda:
+            tell_torch(leaf, stream)
+            address = leaf.data_ptr()
+        elif isinstance(leaf, np.ndarray) or not isinstance(
+            address := getattr(getattr(leaf, "data", None), "ptr", None), int
+        ):
+            continue
+        for slot in _leased.copy():
+            if slot.buffer and slot.buffer.ptr <= address < slot.buffer.ptr + slot.buffer.nbytes:
+                slot.streams[handle] = stream

@@ -1,0 +1,119 @@
+"""From the placement options to the dtype, the device and the backend of each array."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from asyncloader._kernels.affine import Affine
+from asyncloader._placement import backends, specs
+from asyncloader._placement.batch_plan import FieldPlan
+from asyncloader._placement.cuda import frameworks
+from asyncloader._util import dtypes
+from asyncloader._util.dtypes import DType
+from asyncloader._util.layout import Field
+from asyncloader._util.trees import Structure, field_name
+from asyncloader.errors import OptionError
+from asyncloader.memory import Device
+from asyncloader.transforms._normalize import Normalize
+
+CPU = Device("cpu")
+
+# An array as a route sees it: its field, and the backend that it came from. None for the rest.
+Origin = tuple[Field, str] | None
+
+
+class Choices(NamedTuple):
+    """The three options, as `specs.parse` gives them."""
+
+    dtype: Any
+    device: Any
+    backend: Any
+
+
+def decide(
+    choices: Choices,
+    normalizers: Sequence[Normalize],
+    structure: Structure,
+    origins: tuple[Origin, ...],
+) -> list[FieldPlan]:
+    """What happens to each array of such a batch."""
+    on_gpu = any(device != CPU for device in specs.values(choices.device))
+    names = [field_name(path) for path in structure.paths()]
+    affines: list[list[Affine]] = [[] for _ in origins]
+    fields = [origin[0] if origin else None for origin in origins]
+    for normalize in normalizers:
+        for leaf in normalize._leaves(structure):
+            field = fields[leaf]
+            affines[leaf].append(affine := normalize._affine(field, names[leaf]))
+            fields[leaf] = field and Field(field.shape, affine.dtype)
+    chosen_dtypes = _choose_dtypes(choices.dtype, structure, fields, names)
+    devices = _spread("device", choices.device, structure, len(fields))
+    chosen_backends = _spread("backend", choices.backend, structure, len(fields))
+    moves = []
+    for leaf, (origin, dtype) in enumerate(zip(origins, chosen_dtypes, strict=True)):
+        if origin is None or dtype is None:
+            continue
+        device, backend = devices[leaf] or CPU, chosen_backends[leaf] or origin[1]
+        if dtypes.category(dtype) == "other":  # text, dates and records stay as they are
+            device, backend = CPU, "numpy"
+        elif chosen_backends[leaf] is None and backend == "numpy" and device != CPU:
+            backend = "cupy"
+        elif backend == "cupy" and device == CPU and on_gpu and choices.backend == "cupy":
+            backend = "numpy"  # one backend for a batch that is partly on the host
+        check_pair(backend, device, names[leaf])
+        dtype = backends.held_as(backend, dtype, names[leaf])
+        if device != CPU:
+            frameworks.check_sees(backend, device.index or 0)
+            frameworks.check_holds(backend, dtype, names[leaf])
+        moves.append(FieldPlan(leaf, names[leaf], origin[0], affines[leaf], dtype, device, backend))
+    if on_gpu and all(move.device == CPU for move in moves):
+        raise OptionError(
+            "device= names a GPU, but the batch has no numeric array to put there. Return "
+            "arrays or tensors, in tuples, lists, mappings or dataclasses."
+        )
+    return moves
+
+
+def _choose_dtypes(
+    spec: Any, structure: Structure, fields: list[Field | None], names: list[str]
+) -> list[DType | None]:
+    chosen_dtypes = [_native(field.dtype) if field else None for field in fields]
+    kinds = [dtypes.category(field.dtype) if field else "other" for field in fields]
+    for dtype, span, named in specs.assign("dtype", spec, structure):
+        kind = dtypes.category(dtype)
+        chosen = [i for i in span if kinds[i] == kind or (named and kinds[i] != "other")]
+        if not chosen:
+            held = ", ".join(
+                f"{names[i]} is {field.dtype if (field := fields[i]) else 'no array'}" for i in span
+            )
+            form = specs.example(structure, str(dtype))
+            raise OptionError(
+                f"dtype {dtype} applies to no field: {held}."
+                + f" One dtype converts only {kind} fields. Name the field: dtype={form}."
+                * (not named)
+            )
+        for i in chosen:
+            if kinds[i] == "complex" != kind:
+                raise OptionError(f"{names[i]} is complex, and {dtype} would lose a part.")
+            chosen_dtypes[i] = dtype
+    return chosen_dtypes
+
+
+def _native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _spread(option: str, spec: Any, structure: Structure, count: int) -> list[Any]:
+    values: list[Any] = [None] * count
+    for value, span, _ in specs.assign(option, spec, structure):
+        values[span.start : span.stop] = [value] * len(span)
+    return values
+
+
+def check_pair(backend: str, device: Device, name: str) -> None:
+    if backend == "cupy" and device == CPU:
+        raise OptionError(f'backend="cupy" needs a GPU, but {name} stays on the CPU. Set device=.')
+    if backend == "numpy" and device != CPU:
+        raise OptionError(
+            f'backend="numpy" holds host arrays, but {name} goes to {device}. '
+            'Choose "cupy", "torch" or "jax".'
+        )

@@ -1,0 +1,1 @@
+"""Reports, timelines and tuning, all from the engine's counters."""

@@ -1,0 +1,80 @@
+"""A snapshot of a loader's counters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.job import StageName
+from asyncloader._steps.skip_policy import Skipped
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """What one stage has done."""
+
+    items: int
+    """Samples that have left the stage."""
+    batches: int
+    """Batches that have left the stage."""
+    busy: float
+    """Seconds at work, summed over the stage's threads, processes or coroutines."""
+    waited: float
+    """Seconds that batches spent in its queue. A stage fused with the one before has none."""
+    queue_depth: int
+    """Batches in its queue now."""
+    peak_queue_depth: int
+    """The most that have been."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counted over all of a loader's epochs. `str()` is a table that ends with the verdict."""
+
+    stages: Mapping[str, StageStats]
+    """For "sampler", "fetch", "collate" and "transfer"."""
+    plan: str
+    """Which stages run together, and on how many of what, as now tuned."""
+    prefetch: int
+    """Batches that may be in flight, as now tuned."""
+    items: int
+    """Samples delivered."""
+    batches: int
+    """Batches delivered."""
+    consumer_busy: float
+    """Seconds between a delivery and the next request."""
+    consumer_waited: float
+    """Seconds between a request and its delivery."""
+    worst_stall: float
+    """The most seconds for which the loader kept the consumer's event loop from other tasks."""
+    bottleneck: str
+    """A stage's name, or "consumer"."""
+    advice: str
+    """The setting to change."""
+    skipped: tuple[Skipped, ...]
+    """The latest samples that `on_error` left out."""
+
+    def __str__(self) -> str:
+        rows = [
+            f"plan: {self.plan}; prefetch {self.prefetch}",
+            f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}",
+            *(
+                f"{name:<9}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"
+                f"{s.queue_depth:>7}{s.peak_queue_depth:>6}"
+                for name, s in self.stages.items()
+            ),
+            f"{'consumer':<9}{self.items:>12,}{self.consumer_busy:>10.3f}"
+            f"  and waited {self.consumer_waited:.3f} s",
+            f"worst stall of the event loop: {self.worst_stall * 1e3:,.1f} ms",
+            *[f"bad samples listed in .skipped: {len(self.skipped):,}"] * bool(self.skipped),
+            f"bottleneck: {self.bottleneck}; {self.advice}",
+        ]
+        return "\n".join(rows)
+
+
+def stage_stats(counters: Counters, depths: Mapping[StageName, int]) -> Mapping[str, StageStats]:
+    by_name: dict[str, StageStats] = {
+        name: StageStats(c.items, c.batches, c.busy, c.waited, depths.get(name, 0), c.peak_depth)
+        for name, c in counters.stages.items()
+    }
+    return MappingProxyType(by_name)

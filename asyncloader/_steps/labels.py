@@ -1,0 +1,50 @@
+"""Samples and batches in words, for errors, timeouts and logs."""
+
+from typing import Any
+
+from asyncloader._engine.job import Job, Step
+from asyncloader._order.base import BatchItems
+from asyncloader._order.iterable import BufferedIterator
+from asyncloader.datasets._readers import Readers
+
+_SHOWN = 8  # indices of a batch that a message lists
+
+
+class SampleLabels:
+    def __init__(self, readers: Readers | None) -> None:
+        """`readers` is None for a stream."""
+        self._readers = readers
+
+    def sample(self, sample: Any) -> str:
+        """Of an index, or of a position in a stream."""
+        if self._readers is None:
+            return f"sample {sample} of the stream"
+        return f"sample {sample}" + (f" ({file!r})" if (file := self.file(sample)) else "")
+
+    def file(self, sample: Any) -> str | None:
+        return self._readers.locate(sample) if self._readers and isinstance(sample, int) else None
+
+    def in_job(self, job: Job, offset: int) -> str:
+        draw: BatchItems = job.request.draw
+        if self._readers is None:
+            row = job.request.rows[offset] if job.request.rows else offset
+            return self.sample(draw.position + row * draw.stride)
+        return self.sample(draw.items[offset].tolist())
+
+    def explain(self, job: Job, step: Step, offset: int | None) -> str:
+        if delay := getattr(job.progress, "delay", ""):  # its worker is not at this job yet
+            return delay
+        place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
+        if job.request is None:
+            if isinstance(job.progress, BufferedIterator) and job.progress.doing:
+                return f"{place}, {job.progress.doing}"
+            scope = job.progress.scope if isinstance(job.progress, BufferedIterator) else None
+            if scope is None:
+                return f"{place}, drawing batch {job.number} of this loop"
+            position = scope.position + scope.offset * scope.stride
+            return f"{place}, at sample {position} of the stream"
+        if offset is not None or job.size == 1:
+            return f"{place}, at {self.in_job(job, offset or 0)}"
+        names = [self.in_job(job, i) for i in range(min(job.size, _SHOWN))]
+        more = f" and {job.size - _SHOWN} more" if job.size > _SHOWN else ""
+        return f"{place}, in the batch of {', '.join(names)}{more}"

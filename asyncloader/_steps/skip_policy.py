@@ -1,0 +1,64 @@
+"""The policy for bad samples, and the record of those that were left out."""
+
+import logging
+from dataclasses import dataclass
+
+from asyncloader._util import checks
+from asyncloader._util.exceptions import add_note, summary
+from asyncloader.errors import OptionTypeError
+
+_log = logging.getLogger("asyncloader")
+
+
+@dataclass(frozen=True)
+class Skip:
+    """An `on_error` that leaves out a sample whose read or `transform` raises.
+
+    Each is logged and listed in `stats().skipped`.
+
+    Args:
+        max_errors: How many may be left out in an epoch, on each rank. The next one raises.
+        replace: Fill the gap with a seeded draw, so that shapes and step counts hold.
+    """
+
+    max_errors: int = 100
+    replace: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_errors", checks.integer("max_errors", self.max_errors))
+        object.__setattr__(self, "replace", checks.flag("replace", self.replace))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A sample that was left out."""
+
+    epoch: int
+    """In which it was met."""
+    index: int
+    """In the dataset. For a stream, its position in the epoch."""
+    file: str | None
+    """Where the dataset knows it."""
+    error: str
+    """The type and the message."""
+
+
+def checked(on_error: object) -> Skip | None:
+    if on_error is None or isinstance(on_error, Skip):
+        return on_error
+    raise OptionTypeError(f"on_error must be None or an al.Skip(), not {on_error!r}.")
+
+
+def is_skippable(error: BaseException) -> bool:
+    """Whether a sample can be to blame. Running out of memory depends on timing."""
+    return isinstance(error, Exception) and not isinstance(error, MemoryError | OptionTypeError)
+
+
+def log(sample: str, error: BaseException) -> None:
+    _log.warning("Skipped %s: %s", sample, summary(error))
+
+
+def over_limit(skip: Skip, error: BaseException) -> BaseException:
+    """The first error that is not skipped, with a note that says so."""
+    add_note(error, f"asyncloader: one bad sample more than Skip(max_errors={skip.max_errors})")
+    return error

@@ -1,0 +1,168 @@
+"""Dtypes by any of their names, and casts that refuse to overflow."""
+
+import functools
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncloader._util.trees import is_container
+from asyncloader.errors import CastError, OptionError
+
+DType = np.dtype[Any]
+Array = NDArray[Any]
+
+_SHORT_NAMES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+    "fp4_e2m1": "float4_e2m1fn",
+}
+# Names that torch and NumPy read differently, and what torch means by them.
+_TORCH_NAMES = {"float": "float32", "int": "int32", "cfloat": "complex64"}
+
+
+def parse(value: Any) -> DType:
+    """The numeric dtype that a NumPy, ml_dtypes, JAX or torch dtype, or its name, stands for."""
+    spelled = value
+    if type(value).__module__ == "torch":
+        spelled = str(value)
+    if isinstance(spelled, str):
+        name = spelled.removeprefix("torch.")
+        if name.lower() == "fp4_e3m0":
+            raise OptionError(
+                "dtype FP4_E3M0 has no counterpart in NumPy or ml_dtypes. "
+                "The 4-bit float that they have is FP4_E2M1 (float4_e2m1fn)."
+            )
+        if name != spelled:
+            name = _TORCH_NAMES.get(name, name)
+        elif (bare := name.lower()) in ("float", "int"):
+            raise OptionError(
+                f'dtype "{bare}" means 32 bits in torch and 64 in NumPy. '
+                f'Say "{bare}32" or "{bare}64".'
+            )
+        # Type codes such as "U2" and "u2" differ by case; longer names do not.
+        spelled = _SHORT_NAMES.get(name.lower(), name.lower()) if len(name) > 3 else name
+    try:
+        dtype: DType = np.dtype(spelled)
+    except (TypeError, ValueError, SyntaxError):
+        raise OptionError(
+            f"dtype {value!r} is unknown. Give a NumPy, ml_dtypes or torch dtype, "
+            'or a name such as "float32", "bfloat16" or "int64".'
+        ) from None
+    if category(dtype) == "other":
+        raise OptionError(f"dtype {value!r} is not a numeric type.")
+    return dtype.newbyteorder("=") if not dtype.isnative else dtype
+
+
+def is_extended(dtype: DType) -> bool:
+    """Whether ml_dtypes, not NumPy, defines it."""
+    return bool(dtype.type.__module__ == "ml_dtypes")
+
+
+@functools.lru_cache(maxsize=256)
+def category(dtype: DType) -> str:
+    """One of "floating", "integer", "boolean", "complex" and "other"."""
+    if is_extended(dtype):
+        if "complex" in dtype.name:
+            return "complex"
+        return "floating" if "float" in dtype.name else "integer"
+    kinds = {"f": "floating", "i": "integer", "u": "integer", "b": "boolean", "c": "complex"}
+    return kinds.get(dtype.kind, "other")
+
+
+@functools.lru_cache(maxsize=256)
+def _limits(dtype: DType) -> tuple[float, float]:
+    if category(dtype) == "integer":
+        whole = ml_dtypes.iinfo(dtype)
+        return int(whole.min), int(whole.max)
+    real = ml_dtypes.finfo(dtype)
+    return float(real.min), float(real.max)
+
+
+@functools.lru_cache(maxsize=256)
+def can_overflow(source: DType, target: DType) -> bool:
+    """Whether a cast from or to an integer type needs its values checked."""
+    kinds = {category(source), category(target)}
+    if "integer" not in kinds or not kinds <= {"integer", "floating"}:
+        return False
+    if category(source) == "floating":
+        return True
+    (low, high), (floor, ceiling) = _limits(source), _limits(target)
+    return low < floor or high > ceiling
+
+
+def check_fits(values: Array, target: DType, name: str, advice: str) -> None:
+    """Raise `CastError` if one of `values` lies outside the range of `target`."""
+    if values.size == 0:
+        return
+    floor, ceiling = _limits(target)
+    if is_extended(values.dtype):
+        values = values.astype(np.float32)  # exact; their own min and max warn of a NaN
+    for value in (values.min().item(), values.max().item()):
+        if not floor - 1 < value < ceiling + 1:
+            raise CastError(
+                f"{name} holds {value}, which does not fit in {target} "
+                f"({floor} to {ceiling}). {advice}"
+            )
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is a torch tensor. Never imports torch."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return tensor is not None and isinstance(value, tensor)
+
+
+def from_tensor(tensor: Any) -> Array:
+    """A NumPy view of a dense CPU tensor, also for bfloat16 and float8."""
+    try:
+        array: Array = tensor.numpy(force=True)
+    except TypeError:
+        dtype = parse(tensor.dtype)
+        carrier = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        array = tensor.detach().view(carrier).numpy().view(dtype)
+    return array
+
+
+def to_tensor(array: Array) -> Any:
+    """A torch view of an array, also for bfloat16 and float8. torch must be imported."""
+    torch = sys.modules["torch"]
+    if torch.is_inference_mode_enabled():
+        # An evaluation that shares our thread must not make batches that refuse a backward pass.
+        with torch.inference_mode(False):
+            return to_tensor(array)
+    if not is_extended(array.dtype):
+        return torch.from_numpy(array)
+    carrier = array.view(f"i{array.dtype.itemsize}")
+    return torch.from_numpy(carrier).view(getattr(torch, array.dtype.name))
+
+
+def is_host_tensor(tensor: Any) -> bool:
+    """Whether a tensor is dense and in host memory, so that NumPy can view it."""
+    dense = tensor.layout == sys.modules["torch"].strided
+    return bool(tensor.is_cpu and dense and not tensor.is_nested and not tensor.is_quantized)
+
+
+def in_torch(dtype: DType) -> bool:
+    """Whether torch, which must be imported, has this dtype with one value to an element."""
+    wide = dtype.name.startswith(("float", "bfloat")) or not is_extended(dtype)
+    return category(dtype) != "other" and wide and hasattr(sys.modules["torch"], dtype.name)
+
+
+def is_jax(value: object) -> bool:
+    """Whether it is a JAX array. Never imports JAX."""
+    array = getattr(sys.modules.get("jax"), "Array", None)
+    return array is not None and isinstance(value, array)
+
+
+def holds_arrays(items: list[Any]) -> bool:
+    """Whether a list in a batch is a branch, as in `[images, labels]`, and not a column of text."""
+    return any(
+        (hasattr(kind, "__dlpack__") or issubclass(kind, list) or is_container(kind))
+        for kind in set(map(type, items))
+    )

@@ -1,0 +1,89 @@
+"""Random draws that depend on where a sample stands in the epoch, never on who loads it."""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+
+import numpy as np
+
+# One stream for each kind of user function. The numbers are part of the state format.
+READ, TRANSFORM, COLLATE, BATCH_TRANSFORM, SUBSTITUTE, GLOBALS = range(6)
+
+
+class RngScope:
+    """The call of user code that is running now. The caller moves `offset` along the batch."""
+
+    __slots__ = ("_at", "_generator", "epoch", "offset", "position", "seed", "stream", "stride")
+
+    def __init__(
+        self, seed: int, epoch: int, stream: tuple[int, int], position: int, stride: int = 1
+    ) -> None:
+        self.seed = seed
+        self.epoch = epoch
+        self.stream = stream  # the kind of function, and its place in a list of them
+        self.position = position
+        self.stride = stride
+        self.offset = 0
+        self._at = -1
+
+    def generator(self) -> np.random.Generator:
+        """The generator of the sample at `offset`; the same object until `offset` moves."""
+        if self._at != self.offset:
+            position = self.position + self.offset * self.stride
+            key = struct.pack("<3Q2I", self.seed, self.epoch, position, *self.stream)
+            words = np.frombuffer(key, "<u4").astype(np.uint32)
+            self._generator = np.random.Generator(np.random.PCG64(words))
+            self._at = self.offset
+        return self._generator
+
+
+class _Part(RngScope):
+    """The scope of a call that reads only some rows of the batch."""
+
+    __slots__ = ("offsets",)
+    offsets: Sequence[int]
+
+
+current_scope: ContextVar[RngScope | None] = ContextVar("asyncloader.scope", default=None)
+
+
+def narrowed(scope: RngScope, rows: Sequence[int]) -> RngScope:
+    """The scope of a call that takes only these rows."""
+    part = _Part(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
+    if isinstance(scope, _Part):
+        part.offsets = [scope.offsets[row] for row in rows]
+    else:
+        part.offsets = [scope.offset + row for row in rows]
+    part.offset = part.offsets[0]
+    return part
+
+
+@contextlib.contextmanager
+def at_rows(rows: Sequence[int]) -> Iterator[None]:
+    """Inside, `rng()` is that of the first of these rows of the present call. It nests.
+
+    The outer scope is left as it is, since other tasks may be reading other rows under it.
+    """
+    scope = current_scope.get()
+    if scope is None:
+        yield
+        return
+    token = current_scope.set(narrowed(scope, rows))
+    try:
+        yield
+    finally:
+        current_scope.reset(token)
+
+
+def rng() -> np.random.Generator:
+    """The random generator of the sample being loaded.
+
+    Its draws depend only on the loader's seed, the epoch, the calling step and the sample's global
+    position, so they are the same for any number of workers and after a resume. In `get_batch`,
+    `__getitems__`, `collate_fn` and `batch_transform` the position is that of the batch's first
+    sample. Calling it again in one function continues the same sequence. Outside a loader it
+    returns a fresh, unseeded generator, so `dataset[0]` still works.
+    """
+    scope = current_scope.get()
+    return np.random.default_rng() if scope is None else scope.generator()

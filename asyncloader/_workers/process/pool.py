@@ -1,0 +1,172 @@
+"""Worker processes on this machine, as the loader sees them."""
+
+import itertools
+import os
+import pickle
+import signal
+import threading
+import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+from asyncloader._engine.context import RunContext
+from asyncloader._engine.job import Job, StageName
+from asyncloader._util.dtypes import Array
+from asyncloader._workers import pickling
+from asyncloader._workers.core import CANCELLED, WorkerSpec
+from asyncloader._workers.pool import Answer, Exchange, WorkerPool, packed
+from asyncloader._workers.process.group import Channel, ProcessGroup
+from asyncloader._workers.process.spec_file import SpecFile
+from asyncloader._workers.process.worker import Message, Reply
+from asyncloader.errors import WorkerError
+from asyncloader.memory._lease import lease
+
+_SLACK = 4096  # after a pinned field, for the constants of the kernel that converts it
+_serials = itertools.count(1)
+
+
+class ProcessPool(WorkerPool):
+    """With `gpu`, batches arrive in memory that is pinned for it."""
+
+    def __init__(self, count: int, gpu: int | None) -> None:
+        self.count = count
+        self._gpu = gpu
+        self._lock = threading.Lock()
+        self._group: ProcessGroup | None = None
+        self._latest: _LoadedSpec | None = None
+
+    def __str__(self) -> str:
+        return f"{self.count} process{'es' * (self.count != 1)}"
+
+    def open(self, spec: WorkerSpec) -> Exchange:
+        with self._lock:
+            group, latest = self._group, self._latest
+            if group is None or not group.is_sound():
+                self.dismiss()
+                group = ProcessGroup(self.count, self._gpu)  # it starts up while we pickle
+                self._dismiss = weakref.finalize(self, group.dismiss)
+                self._group, self._latest = group, latest
+            new = packed(spec, has_earlier=latest is not None)
+            if latest is None or (new and not pickling.same(new, latest.edition.packed)):
+                assert new is not None
+                latest = _LoadedSpec(group, SpecFile(new))
+            elif latest.group is not group:
+                latest = _LoadedSpec(group, latest.edition)
+            if self._group is group:  # unless the loader was closed meanwhile
+                self._latest = latest
+            return latest.exchange
+
+    def close(self) -> list[threading.Thread]:
+        if group := self._group:
+            group.dismiss(warn=True)
+        return self.dismiss()
+
+    def dismiss(self) -> list[threading.Thread]:
+        group, self._group, self._latest = self._group, None, None
+        if group is None:
+            return []
+        self._dismiss()
+        return [group.keeper] if group.parent == os.getpid() else []
+
+
+class _LoadedSpec:
+    """An edition of the recipe, and the workers that load with it."""
+
+    def __init__(self, group: ProcessGroup, edition: SpecFile) -> None:
+        self.group = group
+        self.edition = edition
+        self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
+
+    def exchange(self, task: bytes, job: Job, context: RunContext) -> Answer:
+        group, serial = self.group, next(_serials)
+        slabs = [self._slab(size) for size in self._sizes]
+        job.progress = progress = _Progress(group)
+        try:
+            channel = progress.channel = group.take(job, context, slabs)
+        except WorkerError:
+            job.progress = None
+            raise
+
+        def cancel() -> None:
+            channel.gauge[CANCELLED] = serial
+
+        reply, refusals = None, list[Exception]()
+        try:
+            with context.on_stop(cancel):
+                message = Message(serial, self.edition.number, list(map(self._offer, slabs)), task)
+                reply = self._converse(channel, message, refusals)
+            job.progress = None
+        except (EOFError, OSError):
+            raise self._death(channel, job) from None
+        finally:
+            group.give_back(channel, answered=reply is not None)
+        if refusals:
+            raise refusals.pop()
+        usual = itertools.chain(self._sizes, itertools.repeat(0))
+        self._sizes = [
+            max(size, old - old // 64) for size, old in zip(reply.sizes, usual, strict=False)
+        ]
+        buffers = [slabs[number][start : start + size].data for number, start, size in reply.places]
+        pinned = {slab.ctypes.data: slab for slab in slabs} if group.pinned else {}
+        return Answer(pickle.loads(reply.result, buffers=buffers), channel.worker, pinned)
+
+    def _converse(self, channel: Channel, message: Message, refusals: list[Exception]) -> Reply:
+        """A slab that cannot be had goes into `refusals`: the worker must still get an answer."""
+        pickling.send(channel.connection, message)
+        while not isinstance(reply := channel.connection.recv(), Reply):
+            if reply is None:  # the worker lacks this edition
+                self.edition.send(channel.connection)
+                continue
+            try:
+                channel.slabs.append(self._slab(reply))  # no offer was that large
+            except Exception as error:
+                refusals.append(error)
+                pickling.send(channel.connection, str(error))
+            else:
+                pickling.send(channel.connection, self._offer(channel.slabs[-1]))
+        return reply
+
+    def _slab(self, size: int) -> Array:
+        return lease(self.group.batches, size + _SLACK * self.group.pinned)
+
+    def _offer(self, slab: Array) -> tuple[int, int]:
+        offset = self.group.arena._offset(slab.ctypes.data)
+        assert offset is not None
+        return offset, len(slab) - _SLACK * self.group.pinned
+
+    def _death(self, channel: Channel, job: Job) -> WorkerError:
+        job.progress = SimpleNamespace(stage=channel.stage, offset=channel.offset)
+        pid, code = self.group.fate(channel.worker)
+        if not pid:
+            return WorkerError("The worker processes could not start. They printed the cause.")
+        how = "ended" if code is None else f"exited with code {code}"
+        if code is not None and code < 0:
+            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        if elsewhere := self.group.delay(channel):
+            how += f" before it came to this batch, {elsewhere}"
+        advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)
+        return WorkerError(
+            f"Worker process {pid} {how}.{advice} The next loop starts new workers, and "
+            "loader.load_state_dict(loader.state_dict()) makes it go on from here."
+        )
+
+
+class _Progress:
+    """Where a job is while it waits for a worker, or is with one."""
+
+    def __init__(self, group: ProcessGroup) -> None:
+        self._group = group
+        self.channel: Channel | None = None
+
+    @property
+    def stage(self) -> StageName:
+        return self.channel.stage if self.channel else "fetch"
+
+    @property
+    def offset(self) -> int | None:
+        return self.channel.offset if self.channel else None
+
+    @property
+    def delay(self) -> str:
+        """What it waits behind, which is then the place to name."""
+        return self._group.delay(self.channel) if self.channel else self._group.stragglers()

@@ -1,0 +1,1 @@
+"""Workers that are the actors of a Ray cluster."""

@@ -1,0 +1,107 @@
+"""The actors of a Ray cluster, as the loader sees them."""
+
+import functools
+import hashlib
+import pickle
+import threading
+import weakref
+from time import perf_counter
+
+import numpy as np
+
+from asyncloader._engine.context import RunContext
+from asyncloader._engine.job import Job
+from asyncloader._steps.ray_executor import RayExecutor
+from asyncloader._util.dtypes import Array
+from asyncloader._workers import pickling
+from asyncloader._workers.core import Result, WorkerSpec
+from asyncloader._workers.pool import Answer, Exchange, WorkerPool, packed
+from asyncloader._workers.ray import cluster
+from asyncloader._workers.ray.actor import Reply
+from asyncloader._workers.ray.group import ActorDied, ActorGroup, Call, actor_class
+from asyncloader.errors import OptionError, WorkerError
+from asyncloader.memory import HostMemory, Pooled
+from asyncloader.memory._lease import lease
+
+
+class ActorPool(WorkerPool):
+    def __init__(self, executor: RayExecutor, count: int) -> None:
+        self.count = count
+        self._retries = executor.retries
+        self._options = {"num_cpus": 1, **(executor.actor_options or {})}
+        kind = actor_class()
+        try:
+            kind.options(**self._options)
+        except (TypeError, ValueError) as error:
+            raise OptionError(f"Ray refuses these actor_options: {error}") from error
+        self._lock = threading.Lock()
+        self._group: ActorGroup | None = None
+        self._memory = Pooled(HostMemory())
+
+    def __str__(self) -> str:
+        return f"{self.count} Ray actor{'s' * (self.count != 1)}"
+
+    def open(self, spec: WorkerSpec) -> Exchange:
+        with self._lock:
+            group = self._group
+            if group is None or not group.is_sound():
+                for keeper in self.dismiss():
+                    keeper.join()  # references of an earlier cluster can look like the next one's
+                group = ActorGroup(self.count, self._options, self._retries)
+                self._dismiss = weakref.finalize(self, group.dismiss)
+                self._group = group  # it starts up while we pickle
+            earlier = group.edition
+            if new := packed(spec, has_earlier=earlier is not None):
+                digest = _digest(new)
+                if earlier is None or earlier[0] != digest:
+                    with group.connection.held() as ray:
+                        group.edition = digest, [ray.put(tuple(new))]
+            return functools.partial(self._exchange, group)
+
+    def close(self) -> list[threading.Thread]:
+        if group := self._group:
+            group.dismiss(warn=True)
+        return self.dismiss()
+
+    def dismiss(self) -> list[threading.Thread]:
+        group, self._group = self._group, None
+        if group is None:
+            return []
+        self._dismiss()
+        self._memory.release()
+        return [group.keeper]
+
+    def _exchange(self, group: ActorGroup, task: bytes, job: Job, context: RunContext) -> Answer:
+        """A death counts against a task only if no other can have caused it."""
+        call, deaths = Call(job, context, alone=False), 0
+        while True:
+            try:
+                return self._answer(call, group.perform(call, task))
+            except ActorDied as lost:
+                deaths += call.actor.suspects == 1
+                if deaths > self._retries and (cause := lost.__cause__):
+                    raise WorkerError(
+                        f"A Ray actor died on this batch, and retries={self._retries} allows no "
+                        "further try. loader.load_state_dict(loader.state_dict()) makes the next "
+                        f"loop go on from here. Ray says: {cluster.reason(cause)}"
+                    ) from cause
+            call = Call(job, context, alone=True)
+
+    def _answer(self, call: Call, reply: Reply) -> Answer:
+        shift = call.actor.clock.observe(call.sent, reply.began, reply.ended, perf_counter())
+        result: Result = pickle.loads(reply.result, buffers=map(self._own, reply.buffers))
+        spans = [(stage, began + shift, ended + shift) for stage, began, ended in result.spans]
+        return Answer(result._replace(spans=spans), call.actor.number, {})
+
+    def _own(self, stored: Array) -> memoryview:
+        """A copy, since a batch is writable and must not keep the object store full."""
+        slab = lease(self._memory, len(stored))
+        np.copyto(slab, stored)
+        return slab.data
+
+
+def _digest(source: pickling.Packed) -> int:
+    digest = hashlib.sha256(source.data)
+    for buffer in source.buffers:
+        digest.update(buffer.data)
+    return int.from_bytes(digest.digest()[:16])

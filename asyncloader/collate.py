@@ -1,6 +1,0 @@
-"""Functions for a loader's `collate_fn`."""
-
-from asyncloader._pack import pack_field, pack_fields
-from asyncloader._pad import Pad
-
-__all__ = ["Pad", "pack_field", "pack_fields"]

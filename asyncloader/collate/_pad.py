@@ -1,0 +1,158 @@
+"""Collating samples of different sizes."""
+
+import cmath
+import math
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncloader._util import checks, dtypes, trees
+from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.layout import Field
+from asyncloader._util.trees import Path, Structure, field_name
+from asyncloader.collate import _stacking
+from asyncloader.collate._stacking import Column, Columns, NameOf
+from asyncloader.errors import CastError, CollateError, OptionError, OptionTypeError
+
+
+class Pad:
+    """A `collate_fn` that pads each array field, on every axis, to the batch's largest sample.
+
+    `value` is the filling: one number, or a dict from field to number (0 for the others).
+    `fields` limits padding to those named; the rest are collated as usual. `axis` is the sample's
+    sequence axis: its padded size is rounded up to `multiple_of`, it is filled on `side`, and
+    `lengths` and `mask` describe it. With those two, a padded field becomes a tuple:
+    `(padded, lengths)`, `(padded, mask)` or `(padded, lengths, mask)`. The mask is True on data.
+    """
+
+    thread_safe = True
+    """A loader may call it on several threads at once."""
+
+    def __init__(
+        self,
+        value: float | Mapping[Hashable, float] = 0,
+        *,
+        fields: Sequence[Hashable] | None = None,
+        axis: int = 0,
+        side: Literal["right", "left"] = "right",
+        multiple_of: int = 1,
+        lengths: bool = False,
+        mask: bool = False,
+    ) -> None:
+        for number in value.values() if isinstance(value, Mapping) else (value,):
+            if not isinstance(number, numbers.Real | np.bool_):
+                raise OptionTypeError(f"Pad's value must be a real number, not {number!r}.")
+        if side not in ("right", "left"):
+            raise OptionError(f'side must be "right" or "left", not {side!r}.')
+        if isinstance(fields, str | int):
+            fields = [fields]
+        if not isinstance(fields, Iterable | None):
+            raise OptionTypeError(f"fields must be a list of keys or positions, not {fields!r}.")
+        self._value = dict(value) if isinstance(value, Mapping) else value
+        self._fields = None if fields is None else list(fields)
+        self._axis = checks.integer("axis", axis, minimum=-trees.MAX_DEPTH)
+        self._left = side == "left"
+        self._multiple = checks.integer("multiple_of", multiple_of, minimum=1)
+        self._lengths = checks.flag("lengths", lengths)
+        self._mask = checks.flag("mask", mask)
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        """The padded batch of `samples`."""
+        columns = self._columns(samples, _stacking.by_offset)
+        return _stacking.build(columns, lambda field: np.empty(field.shape, field.dtype))
+
+    def _columns(self, samples: Sequence[Any], name_of: NameOf) -> Columns:
+        structure, fields = _stacking.transpose(samples, name_of)
+        fills = self._fills(structure, len(fields))
+        groups = []
+        for leaf, (path, values) in enumerate(fields):
+            padded = leaf in fills and not isinstance(values[0], numbers.Number | str)
+            arrays = _stacking.as_arrays(values, path, name_of) if padded else None
+            dtype = _stacking.common_dtype(arrays, path, name_of) if arrays else None
+            if arrays and dtype is not None and any(array.ndim for array in arrays):
+                tensor = any(map(dtypes.is_tensor, values))
+                groups.append(self._pad(arrays, dtype, fills[leaf], tensor, path, name_of))
+            else:
+                groups.append([_stacking.column(values, path, name_of)])
+        if self._lengths or self._mask:
+            shaped = structure.build(tuple(g) if len(g) > 1 else None for g in groups)
+            structure = trees.flatten(shaped)[1]
+        return structure, [column for group in groups for column in group]
+
+    def _fills(self, structure: Structure, count: int) -> dict[int, Any]:
+        chosen: Sequence[int] = range(count)
+        if self._fields is not None:
+            chosen = [i for f in self._fields for i in trees.select(structure, f, "Pad(fields=)")]
+        if not isinstance(self._value, Mapping):
+            return dict.fromkeys(chosen, self._value)
+        named = {
+            leaf: value
+            for field, value in self._value.items()
+            for leaf in trees.select(structure, field, "Pad(value=)")
+        }
+        return {leaf: named.get(leaf, 0) for leaf in chosen}
+
+    def _pad(
+        self,
+        arrays: list[Array],
+        dtype: DType,
+        fill: Any,
+        tensor: bool,
+        path: Path,
+        name_of: NameOf,
+    ) -> list[Column]:
+        name = field_name(path)
+        deepest = max(range(len(arrays)), key=lambda i: arrays[i].ndim)
+        rank = arrays[deepest].ndim
+        for offset, array in enumerate(arrays):
+            if array.shape == (0,):  # an empty list, whatever it would have held
+                arrays[offset] = array.reshape((0,) * rank)
+            elif array.ndim != rank:
+                raise CollateError(
+                    f"{name} has shape {arrays[deepest].shape} in {name_of(deepest)} but "
+                    f"{array.shape} in {name_of(offset)}. Padding cannot add an axis."
+                )
+        if not -rank <= self._axis < rank:
+            raise OptionError(f"Pad(axis={self._axis}) does not exist in {name}, of rank {rank}.")
+        axis = self._axis % rank
+        sizes = np.array([array.shape for array in arrays], np.int64)
+        shape = sizes.max(axis=0).tolist()
+        width = shape[axis] = -(-shape[axis] // self._multiple) * self._multiple
+        filling = _filling(fill, dtype, name)
+
+        def write(out: Array) -> None:
+            out[...] = filling
+            for row, array in zip(out, arrays, strict=True):
+                where = [slice(size) for size in array.shape]
+                if self._left:
+                    where[axis] = slice(width - array.shape[axis], width)
+                row[tuple(where)] = array
+
+        columns = [Column(Field((len(arrays), *shape), dtype), write, tensor)]
+        if self._lengths:
+            columns.append(Column.of(sizes[:, axis], tensor))
+        if self._mask:
+            mask = np.arange(width) < sizes[:, axis, None]
+            columns.append(Column.of(mask[:, ::-1] if self._left else mask, tensor))
+        return columns
+
+
+def _filling(value: Any, dtype: DType, name: str) -> Array:
+    if dtypes.category(dtype) == "other":
+        return np.zeros((), dtype)
+    huge = isinstance(value, int) and not -(2**63) <= value < 2**64
+    with np.errstate(all="ignore"):
+        filling = np.array(float(value) if huge else value).astype(dtype)
+    held = filling.item()
+    if dtypes.category(dtype) in ("integer", "boolean"):
+        fits = held == value
+    else:  # rounding is fine
+        fits = cmath.isnan(held) == math.isnan(value) and cmath.isinf(held) == math.isinf(value)
+    if not fits:
+        raise CastError(
+            f"Pad's value {value!r} does not fit {name}, which is {dtype}. "
+            "Give each field its own, as in Pad({'labels': -100})."
+        )
+    return filling

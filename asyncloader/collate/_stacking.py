@@ -1,0 +1,334 @@
+"""Turning samples into columns that know their size before any memory is allocated."""
+
+import itertools
+import numbers
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import dtypes, trees
+from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.layout import Field
+from asyncloader._util.trees import Path, Structure, field_name
+from asyncloader.errors import CastError, CollateError, DataError
+
+# A sample as messages name it, from its offset in the batch.
+NameOf = Callable[[int], str]
+
+_NUMBERS = (numbers.Number, np.bool_, np.number, np.datetime64, np.timedelta64)
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+
+
+class Column:
+    """One field of a batch to come: `write(out)` fills an array of `field`'s shape and dtype."""
+
+    __slots__ = ("field", "tensor", "write")
+
+    def __init__(self, field: Field, write: Callable[[Array], object], tensor: bool) -> None:
+        self.field = field
+        self.write = write
+        self.tensor = tensor  # whether the samples held torch tensors
+
+    @classmethod
+    def of(cls, array: Array, tensor: bool = False) -> "Column":
+        return cls(Field(array.shape, array.dtype), lambda out: np.copyto(out, array), tensor)
+
+
+# A batch to come. A leaf that is not a Column is final as it is.
+Columns = tuple[Structure, list[Any]]
+
+
+def by_offset(offset: int) -> str:
+    return f"sample {offset} of the batch"
+
+
+def stack(samples: Sequence[Any], name_of: NameOf) -> Columns:
+    """The default collate."""
+    structure, fields = transpose(samples, name_of)
+    return structure, [column(values, path, name_of) for path, values in fields]
+
+
+def build(columns: Columns, allocate: Callable[[Field], Array]) -> Any:
+    """Make the batch. If any field came from tensors, all that can be are tensors."""
+    structure, leaves = columns
+    tensors = any(isinstance(leaf, Column) and leaf.tensor for leaf in leaves)
+    built = []
+    for leaf in leaves:
+        if isinstance(leaf, Column):
+            out = allocate(leaf.field)
+            leaf.write(out)
+            leaf = dtypes.to_tensor(out) if tensors and dtypes.in_torch(out.dtype) else out
+        built.append(leaf)
+    return structure.build(built)
+
+
+def transpose(
+    samples: Sequence[Any], name_of: NameOf
+) -> tuple[Structure, list[tuple[Path, Sequence[Any]]]]:
+    """The samples' shared structure, and each field's path with its value in every sample."""
+    if not len(samples):
+        raise CollateError("There are no samples to collate.")
+    fields: list[tuple[Path, Sequence[Any]]] = []
+    return _transpose(samples, (), fields, name_of), fields
+
+
+def _transpose(
+    values: Sequence[Any], path: Path, fields: list[tuple[Path, Sequence[Any]]], name_of: NameOf
+) -> Structure:
+    first = values[0]
+    kind: type = type(first)
+    if not trees.is_container(kind):
+        fields.append((path, values))
+        return trees.LEAF
+    if len(path) == trees.MAX_DEPTH:
+        raise DataError(f"{name_of(0)} is nested more than {trees.MAX_DEPTH} levels deep.")
+    keys = trees.keys_of(first)
+    children = _children(values, keys, kind)
+    if children is None:
+        raise _mismatch(values, path, name_of)
+    pairs = zip(keys, children, strict=True)
+    below = tuple(_transpose(child, (*path, key), fields, name_of) for key, child in pairs)
+    return Structure(kind, keys, below, trees.factory_of(first))
+
+
+def _mismatch(values: Sequence[Any], path: Path, name_of: NameOf) -> CollateError:
+    first = values[0]
+    offset = next(i for i, value in enumerate(values) if _outline(value) != _outline(first))
+    return CollateError(
+        f"{field_name(path) if path else 'The sample'} is {_sketch(first)} in {name_of(0)} "
+        f"but {_sketch(values[offset])} in {name_of(offset)}. Give all samples the same "
+        "fields, or pass a collate_fn."
+    )
+
+
+def _children(values: Sequence[Any], keys: Path, kind: type) -> list[Sequence[Any]] | None:
+    kinds = set(map(type, values))
+    try:
+        if kinds == {kind} and issubclass(kind, tuple):
+            return list(zip(*values, strict=True))
+        if kinds == {dict} and set(map(len, values)) == {len(keys)}:
+            return [list(map(itemgetter(key), values)) for key in keys]
+    except (ValueError, KeyError):
+        return None
+    outline = _outline(values[0])
+    if any(_outline(value) != outline for value in values):
+        return None
+    return list(zip(*(trees.values_of(value, keys) for value in values), strict=True))
+
+
+def _outline(value: Any) -> object:
+    if not trees.is_container(type(value)):
+        return None
+    keys = trees.keys_of(value)
+    return frozenset(keys) if isinstance(value, Mapping) else keys
+
+
+def _sketch(value: Any) -> str:
+    kind = type(value).__name__
+    if type(value) is tuple:
+        return f"a tuple of {len(value)}"
+    if trees.is_container(type(value)):
+        return f"a {kind} of {list(trees.keys_of(value))}"
+    return "None" if value is None else f"of type {kind}"
+
+
+def column(values: Sequence[Any], path: Path, name_of: NameOf) -> Any:
+    """A `Column` that stacks the values, or a list of them if they are not numeric."""
+    kinds = set(map(type, values))
+    first = values[0]
+    if len(kinds) == 1 and dtypes.is_tensor(first):
+        if not dtypes.is_host_tensor(first):
+            return list(values) if first.is_cpu else sys.modules["torch"].stack(list(values))
+        if len(set(map(_dtype, values))) == 1:
+            return _tensor_column(values, path, name_of)
+    if all(map(_is_number, kinds)):
+        return Column.of(_numbers(values, kinds, path, name_of))
+    if len(kinds) > 1 and any(map(trees.is_container, kinds)):
+        raise _mismatch(values, path, name_of)
+    arrays = values if kinds == {np.ndarray} else as_arrays(values, path, name_of)
+    dtype = None if arrays is None else common_dtype(arrays, path, name_of)
+    if arrays is None or dtype is None:
+        return list(values)
+    shape = _common_shape(arrays, path, name_of)
+
+    def write(out: Array) -> None:
+        if not shape:
+            out[...] = arrays
+        elif out.size:
+            np.concatenate(arrays, out=out.reshape(-1, *shape[1:]), casting="unsafe")
+
+    tensor = kinds != {np.ndarray} and any(map(dtypes.is_tensor, values))
+    return Column(Field((len(values), *shape), dtype), write, tensor)
+
+
+def _is_number(kind: type) -> bool:
+    if issubclass(kind, np.generic):
+        return issubclass(kind, _NUMBERS) or kind.__module__ == "ml_dtypes"
+    return issubclass(kind, int | float | complex)
+
+
+def _numbers(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameOf) -> Array:
+    array = np.array(values)
+    whole = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
+    if whole and array.dtype.kind in "fO":
+        return _wide_integers(values, path, name_of)
+    if array.dtype.kind == "O" or (len(kinds) > 1 and array.dtype.kind in "mM"):
+        arrays = list(map(np.asarray, values))
+        if (dtype := common_dtype(arrays, path, name_of)) is None:
+            offset = next(i for i, one in enumerate(arrays) if one.dtype.hasobject)
+            raise _too_wide(values[offset], path, name_of(offset))
+        return np.array(arrays, dtype)
+    return array
+
+
+def _wide_integers(values: Sequence[Any], path: Path, name_of: NameOf) -> Array:
+    """Integers that NumPy would round to floats, such as 64-bit hashes among small numbers."""
+    exact = list(map(int, values))
+    low, high = min(exact), max(exact)
+    for dtype in (np.int64, np.uint64):
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return np.array(exact, dtype)
+    worst = max(low, high, key=abs)
+    raise _too_wide(worst, path, name_of(exact.index(worst)))
+
+
+def _too_wide(value: int, path: Path, sample: str) -> CastError:
+    return CastError(
+        f"{field_name(path)} is {value} in {sample}, and no NumPy dtype holds that together with "
+        "the rest of the batch. Turn it into a float or a text in a transform."
+    )
+
+
+def _tensor_column(values: Sequence[Any], path: Path, name_of: NameOf) -> Column:
+    torch = sys.modules["torch"]
+
+    def write(out: Array) -> None:
+        try:
+            with torch.no_grad():
+                torch.stack(values, out=dtypes.to_tensor(out))
+        except RuntimeError:
+            # Reading every tensor's shape costs as much as stacking, so torch finds the fault.
+            _common_shape(values, path, name_of)
+            raise
+
+    first = values[0]
+    return Column(Field((len(values), *first.shape), dtypes.parse(first.dtype)), write, True)
+
+
+def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array] | None:
+    """Each value as an array, or None if they are not arrays, numbers or lists of numbers."""
+    arrays = [_as_array(value, path, name_of, i) for i, value in enumerate(values)]
+    found = [i for i, array in enumerate(arrays) if array is not None]
+    if len(found) == len(values):
+        return _adapt_empty(arrays)  # type: ignore[arg-type]
+    # An empty list fits among lists of text as well as among lists of numbers.
+    found = [i for i in found if not isinstance(values[i], list) or values[i]]
+    if found:
+        other = next(i for i, array in enumerate(arrays) if array is None)
+        raise CollateError(
+            f"{field_name(path)} is numeric in {name_of(found[0])} but "
+            f"{_sketch(values[other])} in {name_of(other)}. Fill it in a transform, "
+            "or pass a collate_fn."
+        )
+    return None
+
+
+def _adapt_empty(arrays: list[Array]) -> list[Array]:
+    """`np.array([])` and `torch.tensor([])` are floats, which must not spread to integers."""
+    model = next((array for array in arrays if array.size), None)
+    if model is None:
+        return arrays
+    return [array if array.size else np.empty(array.shape, model.dtype) for array in arrays]
+
+
+def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | None:
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise CollateError(
+            f"{field_name(path)} has masked values in {name_of(offset)}, and stacking would "
+            "expose them as data. Call .filled() in a transform."
+        )
+    if dtypes.is_tensor(value):
+        return dtypes.from_tensor(value) if dtypes.is_host_tensor(value) else None
+    if isinstance(value, np.ndarray) or _is_number(type(value)) or dtypes.is_jax(value):
+        return np.asarray(value)
+    inner, depth = value, 0
+    while isinstance(inner, list) and inner and depth < trees.MAX_DEPTH:
+        inner, depth = inner[0], depth + 1
+    if not isinstance(value, list) or not (
+        inner == [] if type(inner) is list else _is_number(type(inner))
+    ):
+        return None
+    try:
+        array = np.array(value)
+    except ValueError:
+        array = np.array(None)
+    if dtypes.category(array.dtype) == "other":
+        raise CollateError(
+            f"{field_name(path)} in {name_of(offset)} is a list that starts with numbers but is "
+            "ragged, or holds something else too. Fix it in a transform, or pass a collate_fn."
+        )
+    # A batch of nothing but empty lists most likely stands for tokens or labels.
+    return array if array.size else array.astype(np.int64)
+
+
+def common_dtype(arrays: Sequence[Array], path: Path, name_of: NameOf) -> DType | None:
+    """The promoted dtype, in native byte order. None if the arrays hold Python objects."""
+    found = set(map(_dtype, arrays))
+    if any(dtype.hasobject for dtype in found):
+        return None
+    if (promoted := _promote(*found)) is not None:
+        return promoted
+    firsts: dict[DType, int] = {}
+    for offset, array in enumerate(arrays):
+        firsts.setdefault(array.dtype, offset)
+    pairs = list(itertools.combinations(firsts, 2))
+    one, other = next((pair for pair in pairs if _promote(*pair) is None), pairs[-1])
+    raise CollateError(
+        f"{field_name(path)} is {one} in {name_of(firsts[one])} but {other} in "
+        f"{name_of(firsts[other])}, and no dtype holds both. Convert it in a transform."
+    )
+
+
+def _promote(*found: DType) -> DType | None:
+    """As NumPy does, except that numbers never become text or dates."""
+    if len({dtypes.category(dtype) == "other" for dtype in found}) > 1:
+        return None
+    try:
+        return np.result_type(*found)
+    except TypeError:
+        return None
+
+
+def _common_shape(arrays: Sequence[Any], path: Path, name_of: NameOf) -> tuple[int, ...]:
+    shape = tuple(arrays[0].shape)
+    if len(set(map(_shape, arrays))) > 1:
+        offset = next(i for i, array in enumerate(arrays) if array.shape != shape)
+        raise CollateError(
+            f"{field_name(path)} has shape {shape} in {name_of(0)} but "
+            f"{tuple(arrays[offset].shape)} in {name_of(offset)}. Resize in a transform, "
+            "or pass collate_fn=al.collate.Pad()."
+        )
+    return shape
+
+
+def unstack(batch: Any, count: int, source: str) -> list[Any]:
+    """The samples of a collated batch, as views of it. `[x, y]` is two fields, as `(x, y)` is."""
+    hint = ""
+    if isinstance(batch, list) and any(getattr(entry, "ndim", 0) for entry in batch):
+        batch = tuple(batch)
+        hint = " A list of arrays is read as fields. Return a list of samples from __getitems__."
+    leaves, structure = trees.flatten(batch)
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
+        sized = isinstance(leaf, list) or getattr(leaf, "ndim", 0) > 0
+        if not sized or len(leaf) != count:
+            raise DataError(
+                f"{source} was given {count} samples, but {field_name(path)} of its result has "
+                f"{f'{len(leaf)} entries' if sized else 'no first axis'}.{hint}"
+            )
+    rows = zip(*leaves, strict=True)
+    if structure.kind is tuple and all(child is trees.LEAF for child in structure.children):
+        return list(rows)
+    return [structure.build(row) for row in rows]

@@ -1,0 +1,1 @@
+"""The built-in file formats, one in each file or folder."""

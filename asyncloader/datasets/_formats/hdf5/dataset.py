@@ -1,0 +1,118 @@
+"""Rows of the datasets in HDF5 files."""
+
+from collections.abc import Callable, Mapping, Sequence
+from threading import Thread
+from typing import Any
+
+from asyncloader._util import trees
+from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
+from asyncloader.datasets._columns import Column
+from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
+from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable, fields_of
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._readers import Readers, release_all
+from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+
+class HDF5Dataset(CheckedDataset):
+    """The rows of HDF5 datasets, one file after another. They may be larger than memory.
+
+    `keys` are paths inside the files: one gives arrays, a list tuples, and a dict
+    `{name: key}` dicts. Without them, the first file's only dataset is read, or a dict of all its
+    datasets if they have one length. A compound type gives a dict of its members.
+
+    Compressed chunks are decoded whole, so shuffle those with `shuffle="blocks"`. `repr` says how
+    the data is read.
+    """
+
+    def __init__(
+        self, paths: _paths.Paths, keys: str | Sequence[str] | Mapping[Any, str] | None = None
+    ) -> None:
+        if keys is not None:
+            _names(keys)
+        search = LinkResolver(list(_paths.expand(paths)))
+        try:
+            names, structure = _names(default_keys(search.given[0]) if keys is None else keys)
+            parts: list[list[Column]] = [[] for _ in names]
+            for file in search.given:
+                found = [search.parts(file, name) for name in names]
+                _check_lengths(file.path, names, found)
+                for name, earlier, own in zip(names, parts, found, strict=True):
+                    earlier += own
+                    _check_alike(name, (search.given[0].path, earlier[0]), (file.path, own[0]))
+                file.close()
+        finally:
+            search.close()
+        self._table = KeyTable(structure.build(map(KeyColumn, parts)))
+        self._length = self._table.length
+        self._files = list(search.files.values())
+        count = len(search.given)
+        self._where = repr(search.given[0].path) if count == 1 else f"{count} files"
+
+    def _al_readers(self, plain: bool) -> Readers:
+        table = self._table
+
+        def release_blocks() -> list[Thread]:
+            table.release()
+            return []
+
+        return Readers(
+            read_into=table.read_into if table.fills_slabs else None,
+            schema=table.schema if table.fills_slabs else None,
+            get_batch=table.batch if table.collates else None,
+            get_items=table.rows,
+            get_item=table.row,
+            rowwise=table.fills_slabs,
+            blocks=table.blocks,
+            locate=table.locate,
+            release=release_all([release_blocks, *(file.release for file in self._files)]),
+        )
+
+    def _batch_reader(self) -> Callable[[Array], Any]:
+        return self._table.batch
+
+    def _details(self) -> list[str]:
+        return [repr(self._table.schema), self._where, " and ".join(self._table.ways)]
+
+
+def _names(keys: Any) -> tuple[list[str], trees.Structure]:
+    """The paths in `keys`, and the shape of a sample that has a leaf for each."""
+    if isinstance(keys, str):
+        return [keys], trees.LEAF
+    is_mapping = isinstance(keys, Mapping)
+    names = list(keys.values() if is_mapping else keys if isinstance(keys, Sequence) else [keys])
+    if not all(isinstance(name, str) for name in names):
+        raise OptionTypeError(
+            f"keys must be a str, a list of them, or a dict such as {{'image': 'train/x'}}, "
+            f"not {keys!r}."
+        )
+    if not names:
+        raise OptionError("keys is empty. Name at least one dataset.")
+    return names, trees.flatten(dict(keys) if is_mapping else tuple(names))[1]
+
+
+def _check_lengths(path: str, names: list[str], found: list[list[Column]]) -> None:
+    lengths = [sum(part.length for part in parts) for parts in found]
+    for name, length in zip(names, lengths, strict=True):
+        if length != lengths[0]:
+            raise DataError(
+                f"In {path!r}, {names[0]!r} has {lengths[0]} rows but {name!r} has {length}. "
+                "Choose keys of one length."
+            )
+
+
+def _check_alike(name: str, first: tuple[str, Column], other: tuple[str, Column]) -> None:
+    one, two = fields_of(first[1].field), fields_of(other[1].field)
+    if _kind(one) != _kind(two):
+        raise DataError(
+            f"Rows of {name!r} are {one!r} in {first[0]!r} but {two!r} in {other[0]!r}. "
+            "To mix them, join a dataset for each file with Concat."
+        )
+
+
+def _kind(schema: Any) -> tuple[list[Field], trees.Structure]:
+    """What files must agree in, which is all but the width of text."""
+    fields, structure = trees.flatten(schema)
+    return [Field(f.shape, "S") if f.dtype.kind == "S" else f for f in fields], structure

@@ -1,0 +1,235 @@
+"""HDF5 files, opened when needed by each process, a bounded number at a time.
+
+HDF5 itself is never let into another file: its search path is wide, and it reads a missing source
+as zeros.
+
+Every h5py call waits for one process-wide lock, so none may run on the event loop, and no h5py
+object may be left for the garbage collector, which runs on any thread.
+"""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import require
+from asyncloader._util.layout import Field
+from asyncloader.datasets._io import _formats, _handles
+from asyncloader.datasets._io._handles import DataFile
+from asyncloader.errors import DataError, LoaderError
+
+MAX_LINKS = 16  # HDF5's own limit
+_MAX_OPEN = 32  # each has a cache of metadata
+# What h5py turns the library's errors into.
+_H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
+
+
+def library() -> Any:
+    return require("h5py", purpose="Reading an HDF5 file", install="'asyncloader[hdf5]'")
+
+
+class _Slot:
+    """One process's open file, if any, and the turn to use it."""
+
+    def __init__(self) -> None:
+        self.turn = threading.Lock()
+        self.root: Any = None
+
+    def close(self, *, wait: bool = True) -> bool:
+        """Whether it is now closed."""
+        if not self.turn.acquire(wait):
+            return False
+        try:
+            _open.pop(id(self), None)
+            root, self.root = self.root, None
+            if root is not None:
+                root.close()
+        finally:
+            self.turn.release()
+        return True
+
+    def hold(self, root: Any) -> None:
+        """Keep `root` open, and close the oldest other files that nobody is reading."""
+        self.root = root
+        _open.pop(id(self), None)
+        _open[id(self)] = weakref.ref(self)
+        most = min(_MAX_OPEN, _handles._most_open() // 2)
+        with suppress(KeyError):
+            for _ in range(len(_open) - most):
+                key, reference = _open.popitem(last=False)
+                if (oldest := reference()) is not None and not oldest.close(wait=False):
+                    _open[key] = reference
+
+
+# The slots with an open file, oldest first. Each step on it is atomic under the GIL.
+_open: "OrderedDict[int, weakref.ref[_Slot]]" = OrderedDict()
+
+
+class ExternalLink(NamedTuple):
+    """Where an external link leads."""
+
+    link: str  # as a message names it
+    filename: str
+    path: str
+
+
+class H5File:
+    """An HDF5 file as it was when the dataset was made. It pickles as its path."""
+
+    def __init__(self, path: str) -> None:
+        self.data = DataFile(path)
+        self._slots: dict[int, _Slot] = {}  # by process id, since a fork copies locks as they are
+        self.path = self.data.path
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_slots": {}}
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        """The root group, for one thread at a time. Keep no h5py object beyond the block.
+
+        h5py's errors leave it as `DataError`.
+        """
+        h5py, slot = library(), self._slot()
+        with slot.turn:
+            handle = self.data.handle()
+            self.data.verify(handle)
+            try:
+                if slot.root is None:
+                    slot.hold(self._open(h5py))
+                yield slot.root
+            except LoaderError:
+                raise
+            except _H5_ERRORS as error:
+                self.data.verify(handle)
+                raise DataError(
+                    f"{self.path!r} cannot be read. It may be truncated, damaged or still open "
+                    f"for writing: {str(error)[:300]!r}."
+                ) from error
+            self.data.verify(handle)  # past the end of a file that shrank, HDF5 reads zeros
+
+    def close(self) -> None:
+        """Wait for the read in flight, and close. A later read opens the file again."""
+        self._slot().close()
+        self.data.release()
+
+    def release(self) -> list[threading.Thread]:
+        """`close` on a thread of its own, which is returned for joining."""
+        slot = self._slot()
+        if slot.root is None and not slot.turn.locked():
+            self.data.release()
+            return []
+        thread = threading.Thread(target=self.close, name="asyncloader-hdf5-close", daemon=True)
+        thread.start()
+        return [thread]
+
+    def place(self, node: Any) -> str:
+        """A group or a dataset, as a message names it."""
+        return f"{node.name!r} in {self.path!r}"
+
+    def find(self, group: Any, path: str) -> Any:
+        """`trace`, refusing whatever lies in another file. Use it instead of `group[path]`."""
+        node = self.trace(group, path)
+        if isinstance(node, ExternalLink):
+            raise _elsewhere(node.link, "is a link to another file")
+        if is_dataset(node) and node.is_virtual:
+            raise _elsewhere(self.place(node), "is a virtual dataset")
+        return node
+
+    def trace(self, group: Any, path: str) -> Any:
+        """The object at `path` from `group`, `ExternalLink` at an external link, or None.
+
+        It follows soft links itself, because HDF5 would let one lead through an external link.
+        """
+        h5py, node, followed = library(), group, 0
+        steps = _steps(path)
+        while steps:
+            name = steps.pop()
+            if name == "/":
+                node = node["/"]
+                continue
+            link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
+            if link is None:
+                return None
+            if isinstance(link, h5py.ExternalLink):
+                rest = "/".join([link.path, *reversed(steps)])
+                return ExternalLink(f"{name!r} of {self.place(node)}", link.filename, rest)
+            if isinstance(link, h5py.SoftLink):
+                followed += 1
+                if followed > MAX_LINKS:
+                    raise DataError(
+                        f"{path!r} of {self.place(group)} leads through a loop of soft links, "
+                        f"or more than {MAX_LINKS} of them."
+                    )
+                steps += _steps(link.path)
+            else:
+                node = node[name]
+        if is_dataset(node) and node.external:
+            raise _elsewhere(self.place(node), "has external storage")
+        return node
+
+    def numeric_field(self, dataset: Any) -> Field:
+        """The shape and the native dtype of a dataset, which must hold numbers."""
+        if dataset.shape is None:
+            raise DataError(f"{self.place(dataset)} has a null dataspace: it holds no value.")
+        if dataset.dtype.kind not in "biufc":
+            raise DataError(f"{self.place(dataset)} holds {str(dataset.dtype)!r}, not numbers.")
+        return Field(dataset.shape, np.dtype(dataset.dtype.str).newbyteorder("="))
+
+    def _slot(self) -> _Slot:
+        return self._slots.setdefault(os.getpid(), _Slot())
+
+    def _open(self, h5py: Any) -> Any:
+        if not h5py.is_hdf5(self.path):
+            with self.data.stream() as stream:
+                start = stream.read(64)
+            if not start.startswith(b"\x89HDF"):
+                raise _formats.wrong_format(repr(self.path), "an HDF5 file", start)
+        return h5py.File(self.path, "r")
+
+
+@contextmanager
+def small_cache(root: Any) -> Iterator[None]:
+    """For one pass over much metadata, of which HDF5 would keep megabytes to no purpose."""
+    usual, small = root.id.get_mdc_config(), root.id.get_mdc_config()
+    small.set_initial_size = True
+    small.initial_size = small.min_size = small.max_size = 1 << 16
+    root.id.set_mdc_config(small)
+    try:
+        yield
+    finally:
+        usual.set_initial_size = True
+        root.id.set_mdc_config(usual)
+
+
+def is_group(node: Any) -> bool:
+    return isinstance(node, library().Group)
+
+
+def is_dataset(node: Any) -> bool:
+    return isinstance(node, library().Dataset)
+
+
+def read_whole(dataset: Any, out: Array) -> None:
+    """Fill a C-contiguous array of the dataset's shape. HDF5 converts the byte order."""
+    if out.size:
+        dataset.read_direct(out)
+
+
+def _steps(path: str) -> list[str]:
+    """The names along a path, last first, with "/" for the root."""
+    names = [name for name in reversed(path.split("/")) if name not in ("", ".")]
+    return [*names, "/"] if path.startswith("/") else names
+
+
+def _elsewhere(place: str, fault: str) -> DataError:
+    return DataError(
+        f"{place} {fault}. That is refused, because it could read any file on this machine. "
+        "Copy the data into the file itself."
+    )

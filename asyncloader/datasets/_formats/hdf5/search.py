@@ -1,0 +1,242 @@
+"""From a key to the parts that hold its rows, through external links and virtual datasets."""
+
+import os
+from typing import Any, NamedTuple
+
+from asyncloader._util.dtypes import DType
+from asyncloader.datasets._columns import Column
+from asyncloader.datasets._formats.hdf5 import file as _h5
+from asyncloader.datasets._formats.hdf5 import parts as _h5_parts
+from asyncloader.errors import DataError, MissingFileError, OptionError
+
+_MAX_LISTED = 1000  # links that are looked at, to list the keys
+_MAX_SHOWN = 40
+_MAX_SOURCES = 100_000  # looked up for one key of one file; nested virtual datasets multiply
+
+
+class _Want(NamedTuple):
+    """Rows of a dataset that is yet to be looked up."""
+
+    file: _h5.H5File
+    path: str
+    rows: range | None = None  # None for all
+    asker: str = ""  # the link or the virtual dataset that leads here
+    like: Any = None  # the row shape and the dtype that a virtual dataset expects
+    total: int | None = None  # and the rows, if it takes them all
+    depth: int = 0
+
+
+class LinkResolver:
+    """Looks into the files at `paths`, and into those that they refer to. Close it afterwards."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.files: dict[str, _h5.H5File] = {}
+        self.given = [self._file(path) for path in paths]
+        self._folders = {os.path.dirname(file.path) for file in self.given}
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    def parts(self, file: _h5.H5File, key: str) -> list[Column]:
+        """At least one part. Together they hold the key's rows, in order."""
+        parts, pending = [], [_Want(file, key)]
+        for _ in range(_MAX_SOURCES):
+            want = pending.pop()
+            if want.depth > _h5.MAX_LINKS:
+                raise DataError(
+                    f"{key!r} in {file.path!r} leads through a loop of external links or virtual "
+                    f"datasets, or more than {_h5.MAX_LINKS} of them."
+                )
+            with want.file.reading() as root:
+                found = self._look_up(want, root)
+            if isinstance(found, Column):
+                parts.append(found)
+            else:
+                pending += reversed(found)
+            if not pending:
+                return parts
+        raise DataError(f"{key!r} in {file.path!r} has more than {_MAX_SOURCES} sources.")
+
+    def _file(self, path: str) -> _h5.H5File:
+        path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        if path not in self.files:
+            self.files[path] = _h5.H5File(path)
+        return self.files[path]
+
+    def _look_up(self, want: _Want, root: Any) -> Column | list[_Want]:
+        file = want.file
+        node = file.trace(root, want.path)
+        if isinstance(node, _h5.ExternalLink):
+            other = self._referred(file, node.filename, node.link)
+            return [
+                want._replace(file=other, path=node.path, asker=node.link, depth=want.depth + 1)
+            ]
+        if not _h5.is_dataset(node):
+            fault = "has no dataset" if node is None else "has a group or a type, not a dataset, at"
+            reason = f", which {want.asker} refers to" if want.asker else ""
+            raise (DataError if want.asker else OptionError)(
+                f"{file.path!r} {fault} {want.path!r}{reason}. {_describe(*_datasets(root))}"
+            )
+        if _is_open_ended(node):
+            raise _unsupported(file.place(node), "grows with its sources")
+        if not node.shape:
+            raise DataError(
+                f"{file.place(node)} holds a single value or none: it has no first axis of samples."
+            )
+        if _holds_references(node.dtype):
+            raise DataError(
+                f"{file.place(node)} holds references, which mean nothing outside the file. "
+                "Choose the datasets that they refer to."
+            )
+        rows = range(node.shape[0]) if want.rows is None else want.rows
+        if want.like is not None and (
+            want.like != _row_kind(node)
+            or rows.stop > node.shape[0]
+            or want.total not in (None, node.shape[0])
+        ):
+            raise DataError(
+                f"{want.asker} is a virtual dataset that needs {want.total or rows.stop} rows of "
+                f"{want.like[1]}{list(want.like[0])} from {file.place(node)}, which is "
+                f"{node.dtype}{list(node.shape)}."
+            )
+        if node.is_virtual and rows:
+            return self._sources(want, node, rows)
+        return _h5_parts.choose(file, node, rows)
+
+    def _sources(self, want: _Want, dataset: Any, rows: range) -> list[_Want]:
+        """Where a virtual dataset takes `rows` from."""
+        place, mappings = want.file.place(dataset), []
+        everything = _h5.library().h5s.SEL_ALL
+        for source in dataset.virtual_sources():
+            here = _whole_rows(source.vspace, dataset.shape)
+            takes_all = source.src_space.get_select_type() == everything
+            there = here and range(len(here))
+            if here and not takes_all:
+                there = _whole_rows(source.src_space, dataset.shape)
+            if not (here and there and len(here) == len(there)):
+                raise _unsupported(
+                    place, f"does not map {source.file_name!r} to a run of whole rows"
+                )
+            mappings.append((here, there, len(here) if takes_all else None, source))
+        wants, covered = [], 0
+        for here, there, total, source in sorted(mappings, key=lambda each: each[0].start):
+            if here.start != covered:
+                count = "no source" if here.start > covered else "two sources"
+                raise _unsupported(place, f"has {count} for row {min(covered, here.start)}")
+            covered = here.stop
+            if taken := there[max(0, rows.start - here.start) : max(0, rows.stop - here.start)]:
+                name, path = (n.replace("%%", "%") for n in (source.file_name, source.dset_name))
+                file = want.file if name == "." else self._referred(want.file, name, place)
+                like = _row_kind(dataset)
+                wants.append(_Want(file, path, taken, place, like, total, want.depth + 1))
+        if covered < rows.stop:
+            raise _unsupported(place, f"has no source for row {covered}")
+        return wants
+
+    def _referred(self, file: _h5.H5File, name: str, asker: str) -> _h5.H5File:
+        """The file that `file` calls `name`, if it lies where the user has pointed us."""
+        if os.path.isabs(name) and not os.path.exists(name):  # as HDF5 does, for moved folders
+            name = os.path.basename(name)
+        path = os.path.normpath(os.path.join(os.path.dirname(file.path), name))
+        folders = map(os.path.normpath, self._folders)
+        if not any(os.path.commonpath([folder, path]) == folder for folder in folders):
+            raise DataError(
+                f"{asker} refers to {path!r}. That is refused, because it lies outside the folders "
+                "of the files that were given. Move it there, or open it directly."
+            )
+        if not os.path.exists(path):
+            raise MissingFileError(f"{asker} refers to {path!r}, which does not exist.")
+        return self._file(path)
+
+
+def default_keys(file: _h5.H5File) -> str | dict[str, str]:
+    """The file's only dataset of rows, or all of them by name if they have one length."""
+    with file.reading() as root:
+        shapes, is_all = _datasets(root)
+    lengths = {shape and shape[0] for shape in shapes.values()}
+    if len(lengths) != 1 or None in lengths or not is_all:
+        raise OptionError(
+            f"It is not clear which rows of {file.path!r} are the samples, so name them: "
+            f"HDF5Dataset(paths, keys). {_describe(shapes, is_all)}"
+        )
+    return next(iter(shapes)) if len(shapes) == 1 else {name: name for name in shapes}
+
+
+def _datasets(root: Any) -> tuple[dict[str, Any], bool]:
+    """The shapes of the datasets with rows (None if it lies elsewhere), and whether that is all."""
+    h5py = _h5.library()
+    links: dict[str, Any] = {}
+
+    def note(name: str, link: Any) -> bool | None:
+        links[name] = link
+        return len(links) > _MAX_LISTED or None
+
+    is_all = not root.visititems_links(note)
+    shapes: dict[str, Any] = {}
+    for name, link in links.items():
+        if isinstance(link, h5py.ExternalLink):
+            shapes[name] = None
+        elif isinstance(link, h5py.HardLink) and _h5.is_dataset(node := root[name]):
+            shapes[name] = None if _is_open_ended(node) else node.shape or ()
+    return {name: shape for name, shape in shapes.items() if shape != ()}, is_all
+
+
+def _describe(shapes: dict[str, Any], is_all: bool) -> str:
+    if not shapes and is_all:
+        return "It has no dataset with rows."
+    shown = [
+        f"{name!r} {'(in other files)' if shape is None else shape}"
+        for name, shape in list(shapes.items())[:_MAX_SHOWN]
+    ]
+    more = [] if is_all and len(shapes) <= _MAX_SHOWN else ["and more"]
+    return f"Its keys are {', '.join(shown + more)}."
+
+
+def _row_kind(dataset: Any) -> tuple[tuple[int, ...], DType]:
+    return dataset.shape[1:], dataset.dtype.newbyteorder("=")
+
+
+def _whole_rows(space: Any, shape: tuple[int, ...]) -> range | None:
+    """The rows that a dataspace selects, if they are consecutive and have the row shape."""
+    h5s = _h5.library().h5s
+    if space.get_select_type() == h5s.SEL_ALL:
+        return range(shape[0])
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return None
+    starts, strides, counts, blocks = space.get_regular_hyperslab()
+    axes = list(zip(strides, counts, blocks, strict=True))
+    if any(n > 1 and step != size for step, n, size in axes):
+        return None
+    height, *sides = (n * size for _, n, size in axes)
+    is_whole = tuple(sides) == shape[1:] and not any(starts[1:])
+    return range(starts[0], starts[0] + height) if is_whole else None
+
+
+def _is_open_ended(dataset: Any) -> bool:
+    """Whether it is virtual, and HDF5 would search for its sources to learn its shape."""
+    h5s = _h5.library().h5s
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        space = source.vspace
+        if space.get_select_type() == h5s.SEL_HYPERSLABS and space.is_regular_hyperslab():
+            _, _, counts, blocks = space.get_regular_hyperslab()
+            if h5s.UNLIMITED in counts + blocks:
+                return True
+    return False
+
+
+def _holds_references(dtype: DType) -> bool:
+    h5py, dtype = _h5.library(), dtype.base
+    if dtype.names:
+        return any(_holds_references(dtype[name]) for name in dtype.names)
+    inner = h5py.check_vlen_dtype(dtype)
+    if inner not in (None, str, bytes):
+        return _holds_references(inner)
+    return h5py.check_ref_dtype(dtype) is not None
+
+
+def _unsupported(place: str, fault: str) -> DataError:
+    return DataError(
+        f"{place} is a virtual dataset that {fault}. Only those that join runs of whole rows, "
+        "end to end, can be read. Open its sources instead, or copy it with h5repack."
+    )

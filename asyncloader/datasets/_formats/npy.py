@@ -1,0 +1,243 @@
+"""NumPy's npy and npz files."""
+
+import io
+import lzma
+import math
+import struct
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from asyncloader._util import trees
+from asyncloader._util.dtypes import DType
+from asyncloader.datasets._columns import Column, Table
+from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._io import _formats, _paths
+from asyncloader.datasets._io._storage import File, LocalFile, open_files
+from asyncloader.datasets._io.remote.file import RemoteFile
+from asyncloader.datasets._io.remote.rows import RemoteRows, RemoteStacked
+from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._rows import ConcatColumn, FileRows, LoadedRows, strides_of
+from asyncloader.errors import DataError, LoaderError
+
+_MAX_HEADER = 1 << 16
+_MAX_AXES = 64
+_HEADER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, OSError)
+
+_Axes = tuple[int, ...]
+# (offset from the first element, shape, dtype, strides) -> the column of those elements
+_MakeColumn = Callable[[int, _Axes, DType, _Axes], Column]
+
+
+class NpyDataset(TableDataset):
+    """The rows of npy or npz files, one file after another. They may be larger than memory.
+
+    An npy file gives arrays. An npz file gives a dict with a row of each member, and a structured
+    array a dict of its fields. Members of `np.savez` are read in place; those of
+    `np.savez_compressed` are inflated into memory here, once. `repr` says which.
+
+    Files may be URLs, with `storage_options` for obstore. `cache` is then a folder that keeps
+    up to `cache_bytes` of what was fetched.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        files = open_files(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        store = next((file.store for file in files if isinstance(file, RemoteFile)), None)
+        try:
+            opened = store.each_file(_open, files) if store else map(_open, files)
+        finally:
+            if store:
+                store.release()
+        flattened = [trees.flatten(tree) for tree in opened]
+        fields = [dict(zip(shape.paths(), leaves, strict=True)) for leaves, shape in flattened]
+        for file, found in zip(files, fields, strict=True):
+            _check_lengths(file, found)
+            _check_alike(files[0], fields[0], file, found)
+        parts = [[found[path] for found in fields] for path in fields[0]]
+        columns = [_joined(each, store) for each in parts]
+        super().__init__(Table(flattened[0][1], columns))
+        ways = {
+            "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
+        }
+        where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+        self._summary = [where, " and ".join(sorted(ways))]
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), *self._summary]
+
+
+class Header(NamedTuple):
+    """What an npy header says, and how many bytes it takes."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    fortran: bool
+    size: int
+    is_utf8: bool
+
+
+def read_header(stream: IO[bytes], place: str, total: int) -> Header:
+    """Read the header of an npy stream of `total` bytes, and check it against them."""
+    start = stream.read(_MAX_HEADER + 12)
+    if not start.startswith(_formats.NPY):
+        raise _formats.wrong_format(place, "an npy or npz file", start)
+    head = io.BytesIO(start)
+    try:
+        major, minor = np.lib.format.read_magic(head)
+        if major not in (1, 2, 3):
+            raise ValueError(f"version {major}.{minor} is unknown")
+        # Version 3 is version 2 with its field names in UTF-8, and has no public reader.
+        read = np.lib.format.read_array_header_1_0
+        read = read if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(head, max_header_size=_MAX_HEADER)
+        if min(shape, default=0) < 0 or len(shape) > _MAX_AXES or max(shape, default=0) >= 2**63:
+            raise ValueError(f"the shape {shape} is impossible")
+    except (*_HEADER_ERRORS, RecursionError, MemoryError) as error:
+        raise DataError(
+            f"{place} has an npy header that is damaged, cut short or over {_MAX_HEADER} bytes "
+            f"long: {str(error)[:200]!r}."
+        ) from None
+    if dtype.hasobject:
+        raise DataError(
+            f"{place} holds pickled Python objects, which are never loaded. "
+            "Save arrays of numbers or of fixed-width text, padding ragged rows."
+        )
+    if not shape:
+        raise DataError(f"{place} holds a single value: it has no first axis of samples.")
+    claimed = math.prod(shape) * dtype.itemsize
+    _formats.check_size(place, f"{dtype}{list(shape)}", claimed, total - head.tell())
+    return Header(shape, dtype, fortran, head.tell(), major == 3)
+
+
+def _joined(parts: list[Column], store: Store | None) -> Column:
+    if len(parts) == 1:
+        return parts[0]
+    if store and any(isinstance(part, RemoteRows) for part in parts):
+        return RemoteStacked(parts, store)
+    return ConcatColumn(parts)
+
+
+def _open(file: File) -> Any:
+    """A tree of columns, shaped like one sample."""
+    with file.stream() as stream:
+        if not stream.peek(4).startswith(_formats.ZIP):
+            return _in_place(file, 0, read_header(stream, repr(file.path), file.size))
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                members = {
+                    info.filename.removesuffix(".npy"): _member(file, stream, archive, info)
+                    for info in archive.infolist()
+                    if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
+                }
+        except _ZIP_ERRORS as error:
+            for cause in (error, error.__context__):  # zipfile takes a failed read for a bad file
+                if isinstance(cause, LoaderError):
+                    raise cause from None
+            raise DataError(
+                f"{file.path!r} is a truncated or damaged npz file: {str(error)!r}."
+            ) from None
+    if not members:
+        raise DataError(
+            f"{file.path!r} is a zip archive with no .npy member, so it is no npz file."
+        )
+    return members
+
+
+def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
+    place = f"Member {info.filename!r} of {file.path!r}"
+    with archive.open(info) as member:
+        header = read_header(member, place, info.file_size)
+        if info.compress_type != zipfile.ZIP_STORED:
+            member.seek(header.size)
+            data = _formats.read_at_most(member, info.file_size)
+            _formats.check_size(place, "the array", info.file_size - header.size, len(data))
+
+            def loaded(offset: int, shape: Any, dtype: DType, strides: Any) -> Column:
+                array = np.ndarray(shape, dtype, data, offset if data else 0, strides)
+                return LoadedRows(array, file.path)
+
+            return _fields(header, loaded)
+    # The local header has its own name and extra field, whose lengths the directory does not give.
+    stream.seek(info.header_offset + 26)
+    start = info.header_offset + 30 + sum(struct.unpack("<2H", stream.read(4)))
+    _formats.check_size(
+        place, "the member", info.file_size, min(file.size - start, info.compress_size)
+    )
+    return _in_place(file, start, header)
+
+
+def _in_place(file: File, start: int, header: Header) -> Any:
+    def rows(offset: int, shape: _Axes, dtype: DType, strides: _Axes) -> Column:
+        offset += start + header.size
+        if isinstance(file, LocalFile):
+            return FileRows(file, offset, shape, dtype, strides)
+        return RemoteRows(file, offset, shape, dtype, strides)
+
+    return _fields(header, rows)
+
+
+def _fields(header: Header, make: _MakeColumn) -> Any:
+    strides = strides_of(header.shape, header.dtype.itemsize, fortran=header.fortran)
+    return _split(header.shape, strides, 0, header.dtype, make, header.is_utf8)
+
+
+def _split(
+    shape: _Axes, strides: _Axes, offset: int, dtype: DType, make: _MakeColumn, is_utf8: bool
+) -> Any:
+    """One column, or for a structured dtype a dict with those of its fields."""
+    if dtype.subdtype is not None:
+        dtype, inner = dtype.subdtype
+        shape, strides = shape + inner, strides + strides_of(inner, dtype.itemsize)
+    if not dtype.fields:
+        return make(offset, shape, dtype, strides)
+    return {
+        name.encode("latin-1").decode() if is_utf8 else name: _split(
+            shape, strides, offset + field[1], field[0], make, is_utf8
+        )
+        for name, field in dtype.fields.items()
+        if name in (dtype.names or ())  # the rest are titles
+    }
+
+
+def _check_lengths(file: File, fields: dict[trees.Path, Column]) -> None:
+    (first_path, first), *others = fields.items()
+    for path, column in others:
+        if column.length != first.length:
+            raise DataError(
+                f"In {file.path!r}, {trees.field_name(first_path)} has {first.length} rows but "
+                f"{trees.field_name(path)} has {column.length}. Save arrays of one length "
+                "together, or choose among them with np.load and ArrayDataset."
+            )
+
+
+def _check_alike(
+    first: File,
+    wanted: dict[trees.Path, Column],
+    file: File,
+    found: dict[trees.Path, Column],
+) -> None:
+    if wanted.keys() != found.keys():
+        names = [", ".join(map(trees.field_name, fields)) for fields in (wanted, found)]
+        raise DataError(f"{first.path!r} holds {names[0]}, but {file.path!r} holds {names[1]}.")
+    for path, column in found.items():
+        one, other = wanted[path].field, column.field
+        is_text = one.dtype.kind == other.dtype.kind and one.dtype.kind in "SU"
+        if one != other and not (is_text and one.shape == other.shape):
+            raise DataError(
+                f"Rows of {trees.field_name(path)} are {one!r} in {first.path!r} but {other!r} in "
+                f"{file.path!r}. To mix them, join a dataset for each file with Concat."
+            )

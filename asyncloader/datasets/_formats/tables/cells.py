@@ -1,0 +1,242 @@
+"""The type of a CSV column: the one way of reading it that all of its cells allow."""
+
+import datetime
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+Place = tuple[int, int]  # block, row
+
+_GROUP = "[ '\u2019\u00a0\u202f{}]"  # between thousands
+_SPECIAL = "(?i:nan|inf|infinity)"
+_DAYS = (
+    *("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%d %b %Y", "%d-%b-%Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S")
+_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
+_SMALL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
+_CODE = re.compile("0[0-9]+")  # such as a postcode, which makes its column text
+# What a person would call a number, a date or a truth value, whether or not we can read it.
+_LOOKS_TYPED = (
+    r"^((?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
+    r"|(\d\d?[-.]\d\d?[-.]\d{4}|\d\d?/\d\d?/\d\d(\d\d)?)( \d\d?:\d\d.*)?"
+    r"|\(?[-+" + "\u2212" + r"]?[$€£¥]? ?"
+    r"((0|[1-9]\d{0,18}|[1-9]\d{0,2}(" + _GROUP.format(".,") + r"\d{3})+)([.,]\d+)?|\.\d+)"
+    r"([eE][-+]?\d{1,3})?(\)|-| ?[%$€£¥]| [\pL°][\pL/²³]{0,3})?)$"
+)
+
+
+@dataclass(frozen=True)
+class CellOptions:
+    """The user's options."""
+
+    null_values: list[str]
+    decimal: str | None
+    date_format: str | None
+
+    def __post_init__(self) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise OptionError(f"decimal must be '.' or ',', not {self.decimal!r}.")
+        if not isinstance(self.date_format, str | None):
+            raise OptionTypeError(
+                f"date_format must be a string such as '%d/%m/%Y', not {self.date_format!r}."
+            )
+
+    def text(self, cells: Any) -> Any:
+        """The cells with nulls for the markers."""
+        if not self.null_values:
+            return cells
+        return pc.if_else(pc.is_in(cells, pa.array(self.null_values)), None, cells)
+
+    def values(self, cells: Any) -> Any:
+        """The cells as a `CellParser` takes them: trimmed, and with nulls for empty ones too."""
+        cells = pc.utf8_trim_whitespace(cells)
+        return pc.if_else(pc.is_in(cells, pa.array(["", *self.null_values])), None, cells)
+
+
+class CellParser(NamedTuple):
+    """One way to turn cells into values."""
+
+    kind: Any  # the Arrow type
+    form: str = ""  # a decimal mark, or a strptime format; nothing for plain integers and ISO 8601
+    stated: bool = False  # the user says that these are numbers, so 007 is one
+
+    @property
+    def is_number(self) -> bool:
+        return bool(pa.types.is_integer(self.kind) or pa.types.is_floating(self.kind))
+
+    def read(self, cells: Any) -> Any:
+        """Raises `ValueError` unless every cell can be read in this way."""
+        if self.is_number:
+            return self._numbers(cells)
+        if self.kind == pa.bool_():
+            _require(cells, "^(?i:true|false|[01])$" if self.stated else "^(?i:true|false)$")
+        elif self.form:
+            return self._dates(cells)
+        else:
+            _require(cells, _ISO)
+        return cells.cast(self.kind)
+
+    def _numbers(self, cells: Any) -> Any:
+        if _all_match(cells, _SMALL_INTEGER):
+            return cells.cast(self.kind)
+        group, mark = _GROUP.format("." if self.form == "," else ","), f"[{self.form or '.'}]"
+        # A float would round a longer integer, and a leading zero marks a code.
+        whole = r"\d+" if self.stated else r"0|[1-9]\d{0,14}" if self.form else r"0|[1-9]\d*"
+        if self.form:
+            whole += rf"|[1-9]\d{{0,2}}({group}\d{{3}})+"
+        number = f"({whole})({mark}0*)?" if self.form else whole
+        if pa.types.is_floating(self.kind):
+            lead = r"\d*" if self.stated else r"(0|[1-9]\d*)?"
+            number = rf"(({whole})({mark}\d*)?|{lead}{mark}\d+)([eE][-+]?\d{{1,3}})?|{_SPECIAL}"
+        _require(cells, f"^[-+\u2212]?({number})$")
+        if _matches(cells, f"^[+\u2212]|{group}"):
+            cells = pc.replace_substring_regex(cells, rf"^\+|{group}", "")
+            cells = pc.replace_substring(cells, "\u2212", "-")
+        if pa.types.is_integer(self.kind):
+            return pc.replace_substring_regex(cells, f"{mark}0*$", "").cast(self.kind)
+        cells = pc.replace_substring(cells, ",", ".") if self.form == "," else cells
+        numbers = cells.cast(self.kind)
+        if _matches(cells.filter(pc.is_inf(numbers)), r"\d"):
+            raise ValueError("out of range")
+        return numbers
+
+    def _dates(self, cells: Any) -> Any:
+        # Arrow's own strptime would take the 31st of February for a day in March.
+        texts = pc.unique(cells.drop_null())
+        dates = [datetime.datetime.strptime(text.as_py(), self.form) for text in texts]
+        known = pa.array(dates, pa.timestamp("us")).cast(self.kind)
+        return pa.chunked_array([known]).take(pc.index_in(cells, texts))
+
+    def first_failure(self, cells: Any) -> int | None:
+        """The row of the first cell that cannot be read."""
+        if self._allows(cells.slice(0, 1)) and self._allows(cells):
+            return None
+        low, high = 0, len(cells)
+        while high - low > 1:
+            middle = 1 if high == len(cells) and low == 0 else (low + high) // 2
+            low, high = (middle, high) if self._allows(cells[low:middle]) else (low, middle)
+        return low
+
+    def _allows(self, cells: Any) -> bool:
+        try:
+            self.read(cells)
+        except ValueError:
+            return False
+        return True
+
+
+def _matches(cells: Any, pattern: str) -> int:
+    return int(pc.sum(pc.match_substring_regex(cells, pattern), min_count=0).as_py())
+
+
+def _all_match(cells: Any, pattern: str) -> bool:
+    return bool(_matches(cells, pattern) == len(cells) - cells.null_count)
+
+
+def _require(cells: Any, pattern: str) -> None:
+    if not _all_match(cells, pattern):
+        raise ValueError("another spelling")
+
+
+def _readings(stated: Any, spelling: CellOptions) -> list[CellParser]:
+    """In order of preference."""
+    marks = spelling.decimal or ".,"
+    if stated is not None:
+        forms = [""] if stated == pa.bool_() else marks
+        return [CellParser(stated, form, True) for form in forms]
+    moment = pa.timestamp("us")
+    formats = [day + time for day in _DAYS for time in _TIMES]
+    dates = [
+        CellParser(moment if any(code in form for code in ("%H", "%I")) else pa.date32(), form)
+        for form in ([spelling.date_format] if spelling.date_format else formats)
+    ]
+    numbers = [CellParser(pa.int64()), *(CellParser(pa.float64(), mark) for mark in marks)]
+    iso = [CellParser(kind) for kind in (pa.date32(), moment, pa.timestamp("us", "UTC"))]
+    return [*dates, *numbers, CellParser(pa.bool_()), *iso]
+
+
+class TypeInference:
+    """What the cells seen so far say about one column."""
+
+    def __init__(self, name: str, stated: Any, spelling: CellOptions) -> None:
+        self._name, self._stated, self._spelling = name, stated, spelling
+        self._alive = [] if stated == pa.string() else _readings(stated, spelling)
+        self._filled = self._typed = 0
+        self._failure: tuple[Place, str] | None = None  # the cell that ended the last reading
+        self._example: tuple[Place, str] | None = None  # the first cell with a mark or a slash
+        self._separator = ""  # of the file that holds the example
+        self.first_null: Place | None = None
+
+    def add(self, cells: Any, block: int, separator: str) -> None:
+        if self._stated == pa.string():
+            return
+        cells = self._spelling.values(cells)
+        if cells.null_count and self.first_null is None:
+            self.first_null = block, pc.index(cells.is_null(), True).as_py()
+        filled = len(cells) - cells.null_count
+        self._filled += filled
+        if not filled:
+            return
+        settled = self._alive and all(reading.is_number for reading in self._alive)
+        if settled and self._stated is None and _all_match(cells, _SMALL_INTEGER):
+            self._typed += filled
+            return
+        self._typed += _matches(cells, _LOOKS_TYPED)
+        if not self._alive:
+            return
+        if self._example is None:
+            row = pc.index(pc.match_substring_regex(cells, r"[.,/]|\d-"), True).as_py()
+            if row >= 0:
+                self._example, self._separator = ((block, row), cells[row].as_py()), separator
+        failures = [reading.first_failure(cells) for reading in self._alive]
+        self._alive = [r for r, row in zip(self._alive, failures, strict=True) if row is None]
+        if not self._alive:
+            row = max(row for row in failures if row is not None)
+            self._failure = (block, row), cells[row].as_py()
+
+    def verdict(self, where: Callable[[int, int], str]) -> CellParser | None:
+        """How to read the column; None for text."""
+        name, alive = self._name, self._alive
+        as_text = f"types={{{name!r}: str}}"
+        is_code = self._failure is not None and _CODE.fullmatch(self._failure[1])
+        is_typed = 2 * self._typed >= self._filled and not is_code
+        if self._failure and (self._stated is not None or is_typed):
+            place, cell = self._failure
+            kind = "number, date or truth value like the others"
+            if self._stated is not None:
+                kind = self._stated.to_pandas_dtype().__name__
+            raise DataError(
+                f"Column {name!r} has {cell[:80]!r} in {where(*place)}, which cannot be read as a "
+                f"{kind}. Remove a row of units or totals, and units beside numbers. Otherwise "
+                f"pass null_values=[{cell[:80]!r}] if it marks a missing value, date_format= for "
+                f"dates, or {as_text} to keep the column as text."
+            )
+        if not alive or (self._stated is None and not self._filled):
+            return None
+        if self._example is None:
+            return alive[0]
+        place, cell = self._example
+        forms = [reading.form for reading in alive]
+        if alive[0].is_number and not self._spelling.decimal:
+            # Where commas separate cells, a point is decimal and a comma may make a list.
+            is_plain = "," not in cell and self._separator != ";"
+            if (forms == [".", ","] and not is_plain) or (forms == [","] == [self._separator]):
+                raise DataError(
+                    f"Column {name!r} has {cell!r} in {where(*place)}, and nothing shows which "
+                    f"mark is the decimal one. Pass decimal='.' or decimal=',', or {as_text}."
+                )
+        elif len(forms) > 1 and forms[0].startswith("%d") and forms[1].startswith("%m"):
+            raise DataError(
+                f"Column {name!r} has {cell!r} in {where(*place)}, and no date shows whether the "
+                f"day or the month comes first. Pass date_format={forms[0]!r} or "
+                f"date_format={forms[1]!r}, or {as_text}."
+            )
+        return alive[0]

@@ -1,0 +1,166 @@
+"""Blocks of rows of CSV files."""
+
+import functools
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from asyncloader.datasets._formats.tables import csv_syntax, records
+from asyncloader.datasets._formats.tables.cells import CellOptions, CellParser, TypeInference
+from asyncloader.datasets._formats.tables.csv_syntax import Header, Layout, Syntax
+from asyncloader.datasets._formats.tables.lines import Span, TextFiles, count_lines
+from asyncloader.errors import DataError
+
+_TOTALS = {"total", "totals", "grand total", "sum"}
+
+
+class _Block(NamedTuple):
+    span: Span
+    header: Header
+    positions: list[int]  # of the chosen columns
+    is_padded: bool
+
+
+class CSVBlocks(records.TableFormat):
+    def __init__(
+        self,
+        texts: TextFiles,
+        columns: list[str] | None,
+        stated: dict[str, Any],
+        layout: Layout,
+        spelling: CellOptions,
+    ) -> None:
+        super().__init__()
+        self._texts, self._spelling = texts, spelling
+        self._blocks: list[_Block] = []
+        self._columns, self._stated = columns, stated
+        evidence: dict[str, TypeInference] = {}
+        endings = [self._index(file, layout, evidence) for file in range(len(texts.files))]
+        if not self._blocks:
+            raise DataError(f"{texts.files[0].path!r} has no rows of data.")
+        self._readings = [column.verdict(self.place) for column in evidence.values()]
+        for (name, column), reading in zip(evidence.items(), self._readings, strict=True):
+            self.types[name] = pa.string() if reading is None else reading.kind
+            if column.first_null is not None:
+                self.first_nulls[name] = column.first_null
+        for blocks in filter(None, endings):
+            self._refuse_totals(blocks)
+
+    def _index(self, file: int, layout: Layout, evidence: dict[str, TypeInference]) -> range | None:
+        """Read one file. Returns its blocks if its last row is labelled as a total."""
+        where = functools.partial(self._texts.where, file)
+        opening: tuple[int, Syntax] | None = None
+
+        def cut(data: bytes, line: int) -> int:
+            nonlocal opening
+            if line > 1 and opening is not None:
+                return opening[1].cut(data, line, where)
+            start, syntax = opening = csv_syntax.preamble(data, layout, where)
+            size = syntax.cut(data[start:], line + count_lines(data[:start]), where)
+            # The first block must reach the header.
+            return start + size if any(syntax.rows(data[start : start + size], 1)) else 0
+
+        header, first, label = None, len(self._blocks), ""
+        for span, data in self._texts.blocks(file, cut):
+            if header is None:
+                assert opening is not None
+                header = csv_syntax.header(data, *opening, layout, where)
+                positions = self._choose(header, file, evidence)
+                line, data = span.line + count_lines(data[: header.end]), data[header.end :]
+                span = Span(file, span.start + header.end, len(data), line)
+            unpadded = header.syntax.unpadded(data)
+            cells = self._cells(unpadded, span, header)
+            if not len(cells[0]):
+                continue
+            number = len(self._blocks)
+            self._blocks.append(_Block(span, header, positions, len(unpadded) < len(data)))
+            self.sizes.append(len(cells[0]))
+            self.paths.append(self._texts.files[file].path)
+            self._refuse_unnamed(cells, number)
+            for column, position in zip(evidence.values(), positions, strict=True):
+                column.add(cells[position], number, header.syntax.separator)
+                self.object_bytes += cells[position].nbytes
+            label = next(filter(None, (column[-1].as_py() for column in cells)))
+        return range(first, len(self._blocks)) if label.strip(": ").lower() in _TOTALS else None
+
+    def _choose(self, header: Header, file: int, evidence: dict[str, TypeInference]) -> list[int]:
+        named = [name for position, name in enumerate(header.names) if name or position == 0]
+        if not evidence:
+            chosen = self._columns or named
+            records.check_known("types", self._stated, chosen)
+            evidence.update(
+                (n, TypeInference(n, self._stated.get(n), self._spelling)) for n in chosen
+            )
+        elif self._columns is None:
+            first, path = self._texts.files[0].path, self._texts.files[file].path
+            records.check_same_names(first, list(evidence), path, named)
+        place = f"The header in {self._texts.where(file, header.line)}"
+        # Only the first column may go without a name.
+        return [
+            records.find_column(name, header.names if name else header.names[:1], place)
+            for name in evidence
+        ]
+
+    def _refuse_unnamed(self, cells: list[Any], block: int) -> None:
+        names = self._blocks[block].header.names
+        for position in range(1, len(names)) if self._columns is None else ():
+            if names[position]:
+                continue
+            if (row := pc.index(pc.not_equal(cells[position], ""), True).as_py()) >= 0:
+                raise DataError(
+                    f"Column {position + 1} has no name, but a value in {self.place(block, row)}. "
+                    "Name it, choose others with columns=, or skip a title with skip_lines=."
+                )
+
+    def _refuse_totals(self, blocks: range) -> None:
+        """A last row that is labelled as a total is one if it also holds a column's sum."""
+        numeric = [i for i, reading in enumerate(self._readings) if reading and reading.is_number]
+        sums = dict.fromkeys(numeric, 0.0)
+        for block in blocks:
+            columns = self.read(block)
+            for i in numeric:
+                sums[i] += pc.sum(columns[i].cast(pa.float64(), safe=False), min_count=0).as_py()
+        for i in numeric:
+            if (last := columns[i][-1].as_py()) and math.isclose(2 * last, sums[i], rel_tol=1e-4):
+                raise DataError(
+                    f"The row in {self.place(blocks[-1], len(columns[i]) - 1)} holds the totals of "
+                    "the rows above, so it is no sample. Remove it."
+                )
+
+    def _cells(self, data: bytes, span: Span, header: Header) -> list[Any]:
+        width = len(header.names)
+        try:
+            return header.syntax.parse(data, width)
+        except pa.ArrowInvalid as error:
+            for line, _, cells in header.syntax.rows(data, span.line):
+                if len(cells) != width:
+                    raise DataError(
+                        f"The row in {self._texts.where(span.file, line)} has {len(cells)} cells, "
+                        f"but there are {width} columns. Is it cut short, or does a cell with "
+                        f"{header.syntax.separator!r} in it lack quotes? If line {header.line} is "
+                        "not the header, pass skip_lines=; for another separator, separator=."
+                    ) from None
+            where = self._texts.where(span.file, span.line)
+            raise DataError(f"The rows from {where} on are not CSV: {str(error)!r}.") from None
+
+    def read(self, block: int) -> list[Any]:
+        span, header, positions, is_padded = self._blocks[block]
+        data = self._texts.read(span)
+        cells = self._cells(header.syntax.unpadded(data) if is_padded else data, span, header)
+        return list(map(self._column, self._readings, [cells[i] for i in positions]))
+
+    def _column(self, reading: CellParser | None, cells: Any) -> Any:
+        if reading is None:
+            return self._spelling.text(cells)
+        return reading.read(self._spelling.values(cells))
+
+    def place(self, block: int, row: int) -> str:
+        span, header, *_ = self._blocks[block]
+        rows = header.syntax.rows(self._texts.read(span), span.line)
+        return self._texts.where(span.file, next(itertools.islice(rows, row, None))[0])
+
+    def release(self) -> None:
+        self._texts.release()

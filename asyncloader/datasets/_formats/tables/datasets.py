@@ -1,0 +1,159 @@
+"""Parquet, CSV and JSON Lines files as datasets. pyarrow is imported when one is made."""
+
+from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING, Any, Literal
+
+from asyncloader._util import checks
+from asyncloader._util.exceptions import require
+from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._readers import Readers
+from asyncloader.errors import OptionError, OptionTypeError
+
+if TYPE_CHECKING:
+    from asyncloader.datasets._formats.tables.records import TableFormat
+
+
+class _RecordDataset(CheckedDataset):
+    def __init__(self, storage: "TableFormat", fill_null: Any) -> None:
+        from asyncloader.datasets._formats.tables.records import Records
+
+        self._records = Records(storage, fill_null)
+        self._length = self._records.length
+
+    def _al_readers(self, plain: bool) -> Readers:
+        return self._records.readers()
+
+    def _batch_reader(self) -> Any:
+        return self._records.batch
+
+    def _details(self) -> list[str]:
+        return self._records.details()
+
+
+class ParquetDataset(_RecordDataset):
+    """The rows of Parquet files, as dicts. Only `columns` are read, a row group at a time.
+
+    A null where a number belongs is an error, unless `fill_null` gives a value for it: one for
+    all numeric columns, or a dict by column. The other options are for URLs.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        fill_null: float | Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        _require_pyarrow(self)
+        from asyncloader.datasets._formats.tables.parquet import RowGroups
+
+        chosen = _names("columns", columns)
+        files = open_files(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        super().__init__(RowGroups(files, chosen), fill_null)
+
+
+class CSVDataset(_RecordDataset):
+    """The rows of CSV files, as dicts. The files are read once here, to settle the types.
+
+    `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell among
+    numbers is a null, and so is any of `null_values`. Where a file can be read in two ways, the
+    error names the option that decides. See `ParquetDataset` for `fill_null` and for URLs.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        types: Mapping[str, Any] | None = None,
+        fill_null: float | Mapping[str, Any] | None = None,
+        null_values: Iterable[str] = (),
+        encoding: str = "utf-8",
+        separator: str | None = None,
+        quoted: bool = True,
+        skip_lines: int = 0,
+        names: Iterable[str] | None = None,
+        decimal: Literal[".", ","] | None = None,
+        date_format: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        _require_pyarrow(self)
+        from asyncloader.datasets._formats.tables.arrow import stated_types
+        from asyncloader.datasets._formats.tables.cells import CellOptions
+        from asyncloader.datasets._formats.tables.csv import CSVBlocks
+        from asyncloader.datasets._formats.tables.csv_syntax import Layout
+        from asyncloader.datasets._formats.tables.lines import TextFiles
+
+        layout = Layout(
+            separator,
+            checks.flag("quoted", quoted),
+            checks.integer("skip_lines", skip_lines),
+            _names("names", names),
+        )
+        spelling = CellOptions(_strings("null_values", null_values), decimal, date_format)
+        chosen, stated = _names("columns", columns), stated_types(types)
+        texts = TextFiles(
+            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        super().__init__(CSVBlocks(texts, chosen, stated, layout, spelling), fill_null)
+
+
+class JSONLDataset(_RecordDataset):
+    """The objects of JSON Lines files, as dicts. The files are read once here, to settle the types.
+
+    `types` states the dtype of a key's numbers, also inside lists. A missing key is a null; see
+    `ParquetDataset` for `fill_null` and for URLs.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        types: Mapping[str, Any] | None = None,
+        fill_null: float | Mapping[str, Any] | None = None,
+        encoding: str = "utf-8",
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        _require_pyarrow(self)
+        from asyncloader.datasets._formats.tables.arrow import stated_types
+        from asyncloader.datasets._formats.tables.jsonl import JSONLBlocks
+        from asyncloader.datasets._formats.tables.lines import TextFiles
+
+        chosen, stated = _names("columns", columns), stated_types(types)
+        texts = TextFiles(
+            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        super().__init__(JSONLBlocks(texts, chosen, stated), fill_null)
+
+
+def _require_pyarrow(dataset: object) -> None:
+    require("pyarrow", purpose=type(dataset).__name__, install="'asyncloader[tables]'")
+
+
+def _strings(option: str, given: Any) -> list[str]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        values = list(given)
+        if all(isinstance(value, str) for value in values):
+            return sorted(values) if isinstance(given, Set) else values
+    raise OptionTypeError(f"{option} must be a list of strings, not {given!r}.")
+
+
+def _names(option: str, given: Any) -> list[str] | None:
+    if given is None:
+        return None
+    names = _strings(option, given)
+    if not names or len(set(names)) < len(names):
+        raise OptionError(f"{option} must hold at least one name, and each once, not {names!r}.")
+    return names

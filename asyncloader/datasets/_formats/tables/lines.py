@@ -1,0 +1,185 @@
+"""Text files as UTF-8 that can be read again from any offset."""
+
+import codecs
+import gzip
+import os
+import tempfile
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from asyncloader.datasets._io import _formats, _paths
+from asyncloader.datasets._io._storage import File, open_files
+from asyncloader.errors import DataError, OptionError
+
+BLOCK_BYTES = 1 << 20
+MAX_ROW_BYTES = 16 << 20
+_BINARY = (
+    b"PAR1\x15",
+    b"\x28\xb5\x2f\xfd",
+    b"\xfd7zXZ",
+    b"BZh91AY",
+    b"\xd0\xcf\x11\xe0",
+    *_formats.ZIP,
+)
+_NOT_DATA = (b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml")
+
+
+class Span(NamedTuple):
+    """Whole rows of one file."""
+
+    file: int
+    start: int  # in the file's UTF-8 text
+    length: int
+    line: int  # the number of its first line, from 1
+
+
+def count_lines(data: bytes) -> int:
+    """The line ends of all three kinds."""
+    returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return data.count(b"\n") + returns
+
+
+def whole_lines(data: bytes) -> int:
+    """How many bytes the complete lines take."""
+    return max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+
+
+class TextFiles:
+    """Plain UTF-8 files are read in place. Others are converted once, into a nameless file."""
+
+    def __init__(self, paths: _paths.Paths, encoding: str, **storage: Any) -> None:
+        try:
+            "a".encode(encoding)
+        except (LookupError, TypeError, ValueError):
+            raise OptionError(f"encoding must name a text encoding, not {encoding!r}.") from None
+        self._encoding = encoding
+        self.files = open_files(paths, **storage)
+        self._zipped = [_is_zipped(file) for file in self.files]
+        self._forget_copies()
+
+    def _forget_copies(self) -> None:
+        self._lock = threading.Lock()
+        self._spool: Any = None
+        self._copies: dict[int, int] = {}  # where each converted file starts in the spool
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._encoding, self.files, self._zipped
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._encoding, self.files, self._zipped = state
+        self._forget_copies()
+
+    def where(self, file: int, line: int) -> str:
+        return f"line {line} of {self.files[file].path!r}"
+
+    def blocks(self, file: int, cut: Callable[[bytes, int], int]) -> Iterator[tuple[Span, bytes]]:
+        """Read a file through. `cut(text, line)` is how many bytes its complete rows take.
+
+        Only the thread that makes the dataset calls this.
+        """
+        pending, start, line, retry_at = b"", 0, 1, 0
+        pieces = self._text(file)
+        while True:
+            piece = next(pieces, None)
+            pending += piece or b""
+            if start == 0 and pending.startswith(codecs.BOM_UTF8):
+                pending, start = pending[3:], 3
+            if piece is not None and len(pending) < retry_at:
+                continue
+            # A final return may be half of a line end, and the last line may have none.
+            size = cut(pending + b"\n" if piece is None else pending.removesuffix(b"\r"), line)
+            data, pending = pending[:size], pending[size:]
+            if len(pending) > MAX_ROW_BYTES or len(data) > MAX_ROW_BYTES + BLOCK_BYTES:
+                raise DataError(
+                    f"The row that starts in {self.where(file, line)} is longer than "
+                    f"{MAX_ROW_BYTES >> 20} MiB. Is a line end or a closing quote missing?"
+                )
+            if data:
+                yield Span(file, start, len(data), line), data
+            start, line = start + len(data), line + count_lines(data)
+            retry_at = 0 if data else min(2 * len(pending), MAX_ROW_BYTES)
+            if piece is None:
+                break
+        if b'"' in pending:
+            raise DataError(
+                f"The row that starts in {self.where(file, line)} has a quote that is never "
+                "closed. If quotes are ordinary characters in this file, pass quoted=False."
+            )
+        self.files[file].read_ranges([0], [1])  # raises if the file changed meanwhile
+        self.files[file].release()
+
+    def read(self, span: Span) -> bytes:
+        """A block's text again. Thread-safe."""
+        file = self.files[span.file]
+        if self._in_place(span.file):
+            return bytes(file.read_ranges([span.start], [span.length])[0])
+        file.read_ranges([0], [1])
+        with self._lock:
+            if span.file not in self._copies:  # in a worker process
+                for _ in self._text(span.file):
+                    pass
+        return os.pread(self._spool.fileno(), span.length, self._copies[span.file] + span.start)
+
+    def release(self) -> None:
+        for file in self.files:
+            file.release()
+
+    def _in_place(self, file: int) -> bool:
+        return not self._zipped[file] and codecs.lookup(self._encoding).name == "utf-8"
+
+    def _text(self, file: int) -> Iterator[bytes]:
+        if self._in_place(file):
+            yield from self._decoded(file)
+            return
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+        start = self._spool.seek(0, os.SEEK_END)
+        for piece in self._decoded(file):
+            self._spool.write(piece)
+            yield piece
+        self._spool.flush()
+        self._copies[file] = start
+
+    def _decoded(self, file: int) -> Iterator[bytes]:
+        decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1
+        with self.files[file].stream() as raw:
+            stream = gzip.GzipFile(fileobj=raw) if self._zipped[file] else raw
+            data, text = b"start", b""
+            while data:
+                try:
+                    data = stream.read(BLOCK_BYTES)
+                    split_end = text.endswith(b"\r")
+                    text = decoder.decode(data, not data).encode()
+                except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+                    raise DataError(
+                        f"{self.files[file].path!r} is a truncated or damaged gzip file: "
+                        f"{str(error)!r}."
+                    ) from None
+                except UnicodeError as error:
+                    if isinstance(error, UnicodeDecodeError):
+                        before = error.object[: error.start].decode(error.encoding, "replace")
+                        line += count_lines(before.encode(errors="replace"))
+                    raise DataError(
+                        f"The text in {self.where(file, line)} is not {self._encoding}. Pass the "
+                        "file's encoding=, such as 'utf-16' or 'cp1252' for one saved on Windows."
+                    ) from None
+                line += count_lines(text) - (split_end and text.startswith(b"\n"))
+                yield text
+
+
+def _is_zipped(file: File) -> bool:
+    """Whether it is gzipped. What is plainly no table of text is refused."""
+    start = bytes(file.read_ranges([0], [min(file.size, 32)])[0])
+    file.release()
+    if start.startswith(_NOT_DATA):
+        raise _formats.wrong_format(repr(file.path), "a table", start)
+    if start.startswith(_BINARY):
+        raise DataError(
+            f"{file.path!r} is not plain or gzipped text: it starts with {start[:4]!r}. Unpack an "
+            "archive, save a workbook as CSV, and read Parquet with ParquetDataset."
+        )
+    return start.startswith(_formats.GZIP)

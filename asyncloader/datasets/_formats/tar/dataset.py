@@ -1,0 +1,229 @@
+"""WebDataset shards: plain ones read in place, compressed ones as blocks."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import checks
+from asyncloader._util.cores import usable_cores
+from asyncloader._util.dtypes import Array
+from asyncloader.datasets._blocks._cache import BlockCache
+from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._formats.tar import index as _tar_index
+from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter
+from asyncloader.datasets._io import _compressed, _paths, _storage
+from asyncloader.datasets._io._file import File
+from asyncloader.datasets._readers import Readers
+from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+_REMOTE_THREADS = 16
+_SCAN_THREADS = 4  # headers are parsed under the GIL, so more gain nothing
+_GAP_BYTES = 4096  # for each field: copying this much costs less than another read
+_OBJECT_BYTES = 48  # a bytes object's own, and the pointer to it
+
+
+class TarDataset(CheckedDataset):
+    """The samples of WebDataset shards, as dicts of `"__key__"` and each field's bytes.
+
+    Members of a shard whose names agree up to the file name's first dot make a sample, and the
+    rest of each name, in lower case, is its field. The constructor reads every header, which for
+    a compressed shard means unpacking it once. Use `shuffle="blocks"` for those.
+
+    Args:
+        paths: A path, URL, glob or brace pattern, or a list of them.
+        fields: The fields to read; by default all, and every sample must have the same.
+            `"jpg;png"` takes the first of these that a sample has, and calls it `"jpg"`.
+        skip_incomplete: Leave out the samples that lack one of `fields`, instead of raising.
+        max_unpacked_bytes: A compressed shard that unpacks to more is refused.
+        storage_options: Settings of the object store, for URLs.
+        cache: A folder that keeps what was fetched from URLs.
+        cache_bytes: The cap on that folder's size.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        fields: str | Sequence[str] | None = None,
+        *,
+        skip_incomplete: bool = False,
+        max_unpacked_bytes: int = 2 << 30,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: _paths.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        choice = MemberFilter(
+            None if fields is None else _parse_fields(fields),
+            checks.flag("skip_incomplete", skip_incomplete),
+            checks.integer("max_unpacked_bytes", max_unpacked_bytes, minimum=1),
+        )
+        if skip_incomplete and fields is None:
+            raise OptionError("skip_incomplete needs fields=, to say what a whole sample has.")
+        files = _storage.open_files(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        try:
+            scan = functools.partial(_tar_index.scan, choice=choice)
+            with contextlib.closing(_map(scan, files, _scan_threads(files))) as shards:
+                self._index = Index(files, shards)
+        finally:
+            for file in files:
+                file.release()
+        self._reader = _Reader(files, self._index)
+        self._length = len(self._index.spans)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """What each sample has besides `"__key__"`."""
+        return self._index.fields
+
+    def _al_readers(self, plain: bool) -> Readers:
+        reader = self._reader
+        return Readers(
+            get_batch=reader.batch,
+            get_items=reader.samples,
+            get_item=lambda index: reader.samples([index])[0],
+            locate=reader.locate,
+            release=reader.release,
+            blocks=reader.cache.blocks,
+        )
+
+    def _details(self) -> list[str]:
+        codecs = self._index.codecs
+        kinds = sorted({codec or "plain" for codec in codecs})
+        shards = f"{len(codecs)} {' and '.join(kinds)} shard{'s' * (len(codecs) > 1)}"
+        return [f"fields={list(self.fields)}", shards]
+
+
+def _parse_fields(fields: Any) -> dict[str, tuple[str, ...]]:
+    names = list(fields) if isinstance(fields, list | tuple) else [fields]
+    if not all(isinstance(name, str) for name in names):
+        raise OptionTypeError(f"fields must be a str or a list of them, not {fields!r}.")
+    groups = [tuple(name.lower().split(";")) for name in names if name != KEY]
+    parsed = {group[0]: group for group in groups}
+    if not groups or len(parsed) < len(groups) or any(KEY in group for group in groups):
+        raise OptionError(f"fields must name at least one extension, each once, not {fields!r}.")
+    return parsed
+
+
+def _scan_threads(files: list[File]) -> int:
+    """Threads pay while they wait or decompress. On plain local files they only contend."""
+    if any(file.remote for file in files):
+        return _REMOTE_THREADS
+    with files[0].stream() as stream:
+        is_compressed = _compressed.codec_of(stream.read(16)) is not None
+    return min(_SCAN_THREADS, usable_cores()) if is_compressed else 1
+
+
+def _map(
+    function: Callable[[Any], Any], items: Sequence[Any], threads: int
+) -> Generator[Any, None, None]:
+    """`map`, on threads that end with it."""
+    if min(threads, len(items)) == 1:
+        yield from map(function, items)
+        return
+    pool = ThreadPoolExecutor(threads, "asyncloader.tar")
+    try:
+        yield from pool.map(function, items)
+        pool.shutdown()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Reader:
+    def __init__(self, files: list[File], index: Index) -> None:
+        self._files, self._index = files, index
+        self._threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
+        self._is_compressed = np.array([codec is not None for codec in index.codecs])
+        sizes = index.spans[..., 1]
+        nbytes = int(sizes.sum()) + _OBJECT_BYTES * sizes.size if any(index.codecs) else 0
+        load = functools.partial(_load, files, index)
+        self.cache = BlockCache(index.bounds, [None] * len(index.fields), load, nbytes=nbytes)
+
+    def batch(self, indices: Array) -> dict[str, list[Any]]:
+        index = self._index
+        columns = np.empty((len(index.fields), len(indices)), object)
+        shards = index.shards(indices)
+        cached = self._is_compressed[shards]
+        if len(places := np.flatnonzero(cached)):
+            outs = np.empty((len(columns), len(places)), object)
+            self.cache.read_into(indices[places], list(outs))
+            columns[:, places] = outs
+        if len(places := np.flatnonzero(~cached)):
+            places = places[shards[places].argsort(kind="stable")]
+            members = self._read_in_place(indices[places], shards[places])
+            columns[:, places] = np.array(members, object).reshape(len(places), -1).T
+        return dict(
+            zip((KEY, *index.fields), (index.keys(indices), *columns.tolist()), strict=True)
+        )
+
+    def samples(self, indices: list[int]) -> list[dict[str, Any]]:
+        batch = self.batch(np.array(indices, np.int64))
+        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
+
+    def _read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
+        """Each field of each sample in turn. `shards` is sorted."""
+        spans = self._index.spans[indices]
+        starts, sizes = spans[..., 0], spans[..., 1]
+        width = starts.shape[1]
+        lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
+        step = width  # members in one read
+        if (highs - lows > sizes.sum(1, keepdims=True) + _GAP_BYTES * width).any():
+            lows, highs, step = starts, starts + sizes, 1
+        firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()
+        begins, ends = (starts - lows).ravel().tolist(), (starts - lows + sizes).ravel().tolist()
+
+        def read(rows: tuple[int, int]) -> list[bytes]:
+            """Cutting each shard's pieces at once lets the next shard reuse their memory."""
+            first, stop = rows[0] * width, rows[1] * width
+            part = slice(first // step, stop // step)
+            pieces = self._files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
+            return [
+                bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
+            ]
+
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        runs = _map(read, list(itertools.pairwise(cuts)), self._threads)
+        return [member for run in runs for member in run]
+
+    def locate(self, index: int) -> str:
+        indices = np.array([index])
+        path = self._files[self._index.shards(indices)[0]].path
+        return f"{path}, key {self._index.keys(indices)[0]!r}"
+
+    def release(self) -> list[Thread]:
+        self.cache.release()
+        for file in self._files:
+            file.release()
+        return []
+
+
+def _load(files: list[File], index: Index, shards: list[int], outs: list[list[Array]]) -> None:
+    """Unpack each shard, and keep only the members that are fields."""
+    for shard, columns in zip(shards, outs, strict=True):
+        file, codec = files[shard], index.codecs[shard]
+        assert codec is not None
+        spans = index.spans[index.bounds[shard] : index.bounds[shard + 1]].reshape(-1, 2)
+        # In stored order, and once however many hard links there are to a member.
+        _, firsts, members = np.unique(spans[:, 0], return_index=True, return_inverse=True)
+        file.read_ranges([0], [1])  # raises if the file has changed, which a stream need not
+        contents = []
+        with file.stream() as raw:
+            stream = _compressed.unpacked(raw, codec)
+            try:
+                for offset, size in spans[firsts].tolist():
+                    stream.seek(offset)
+                    contents.append(stream.read(size))
+                stream.seek(1 << 62)  # the checksum is at the end
+                stream.read(1)
+            except _compressed.Damaged as error:
+                raise DataError(f"{file.path!r} can no longer be read: {error}.") from None
+        file.read_ranges([0], [1])
+        rows = np.array(contents, object)[members].reshape(-1, len(columns))
+        for number, column in enumerate(columns):
+            column[:] = rows[:, number]

@@ -1,0 +1,140 @@
+"""Where a file's token ids lie: after an npy, llm.c or Mila header, or in a raw file."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from asyncloader._util.dtypes import Array, DType
+from asyncloader.datasets._formats import npy
+from asyncloader.datasets._io import _formats
+from asyncloader.datasets._io._handles import DataFile
+from asyncloader.errors import DataError, OptionError
+
+_LLMC_SIZE = 1024  # 256 int32: the magic, the version, the count of tokens, and zeros
+_LLMC_DTYPES: dict[tuple[int, int], DType] = {
+    (20240520, 1): np.dtype("<u2"),
+    (20240801, 7): np.dtype("<u4"),
+}
+_LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
+_MILA_SIZE = 8  # a uint64: the count of the int32 ids that follow
+# Long enough that ids are unlikely to spell one by chance.
+_OTHER_FORMATS = (
+    *(_formats.GZIP + b"\x08", *_formats.ZIP, b"\x89HDF"),
+    *(b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html"),
+)
+_SAMPLE_BYTES = 8192
+_BEYOND_ANY_VOCABULARY = 1 << 24
+
+
+class Ids(NamedTuple):
+    """The ids run from `offset` to the end of the file."""
+
+    offset: int
+    dtype: DType
+    origin: str
+
+
+def find_ids(file: DataFile, dtype: DType | None, offset: int | None) -> Ids:
+    """Check the file against its header and the caller's `dtype` and `offset`, where given."""
+    with file.stream() as stream:
+        start = stream.read(_SAMPLE_BYTES)
+    if start.startswith(_formats.NPY):
+        ids = _npy_ids(file)
+    elif start.startswith(_LLMC_MAGICS):
+        ids = _llmc_ids(file, start)
+    elif offset in (None, _MILA_SIZE) and _mila_size(start) == file.size:
+        ids = Ids(_MILA_SIZE, np.dtype("<i4"), "Mila's header")
+    else:
+        return _raw_ids(file, start, dtype, offset)
+    if dtype is not None and dtype.itemsize != ids.dtype.itemsize:
+        raise OptionError(
+            f"stored_dtype is {dtype}, but {file.path!r} has {ids.origin}, which says "
+            f"{ids.dtype}. Leave stored_dtype out; to convert the ids, give the loader dtype=."
+        )
+    if offset not in (None, ids.offset):
+        raise OptionError(
+            f"offset is {offset}, but {file.path!r} has {ids.origin} of {ids.offset} bytes. "
+            "Leave offset out."
+        )
+    return ids
+
+
+def has_header(start: bytes, size: int) -> bool:
+    """Whether a file of `size` bytes begins with llm.c's header or Mila's."""
+    return start.startswith(_LLMC_MAGICS) or _mila_size(start) == size
+
+
+def _npy_ids(file: DataFile) -> Ids:
+    with file.stream() as stream:
+        header = npy.read_header(stream, repr(file.path), file.size)
+    if header.dtype.kind not in "iu" or len(header.shape) != 1:
+        raise DataError(
+            f"{file.path!r} holds {header.dtype}{list(header.shape)}, not integer ids along one "
+            "axis. To read its rows as they are, use NpyDataset."
+        )
+    return Ids(header.size, header.dtype, "an npy header")
+
+
+def _llmc_ids(file: DataFile, start: bytes) -> Ids:
+    if file.size < _LLMC_SIZE:
+        raise DataError(f"{file.path!r} ends inside its llm.c header, after {file.size} bytes.")
+    magic, version, count = struct.unpack_from("<2iI", start)
+    if (dtype := _LLMC_DTYPES.get((magic, version))) is None:
+        raise DataError(
+            f"{file.path!r} has llm.c's magic {magic} with version {version}, which is not that of "
+            "a token file: those have 20240520 with version 1, or 20240801 with version 7."
+        )
+    _formats.check_size(
+        repr(file.path), f"{count} {dtype} ids", count * dtype.itemsize, file.size - _LLMC_SIZE
+    )
+    return Ids(_LLMC_SIZE, dtype, "llm.c's header")
+
+
+def _mila_size(start: bytes) -> int:
+    """The size of a Mila file that begins so. It has no magic; only its size confirms it."""
+    return _MILA_SIZE + 4 * int.from_bytes(start[:_MILA_SIZE], "little")
+
+
+def _raw_ids(file: DataFile, start: bytes, dtype: DType | None, offset: int | None) -> Ids:
+    place = repr(file.path)
+    if offset is None and start.startswith(_OTHER_FORMATS):
+        raise _formats.wrong_format(place, "a file of token ids", start)
+    if dtype is None:
+        raise OptionError(
+            f"{place} has no npy or llm.c header, nor a Mila header that fits its size, so nothing "
+            'says how wide its ids are. Pass the dtype that wrote them: stored_dtype="uint16", say.'
+        )
+    held = file.size - (offset or 0)
+    if held < 0:
+        raise OptionError(f"offset is {offset}, but {place} has only {file.size} bytes.")
+    if held % dtype.itemsize:
+        raise DataError(
+            f"{place} has {held} bytes of ids, which is not a whole number of {dtype} "
+            f"({dtype.itemsize} bytes each). It is truncated, or stored_dtype or offset is wrong."
+        )
+    if offset is None and (doubt := _doubt(np.frombuffer(start, dtype), held // dtype.itemsize)):
+        raise DataError(
+            f"Read as {dtype}, {place} {doubt}. "
+            "If it really is raw ids of this dtype, say so with offset=0."
+        )
+    return Ids(offset or 0, dtype, "no header")
+
+
+def _doubt(first: Array, count: int) -> str | None:
+    """Why the first of a raw file's `count` ids look misread, if they do."""
+    if len(first) < 64:
+        return None
+    ids = np.abs(first.astype(np.float64))
+    if first.itemsize == 4 and ids[1] == 0 and ids[0] > max(count - 2, ids[1:].max()):
+        return f"seems to be a truncated Mila file, whose header counts {first[0]} ids"
+    # Padding is often the largest value of the dtype.
+    ordinary = ids[first != np.iinfo(first.dtype).max]
+    if (ordinary >= _BEYOND_ANY_VOCABULARY).sum() > len(ids) // 4:
+        return (
+            f"has ids such as {int(ordinary.max())}, beyond any vocabulary: "
+            "stored_dtype is probably too wide, or of the wrong byte order"
+        )
+    if first.itemsize > 1 and ids[1::2].max() < 4 <= np.median(ids[::2]):
+        return "has next to nothing in every second id: stored_dtype is probably too narrow"
+    return None

@@ -1,0 +1,75 @@
+"""Windows over files of token ids."""
+
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import checks, dtypes, trees
+from asyncloader._util.dtypes import DType
+from asyncloader.datasets._columns import Column, Table, native
+from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._formats.token_files import find_ids
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._rows import ConcatColumn, FileRows
+from asyncloader.errors import DataError, OptionError
+
+
+class TokenDataset(TableDataset):
+    """`(input, target)` windows of `seq_len` ids, the target one token on. Read in place.
+
+    Windows start every `stride` tokens, by default `seq_len`, and never span two files. An npy,
+    llm.c or Mila header is recognised. A raw file needs `stored_dtype`, and `offset` if its ids
+    start after that many bytes. Ids keep their stored dtype: for torch's embeddings and losses,
+    give the loader `dtype="int64"`. `num_tokens` counts the ids of all files.
+    """
+
+    def __init__(
+        self,
+        paths: _paths.Paths,
+        seq_len: int,
+        stored_dtype: Any = None,
+        offset: int | None = None,
+        stride: int | None = None,
+    ) -> None:
+        self.seq_len = seq_len = checks.integer("seq_len", seq_len, minimum=1)
+        self.stride = seq_len if stride is None else checks.integer("stride", stride, minimum=1)
+        dtype = None if stored_dtype is None else _id_dtype(stored_dtype)
+        offset = None if offset is None else checks.integer("offset", offset)
+        files = [DataFile(path) for path in _paths.expand(paths)]
+        inputs: list[Column] = []
+        targets: list[Column] = []
+        self.num_tokens = 0
+        for file in files:
+            ids = find_ids(file, dtype, offset)
+            width = ids.dtype.itemsize
+            count = (file.size - ids.offset) // width
+            if count <= seq_len:
+                raise DataError(
+                    f"{file.path!r} has {count} tokens, but a window of seq_len={seq_len} and its "
+                    f"target need {seq_len + 1}. Leave the file out, or lower seq_len."
+                )
+            if inputs and native(ids.dtype) != inputs[0].field.dtype:
+                raise DataError(
+                    f"Ids are {inputs[0].field.dtype} in {files[0].path!r} but {ids.dtype} in "
+                    f"{file.path!r}. To mix them, join a dataset for each kind with Concat."
+                )
+            shape = ((count - seq_len - 1) // self.stride + 1, seq_len)
+            strides = (min(self.stride, count) * width, width)
+            inputs.append(FileRows(file, ids.offset, shape, ids.dtype, strides))
+            targets.append(FileRows(file, ids.offset + width, shape, ids.dtype, strides))
+            self.num_tokens += count
+        columns = [side[0] if len(files) == 1 else ConcatColumn(side) for side in (inputs, targets)]
+        super().__init__(Table(trees.flatten((None, None))[1], columns))
+        self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), f"{self.num_tokens} tokens in {self._where}"]
+
+
+def _id_dtype(given: Any) -> DType:
+    dtype = dtypes.parse(given)
+    if dtype.kind not in "iu":
+        raise OptionError(f"stored_dtype must be an integer type of whole bytes, not {dtype}.")
+    # `parse` drops the byte order, which here describes the file.
+    return np.dtype(given) if str(given).startswith(("<", ">")) else dtype

@@ -1,0 +1,111 @@
+"""Finding objects, and their sizes and versions."""
+
+import fnmatch
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from asyncloader.datasets._io import _paths
+from asyncloader.datasets._io.remote.failures import RangeIgnored, RangeOutside
+from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._io.remote.urls import Location
+from asyncloader.errors import MissingFileError
+
+
+class ObjectVersion(NamedTuple):
+    """What tells one content of an object from the next."""
+
+    size: int
+    version: str  # empty if the server gives neither an ETag nor a date
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any]) -> "ObjectVersion":
+        # Azure quotes an ETag in an answer but not in a listing. A missing date comes as 1970.
+        tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+        return cls(meta["size"], tag or str(int(meta["last_modified"].timestamp()) or ""))
+
+
+def stamp(store: Store, location: Location) -> ObjectVersion:
+    """Asks for one byte, since a signed URL allows no HEAD."""
+
+    def first_byte(client: Any) -> ObjectVersion:
+        answer = client.get(location.key, options={"range": (0, 1)})
+        found = ObjectVersion.of(answer.meta)
+        answer.bytes()  # only then can the connection be used again
+        return found
+
+    try:
+        return store.request(location, first_byte)
+    except (RangeIgnored, RangeOutside):
+        return store.request(
+            location, lambda client: ObjectVersion.of(client.get(location.key).meta)
+        )
+
+
+def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersion | None]]:
+    """The names, with the matches of each remote glob or prefix in its place, and their stamps."""
+    listing = functools.lru_cache(1)(functools.partial(_listing, store))
+    for name in names:
+        if not _paths.is_url(name) or not (pattern := Location(name)).is_pattern:
+            yield name, None
+            continue
+        parts = pattern.key.split("/")
+        if not parts[-1]:
+            parts[-1] = "**"
+        fixed = next(n for n, part in enumerate(parts) if _paths.WILDCARD.search(part))
+        folder = "/".join([pattern.root, *parts[:fixed], ""])
+        listed = listing(folder, len(parts) > fixed + 1 or parts[-1] == "**")
+        if pattern.key in listed:  # a name that only looks like a glob
+            keys = [pattern.key]
+        else:
+            keys = [key for key in listed if _matches(key.split("/"), parts)]
+        urls = {f"{pattern.root}/{key}": listed[key] for key in sorted(keys, key=_paths.natural)}
+        empty = [url for url, found in urls.items() if found.size == 0]
+        for url, is_folder in zip(
+            empty, store.each_file(functools.partial(_is_folder, store), empty), strict=True
+        ):
+            if is_folder:
+                del urls[url]
+        if not urls:
+            raise MissingFileError(f"No file matches {pattern.path!r}.")
+        yield from urls.items()
+
+
+def _listing(store: Store, folder: str, deep: bool) -> dict[str, ObjectVersion]:
+    location = Location(folder)
+
+    def list_all(client: Any) -> dict[str, ObjectVersion]:
+        prefix = location.key or None
+        pages = client.list(prefix) if deep else [client.list_with_delimiter(prefix)["objects"]]
+        return {meta["path"]: ObjectVersion.of(meta) for page in pages for meta in page}
+
+    return store.request(location, list_all)
+
+
+def _is_folder(store: Store, url: str) -> bool:
+    """Consoles make a folder as an empty object `name/`, which obstore lists as `name`."""
+    location = Location(url)
+    try:
+        store.request(location, lambda client: client.head(location.key))
+    except MissingFileError:
+        return True
+    return False
+
+
+def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
+    """The rules of `glob`: `*` stays within a folder, `**` does not, and both skip dot files."""
+    reached = {0}  # how many of the names the parts so far can stand for
+    for number, part in enumerate(parts):
+        if part == "**":
+            for n, name in enumerate(names):
+                if n in reached and not name.startswith("."):
+                    reached.add(n + 1)
+            if number < len(parts) - 1:
+                continue
+            return len(names) in reached
+        reached = {
+            n + 1
+            for n in reached - {len(names)}
+            if fnmatch.fnmatchcase(names[n], part) and (names[n][:1] != "." or part[:1] == ".")
+        }
+    return len(names) in reached

@@ -1,0 +1,127 @@
+"""The requests of one dataset."""
+
+import os
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from threading import Thread
+from typing import Any, TypeVar
+
+from asyncloader._util.exceptions import require
+from asyncloader._util.threads import ThreadPool
+from asyncloader.datasets._io.remote import failures, pacing
+from asyncloader.datasets._io.remote.cache import Cache
+from asyncloader.datasets._io.remote.urls import Location
+from asyncloader.errors import DownloadError, LoaderError, OptionError, OptionTypeError, UsageError
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_MOST_CLIENTS = 32  # each signed URL needs its own
+_CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
+# obstore's own limit is on the whole request, which a large object on a slow line would exceed.
+_TIMEOUTS = {"read_timeout": "30s", "timeout": "1day"}
+
+# obstore's threads start once, and a forked child would wait for ever for those of its parent.
+_started_in: int | None = None
+
+
+class Store:
+    """Clients, threads and a cache. Nothing in it belongs to an event loop.
+
+    It pickles as its settings, keys included, and starts anew where it is loaded.
+    """
+
+    def __init__(self, options: Mapping[str, Any] | None, cache: Cache | None) -> None:
+        options = {} if options is None else options
+        for name, value in [("storage_options", options), *_nested(options)]:
+            if not isinstance(value, Mapping):
+                raise OptionTypeError(f"{name} must be a dict, not a {type(value).__name__}.")
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self.cache = cache
+        self._retries = pacing.Retries(self._options.get("retry_config", {}))
+        self._window = pacing.RequestLimiter()
+        self._clients: OrderedDict[str, Any] = OrderedDict()
+        self._for_files = ThreadPool("remote-files", pacing.MOST_REQUESTS)
+        self._for_requests = ThreadPool("remote", pacing.MOST_REQUESTS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._options, self.cache)
+
+    def each_file(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        """Map concurrently, with a function that may call `each_request`."""
+        return pacing.concurrently(self._for_files, function, items)
+
+    def each_request(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        """Map concurrently, with a function that waits for no other thread of this store."""
+        return pacing.concurrently(self._for_requests, function, items)
+
+    def request(self, location: Location, call: Callable[[Any], _R]) -> _R:
+        """Run `call(client)`, which reads its answer to the end, until it succeeds or cannot."""
+        client = self._client(location)
+        deadline = time.monotonic() + self._retries.timeout
+        delays, attempts = self._retries.delays(), 0
+        while True:
+            attempts += 1
+            failure = None
+            entered = self._window.enter()
+            try:
+                if pacing.is_unwanted():
+                    raise DownloadError(f"The read of {location.path!r} was given up.")
+                return call(client)
+            except (LoaderError, MemoryError):
+                raise
+            except Exception as error:
+                failure = failures.Failure(error, self._options)
+            finally:
+                self._window.leave(entered, throttled=failure is not None and failure.throttled)
+            delay = next(delays, None) if failure.passing else None
+            if delay is None or time.monotonic() + delay > deadline or pacing.is_unwanted(delay):
+                raise failure.error(location.path, attempts)
+
+    def service(self) -> list[str]:
+        """The settings that tell apart two buckets of one name."""
+        settings = {**self._options.get("config", {}), **self._options}
+        endings = ("endpoint", "endpoint_url", "base_url", "account_name")
+        return sorted(str(v) for name, v in settings.items() if name.lower().endswith(endings))
+
+    def release(self) -> list[Thread]:
+        """Close idle connections and end idle threads. Reads in flight finish."""
+        self._clients.clear()
+        return [*self._for_files.dismiss(), *self._for_requests.dismiss()]
+
+    def _client(self, location: Location) -> Any:
+        global _started_in
+        if _started_in not in (None, os.getpid()):
+            raise UsageError(
+                f"{location.path!r} cannot be read in a process that was forked after its parent "
+                "used remote data. Start it with multiprocessing's 'spawn' method."
+            )
+        if (client := self._clients.get(location.root)) is None:
+            client = self._clients.setdefault(location.root, self._connect(location))
+            _started_in = os.getpid()
+            with suppress(KeyError):
+                while len(self._clients) > _MOST_CLIENTS:
+                    self._clients.popitem(last=False)
+        return client
+
+    def _connect(self, location: Location) -> Any:
+        stores = require("obstore.store", purpose="Remote data", install="'asyncloader[remote]'")
+        # Not `stores.from_url`, which takes some https URLs for buckets and looks for their keys.
+        kind = getattr(stores, _CLASSES.get(location.scheme, "HTTPStore"))
+        client_options = {
+            "allow_http": location.scheme != "https",
+            **_TIMEOUTS,
+            **self._options.get("client_options", {}),
+        }
+        ours = {"client_options": client_options, "retry_config": {"max_retries": 0}}
+        try:
+            return kind.from_url(location.root, **{**self._options, **ours})
+        except Exception as error:
+            cause = failures.scrub(str(error).partition("\n")[0], self._options)
+        raise OptionError(f"obstore refuses {location.path!r} or its storage_options: {cause!r}.")
+
+
+def _nested(options: Any) -> list[tuple[str, Any]]:
+    names = ("config", "client_options") if isinstance(options, Mapping) else ()
+    return [(name, options[name]) for name in names if options.get(name) is not None]

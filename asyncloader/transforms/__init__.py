@@ -1,0 +1,7 @@
+"""Functions for a loader's `transform` and `batch_transform`."""
+
+from asyncloader.transforms._images import DecodeImage, RandomFlip
+from asyncloader.transforms._normalize import Normalize
+from asyncloader.transforms._one_hot import OneHot
+
+__all__ = ["DecodeImage", "Normalize", "OneHot", "RandomFlip"]

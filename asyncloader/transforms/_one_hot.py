@@ -1,0 +1,61 @@
+"""Class numbers as one-hot rows."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import checks, dtypes, trees
+from asyncloader.errors import DataError, OptionError
+
+
+class OneHot:
+    """Gives a field of class numbers a new last axis: 1 at the class, and 0 elsewhere.
+
+    It serves a sample or a batch. `field` is a position, a key or a path such as "targets/digit";
+    by default the last field.
+    """
+
+    thread_safe = True
+    """A loader may call it on several threads at once."""
+
+    def __init__(self, num_classes: int, *, field: Hashable = -1, dtype: Any = "float32") -> None:
+        self._classes = checks.integer("num_classes", num_classes, minimum=1)
+        self._field = field
+        self._dtype = dtypes.parse(dtype)
+
+    def __call__(self, batch: Any) -> Any:
+        """A batch or a sample like this one, with the field encoded in a new array."""
+        shells: list[Any] = []
+        leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
+        paths = structure.paths()
+        for number in trees.select(structure, self._field, "OneHot(field=)"):
+            leaves[number] = self._apply(leaves[number], trees.field_name(paths[number]))
+        return structure.build(leaves, shells)
+
+    def _apply(self, leaf: Any, name: str) -> Any:
+        tensor = dtypes.is_tensor(leaf)
+        if tensor and not dtypes.in_torch(self._dtype):
+            raise OptionError(f"{name} is a tensor, and torch does not have {self._dtype}.")
+        labels = dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
+        if labels.size and labels.dtype.kind not in "iub":
+            raise OptionError(
+                f"OneHot needs integer class numbers, but {name} is {labels.dtype}. "
+                "Choose the labels with field=."
+            )
+        flat = labels.ravel()
+        if (outside := flat[(flat < 0) | (flat.astype(np.uint64) >= self._classes)]).size:
+            raise DataError(
+                f"{name} holds the class {outside[0]}, "
+                f"but OneHot({self._classes}) takes 0 to {self._classes - 1}."
+            )
+        rows = np.zeros((flat.size, self._classes), self._dtype)
+        rows[np.arange(flat.size), flat.astype(np.intp)] = 1
+        out = rows.reshape(*labels.shape, self._classes)
+        if tensor:
+            return dtypes.to_tensor(out).to(leaf.device)
+        return sys.modules["jax"].numpy.asarray(out) if dtypes.is_jax(leaf) else out
+
+    def __repr__(self) -> str:
+        return f"OneHot({self._classes}, field={self._field!r})"
