@@ -10,7 +10,7 @@ from asyncloader.errors import DataError
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
-def deal(result: Any, count: int) -> list[Any]:
+def split_result(result: Any, count: int) -> list[Any]:
     """Each request's part, copied, since models reuse their output buffers."""
     if type(result) is np.ndarray and result.ndim and len(result) == count:
         return _entries(result)

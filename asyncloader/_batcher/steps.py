@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._batcher.answers import deal
+from asyncloader._batcher.answers import split_result
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import Segment, plan
 from asyncloader._placement.placement import Placement
@@ -31,13 +31,13 @@ def model_plan(
                 "The model returned a coroutine but is not `async def` itself, so it was called "
                 "on a thread. Define it with `async def`, and await the call inside."
             )
-        job.value = deal(result, job.size)
+        job.value = split_result(result, job.size)
 
     async def call_async(job: Job) -> None:
-        job.value = deal(await model(receive(job)), job.size)
+        job.value = split_result(await model(receive(job)), job.size)
 
     steps = collate_steps(placement, collate_fn, concurrency, _name)
-    if collate_fn is None and not placement.asks:
+    if collate_fn is None and not placement.has_options:
         steps = [_with_shortcut(*steps)]
     if is_async(model):
         return plan([*steps, Step("transfer", call_async, "async", concurrency)], concurrency)

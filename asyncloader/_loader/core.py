@@ -68,7 +68,7 @@ class LoaderCore:
         self.counters = Counters()
         self.executors = Executors()
         if isinstance(self.order, IterableOrder):
-            self.order.passes, self.order.counters = self.executors.streams, self.counters
+            self.order.stream_tasks, self.order.counters = self.executors.streams, self.counters
         self.current: Pass | None = None
         self._parked: BufferedIterator | None = None  # begun by peek, for the next loop
         self._peeks: set[Prefetcher] = set()
@@ -126,11 +126,13 @@ class LoaderCore:
     def settled(self) -> Cursor:
         """The cursor, with the moves that were asked for while a loop ran or of the sampler."""
         if self.live is None:
-            self.cursor.settle()
-            if place := self.order.steered():
+            self.cursor.apply_set_epoch()
+            if place := self.order.user_position():
                 epoch, position = place
                 if position:
-                    self.cursor.move(Position(epoch, position, position // self.order.typical_size))
+                    self.cursor.move_to(
+                        Position(epoch, position, position // self.order.typical_size)
+                    )
                 else:
                     self.cursor.set_epoch(epoch, live=False)
         return self.cursor
@@ -138,7 +140,7 @@ class LoaderCore:
     def begin(self, caller: asyncio.AbstractEventLoop | None, num_batches: int | None) -> Pass:
         """Start the next epoch. `caller` is None for a plain loop."""
         self.end("a newer loop over the loader began")
-        start, host = self.settled().upcoming(), self._host(caller)
+        start, host = self.settled().next_start(), self._host(caller)
         reader = self._reader(start, host)
         self._parked = None
         limit = None if num_batches is None else max(0, num_batches - start.batches)
@@ -179,7 +181,7 @@ class LoaderCore:
             for forgotten in range(step, through + 1):
                 current.reader.forget(forgotten)
         if current.run.delivered_last:
-            self.finish(current, self.cursor.mark)
+            self.finish(current, self.cursor.source_state)
         return batch
 
     def finish(self, current: Pass, mark: Any) -> None:
@@ -200,10 +202,10 @@ class LoaderCore:
             start, reader, step = live.start, live.reader, self.cursor.step
             host = live.run.loop or self._host(caller)
             if not isinstance(reader, BufferedIterator):
-                start = self.cursor.here()
-                reader, step = self.order.reader(start), 0
+                start = self.cursor.current()
+                reader, step = self.order.iterator(start), 0
         else:
-            start, host, step = self.settled().upcoming(), self._host(caller), 0
+            start, host, step = self.settled().next_start(), self._host(caller), 0
             reader = self._reader(start, host)
             self._parked = reader if isinstance(reader, BufferedIterator) else None
         context = RunContext(Counters(), self._explain, True)
@@ -274,7 +276,7 @@ class LoaderCore:
         """A pass from `start`: the one that peek began, if that can serve."""
         if iterator := self._parked:
             elsewhere = iterator.stream_task is not None and iterator.stream_task.loop is not host
-            if iterator.order.one_shot and start.mark == iterator.start.mark:
+            if iterator.order.one_shot and start.source_state == iterator.start.source_state:
                 # What peek drew from an iterator cannot be drawn again, whichever epoch this is.
                 if elsewhere:
                     raise UsageError(
@@ -286,7 +288,7 @@ class LoaderCore:
             if iterator.start == start and not elsewhere and not iterator.failed:
                 return iterator
             self._close_parked()
-        return self.order.reader(start)
+        return self.order.iterator(start)
 
     def _close_parked(self) -> None:
         iterator, self._parked = self._parked, None

@@ -107,7 +107,7 @@ class Epoch:
     def _conclude(self, current: Pass) -> None:
         if not current.run.context.stopped:
             core = self._core
-            core.finish(current, current.reader.final_mark or core.cursor.mark)
+            core.finish(current, current.reader.final_state or core.cursor.source_state)
 
     def _deliver(self, current: Pass, job: Job | None, stop: type[Exception]) -> Any:
         if job is None:

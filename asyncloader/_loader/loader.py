@@ -176,20 +176,20 @@ class DataLoader:
         """Go back to the start of the present epoch. A loop in progress is closed."""
         self._core.end("reset() was called")
         cursor = self._core.settled()
-        cursor.move(Position(cursor.epoch))
+        cursor.move_to(Position(cursor.epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the samples delivered: small, versioned and JSON-serialisable."""
-        return self._dump(self._core.settled().here())
+        return self._dump(self._core.settled().current())
 
     def _dump(self, place: Position) -> dict[str, Any]:
-        if not (place.position or place.mark):
-            place = place._replace(mark=self._core.order.opening_mark(place.epoch))
+        if not (place.position or place.source_state):
+            place = place._replace(source_state=self._core.order.state_at_start(place.epoch))
         return state_format.dump(place, *self._identity())
 
     def _upcoming_state(self) -> dict[str, Any]:
         """The state at the start of a new loop, which after a `break` is the next epoch's."""
-        return self._dump(self._core.settled().upcoming())
+        return self._dump(self._core.settled().next_start())
 
     def _gpus(self) -> set[int]:
         return set(self._core.stages.placement.gpus)
@@ -202,7 +202,7 @@ class DataLoader:
         start = state_format.load(state, *self._identity())
         self._core.order.check_resumable(start)
         self._core.end("load_state_dict() was called")
-        self._core.settled().move(start)
+        self._core.settled().move_to(start)
 
     def _identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
         core, options = self._core, self.options

@@ -19,7 +19,7 @@ class Position(NamedTuple):
     epoch: int
     position: int = 0  # samples of the global order that lie behind
     batches: int = 0
-    mark: SourceState = None  # set only if it came from a saved state
+    source_state: SourceState = None  # set only if it came from a saved state
     done: frozenset[int] = frozenset()  # later steps that were delivered out of order
     skipped: int = 0  # bad samples in the batches delivered
 
@@ -32,13 +32,13 @@ class BatchItems(NamedTuple):
     stride: int  # between the positions of neighbouring items
     after: int  # the global position once every rank has taken the step
     last: bool = False
-    mark: SourceState = None
+    source_state: SourceState = None
 
 
 class Request(NamedTuple):
     """What the sampler step leaves on a job."""
 
-    draw: BatchItems
+    batch: BatchItems
     step: int
     through: int  # the steps after `step`, up to this one, were delivered before a resume
     rows: Sequence[int] = ()  # if bad samples were left out: the offsets of the others
@@ -47,7 +47,7 @@ class Request(NamedTuple):
 class OrderIterator(ABC):
     """One pass. Steps count from its start, and one thread at a time asks for them."""
 
-    final_mark: SourceState = None  # known once the end has been reached
+    final_state: SourceState = None  # known once the end has been reached
 
     @abstractmethod
     def get(self, step: int) -> BatchItems | None:
@@ -76,7 +76,7 @@ class Order(ABC):
         """What a saved state must share with this order."""
 
     @abstractmethod
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         """A pass from `start`. It does no work until it is asked for a step."""
 
     @property
@@ -94,10 +94,10 @@ class Order(ABC):
         """Let threads of its own end. Returns them for joining."""
         return []
 
-    def opening_mark(self, epoch: int) -> SourceState:
+    def state_at_start(self, epoch: int) -> SourceState:
         """What takes the source back to the start of this epoch, if that is known."""
         return None
 
-    def steered(self) -> tuple[int, int] | None:
+    def user_position(self) -> tuple[int, int] | None:
         """The epoch and position that the user has moved the sampler itself to since last asked."""
         return None

@@ -23,7 +23,7 @@ class BlockOrder(IndexOrder):
     sampler: BlockShuffle
     per_world = True
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         self.check_size()
         return _BlockIterator(self, start)
 
@@ -39,13 +39,13 @@ class BlockOrder(IndexOrder):
                 f"which {ranks} ranks cannot have reached."
             )
 
-    def steered(self) -> tuple[int, int] | None:
+    def user_position(self) -> tuple[int, int] | None:
         if self.sampler.position and self.splitter.shard.world_size > 1:
             raise StateError(
                 "The BlockShuffle is part of the way through its own order, which the ranks of a "
                 "shard do not follow. Call its reset(), and resume from the loader's state."
             )
-        return super().steered()
+        return super().user_position()
 
 
 class _BlockIterator(OrderIterator):

@@ -47,7 +47,7 @@ class ChunkOrder(StreamOrder):
         super().__init__(dataset, splitter, seed, is_async=is_async(dataset.reader.read_chunk))
         self.shuffle = shuffle
         self.preload = preload
-        self.reading: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.read_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.threads = ThreadPool("preload", dataset.preloaders)
         self.offload = Offload("preprocess", 1)
 
@@ -55,18 +55,18 @@ class ChunkOrder(StreamOrder):
         chunks, window = len(self.source.reader), self.source.window
         return {"kind": "chunks", "chunks": chunks, "window": window, "shuffle": self.shuffle}
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         return _ChunkIterator(self, start)
 
     def check_resumable(self, start: Position) -> None:
-        if not (start.position or start.mark):
+        if not (start.position or start.source_state):
             return
-        window, offset, size = place = [(start.mark or {}).get(key, -1) for key in _PLACE]
+        window, offset, size = place = [(start.source_state or {}).get(key, -1) for key in _PLACE]
         windows = -(-len(self.source.reader) // self.source.window)
         if set(map(type, place)) != {int} or not (
             0 <= window <= windows and 0 <= offset < max(size, 1)
         ):
-            raise StateError(f"The state is damaged: its mark is {start.mark!r}.")
+            raise StateError(f"The state is damaged: its mark is {start.source_state!r}.")
 
     def release(self) -> list[threading.Thread]:
         return [*self.threads.dismiss(), *self.offload.release()]
@@ -79,14 +79,16 @@ class _ChunkIterator(StreamIterator):
         super().__init__(order, start)
         self.looks_ahead = True
         self._dataset = order.source
-        self._window, self._offset, self._size = ((start.mark or {}).get(k, 0) for k in _PLACE)
+        self._window, self._offset, self._size = (
+            (start.source_state or {}).get(k, 0) for k in _PLACE
+        )
 
     def units(self) -> Any:
         return self._samples_async() if self.order.runs_on == "async" else self._samples()
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         mark = dict(zip(_PLACE, (self._window, self._offset, self._size), strict=True))
-        return super().cut(chunk, share)._replace(mark=mark)
+        return super().cut(chunk, share)._replace(source_state=mark)
 
     def _samples(self) -> Iterator[Any]:
         order, count = self.order, len(self._dataset.reader)
@@ -157,11 +159,11 @@ class _ChunkIterator(StreamIterator):
         return max(0, min(width, count - self._window * width))
 
     def _awaits(self, number: int) -> int:
-        self.doing = f"reading chunk {number}"
+        self.activity = f"reading chunk {number}"
         return number
 
     def _read(self, number: int) -> list[Any]:
-        with self.order.reading:
+        with self.order.read_lock:
             return self._call(self._dataset.reader.read_chunk, number, "read_chunk", 0, number)
 
     async def _read_async(self, number: int, slots: asyncio.Semaphore) -> list[Any]:
@@ -172,7 +174,7 @@ class _ChunkIterator(StreamIterator):
     def _arrange(self, chunks: list[tuple[int, list[Any]]]) -> list[Any]:
         """The present window's samples in their final order."""
         numbers = ", ".join(str(number) for number, _ in chunks)
-        self.doing = f"preparing the window of chunk{'s' * (len(chunks) > 1)} {numbers}"
+        self.activity = f"preparing the window of chunk{'s' * (len(chunks) > 1)} {numbers}"
         samples = [sample for _, chunk in chunks for sample in chunk]
         if self.order.shuffle and samples:
             size, seed, epoch = len(samples), self.order.seed, self.start.epoch

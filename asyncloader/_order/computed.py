@@ -49,7 +49,7 @@ class _Computed(Order):
                 f"but the dataset has {self.length()} samples."
             )
 
-    def steered(self) -> tuple[int, int] | None:
+    def user_position(self) -> tuple[int, int] | None:
         place = (self.sampler.epoch, self.sampler.position)
         if place == self._seen:
             return None
@@ -87,7 +87,7 @@ class IndexOrder(_Computed):
         self._follow()
         return super().identity()
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         self._follow()
         self.check_size()
         return _IndexIterator(self, start)
@@ -146,12 +146,12 @@ class BatchOrder(_Computed):
         super().__init__(sampler, splitter, seed, length)
         self.typical_size = max(1, sampler._size // max(1, len(sampler)))
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         self.check_size()
         return _BatchSamplerIterator(self, start)
 
-    def steered(self) -> tuple[int, int] | None:
-        place = super().steered()
+    def user_position(self) -> tuple[int, int] | None:
+        place = super().user_position()
         if place is None or place[1] == 0:
             return place
         epoch, batches = place

@@ -7,23 +7,23 @@ class Cursor:
     """Moves only when a batch is delivered."""
 
     def __init__(self) -> None:
-        self.move(Position(0))
+        self.move_to(Position(0))
 
-    def move(self, start: Position) -> None:
+    def move_to(self, start: Position) -> None:
         """Make `start` the place where the next loop begins."""
-        self.epoch, self.position, self.batches, self.mark, done, self.skipped = start
+        self.epoch, self.position, self.batches, self.source_state, done, self.skipped = start
         self.step = 0  # of this pass: all steps before it were delivered
         self._done = set(done)  # steps after `step` that were delivered
         self._ahead: dict[int, tuple[BatchItems, int]] = {}
         self._planned: Position | None = start
 
-    def upcoming(self) -> Position:
+    def next_start(self) -> Position:
         """Where a new loop would begin."""
         return self._planned or Position(self.epoch + 1)
 
     def begin(self, start: Position) -> None:
         """A loop has asked for its first batch."""
-        self.move(start)
+        self.move_to(start)
         self._planned = None
 
     def advance(self, step: int, through: int, draw: BatchItems) -> None:
@@ -34,7 +34,7 @@ class Cursor:
             self._ahead[step] = (draw._replace(items=None), through)
             return
         while True:
-            self.position, self.mark, self.step = draw.after, draw.mark, through + 1
+            self.position, self.source_state, self.step = draw.after, draw.source_state, through + 1
             if self.step not in self._ahead:
                 break
             draw, through = self._ahead.pop(self.step)
@@ -44,9 +44,9 @@ class Cursor:
     def finish(self, mark: SourceState) -> None:
         """The epoch's last batch was delivered."""
         chosen = self._planned
-        self.move(chosen or Position(self.epoch + 1))
+        self.move_to(chosen or Position(self.epoch + 1))
         if chosen is None and mark and "state" in mark:
-            self.mark = mark  # for a saved state; the live object is there already
+            self.source_state = mark  # for a saved state; the live object is there already
 
     def set_epoch(self, epoch: int, *, live: bool) -> None:
         """Choose the next loop's epoch. A live loop goes on moving the cursor until it ends."""
@@ -55,15 +55,17 @@ class Cursor:
         if live:
             self._planned = Position(epoch)
         else:
-            self.move(Position(epoch))
+            self.move_to(Position(epoch))
 
-    def settle(self) -> None:
+    def apply_set_epoch(self) -> None:
         """No loop is live, so an epoch that was chosen during one becomes the present."""
         planned = self._planned
         if planned and (planned.epoch, planned.batches) != (self.epoch, self.batches):
-            self.move(planned)
+            self.move_to(planned)
 
-    def here(self) -> Position:
+    def current(self) -> Position:
         """The place after what was delivered."""
         done = frozenset(step - self.step for step in self._done)
-        return Position(self.epoch, self.position, self.batches, self.mark, done, self.skipped)
+        return Position(
+            self.epoch, self.position, self.batches, self.source_state, done, self.skipped
+        )

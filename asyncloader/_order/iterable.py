@@ -41,8 +41,8 @@ class IterableOrder(Order):
         self.resting: SourceState = (
             None  # where the latest pass left the source, if it was not broken off
         )
-        self.turn: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()  # of a thread
-        self.passes: set[asyncio.Task[None]] = set()  # the tasks that are running an async source
+        self.source_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.stream_tasks: set[asyncio.Task[None]] = set()  # those that run an async source
         self.counters = Counters()  # are told how long those hold the loop
 
     def __len__(self) -> int:
@@ -56,7 +56,7 @@ class IterableOrder(Order):
     def identity(self) -> dict[str, Any]:
         return {"kind": self.name}
 
-    def opening_mark(self, epoch: int) -> SourceState:
+    def state_at_start(self, epoch: int) -> SourceState:
         if self.from_epoch:
             return None
         if self.stateful and not self._opening:
@@ -67,10 +67,10 @@ class IterableOrder(Order):
     def note_opening(self, start: Position) -> None:
         """A pass is about to begin. Remember how the source stands."""
         before = {epoch: mark for epoch, mark in self._opening.items() if epoch == start.epoch - 1}
-        if start.position or start.mark:
-            opening = None if start.position else start.mark
+        if start.position or start.source_state:
+            opening = None if start.position else start.source_state
         else:
-            opening = self.resting if self._opening else self.opening_mark(start.epoch)
+            opening = self.resting if self._opening else self.state_at_start(start.epoch)
         self._opening, self.resting = before | {start.epoch: opening}, None
 
     def saved_with_state(self, mark: dict[str, Any]) -> bool:
@@ -86,7 +86,7 @@ class IterableOrder(Order):
 
 class BufferedIterator(OrderIterator):
     looks_ahead = True  # by one step, to know the last batch when it is delivered
-    doing = ""  # for messages, if it can say more than a sample's position
+    activity = ""  # for messages, if it can say more than a sample's position
 
     def __init__(self, order: IterableOrder, start: Position) -> None:
         self.order = order
@@ -134,13 +134,13 @@ class BufferedIterator(OrderIterator):
     def get(self, step: int) -> BatchItems | None:
         if self.order.runs_on != "async":
             while self._wants(step):
-                with self.order.turn:
+                with self.order.source_lock:
                     self._pull()
         draw = self._draws.get(step)
         if draw is None and self._error is not None:
             raise self._error
         if draw and self._ended and self._error is None and step == self._drawn - 1:
-            return draw._replace(last=True, mark=self.final_mark)
+            return draw._replace(last=True, source_state=self.final_state)
         return draw
 
     async def fill(self, step: int) -> None:
@@ -150,7 +150,7 @@ class BufferedIterator(OrderIterator):
                     self._wants,
                     self._pull_async,
                     self._finish,
-                    self.order.passes,
+                    self.order.stream_tasks,
                     self.order.counters,
                 )
             elif self.stream_task.task.done():
@@ -202,7 +202,11 @@ class BufferedIterator(OrderIterator):
         self.order.note_opening(self.start)
         third_party.set_epoch(source, self.start.epoch)
         between = self.start.position == 0  # then the mark is that of the pass before
-        mark = {} if between and self.order.from_epoch else copy.deepcopy(self.start.mark or {})
+        mark = (
+            {}
+            if between and self.order.from_epoch
+            else copy.deepcopy(self.start.source_state or {})
+        )
         if self.order.stateful and mark:
             source.load_state_dict(mark["state"])
             self._may_restart = between
@@ -286,10 +290,10 @@ class BufferedIterator(OrderIterator):
         state = self._state()
         if (share := order.splitter.share(len(chunk))) is not None:
             draw = self.cut(chunk, share)
-            self._draws[self._drawn] = draw._replace(mark=state) if state else draw
+            self._draws[self._drawn] = draw._replace(source_state=state) if state else draw
             self._drawn += 1
         if len(chunk) < order.splitter.per_step:
-            self.final_mark: SourceState = None if order.from_epoch else state
+            self.final_state: SourceState = None if order.from_epoch else state
             self._ended = True
         if len(chunk) < order.splitter.per_step or self._drawn == self.limit:
             order.resting = state

@@ -21,10 +21,10 @@ def dump(start: Position, identity: dict[str, Any], layout: dict[str, Any]) -> d
         "position": start.position,
         "batches": start.batches,
     }
-    if layout and (start.batches or start.position or start.mark):
+    if layout and (start.batches or start.position or start.source_state):
         state["layout"] = layout
-    if start.mark:
-        state["mark"] = copy.deepcopy(start.mark)
+    if start.source_state:
+        state["mark"] = copy.deepcopy(start.source_state)
     if start.done:
         state["done"] = _ranges(start.done)
     if start.skipped:

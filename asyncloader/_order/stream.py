@@ -27,19 +27,19 @@ class StreamOrder(IterableOrder):
         if is_async:
             self.runs_on = "async"
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         return StreamIterator(self, start)
 
     def check_resumable(self, start: Position) -> None:
-        kind, mark = type(self.source).__name__, start.mark or {}
+        kind, mark = type(self.source).__name__, start.source_state or {}
         if "iterator" in mark and self.saved_with_state(mark) == self.stateful:
             return  # its iterator is checked once there is one
-        if (start.position or start.done or start.mark) and not self.stateful:
+        if (start.position or start.done or start.source_state) and not self.stateful:
             raise StateError(
                 f"The state was saved within a pass over a stream, and {kind} has no "
                 "state_dict and load_state_dict to go back there with."
             )
-        if (start.position or start.mark) and not self.saved_with_state(mark):
+        if (start.position or start.source_state) and not self.saved_with_state(mark):
             raise StateError(f"The state holds no place in the stream for {kind} to load.")
 
 

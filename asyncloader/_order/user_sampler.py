@@ -41,7 +41,7 @@ class SamplerOrder(IterableOrder):
             size = getattr(sampler, "batch_size", None)
             self.typical_size = size if isinstance(size, int) else 32
 
-    def reader(self, start: Position) -> OrderIterator:
+    def iterator(self, start: Position) -> OrderIterator:
         return _SamplerIterator(self, start)
 
     @property
@@ -56,19 +56,19 @@ class SamplerOrder(IterableOrder):
             return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
         return Uniform(self.length())
 
-    def steered(self) -> tuple[int, int] | None:
+    def user_position(self) -> tuple[int, int] | None:
         epoch = third_party.epoch_chosen(self.source)
         return None if epoch is None else (epoch, 0)
 
-    def opening_mark(self, epoch: int) -> SourceState:
+    def state_at_start(self, epoch: int) -> SourceState:
         # Out of order, later steps may be delivered while there is nothing behind to check.
-        mark, (begun, crc) = super().opening_mark(epoch), self.first_step
+        mark, (begun, crc) = super().state_at_start(epoch), self.first_step
         if self.stateful or begun != epoch:
             return mark
         return {**(mark or {"crc": 0}), "first": crc, **self.label}
 
     def check_resumable(self, start: Position) -> None:
-        mark = start.mark or {}
+        mark = start.source_state or {}
         saved, own = mark.get("num_replicas"), self.label.get("num_replicas")
         if (start.position or start.done) and saved is not None and saved != own:
             raise StateError(
@@ -102,7 +102,7 @@ class _SamplerIterator(BufferedIterator):
             if not (chunk := list(islice(iterator, count))):
                 break
             left -= sum(map(len, self._convert(chunk)))
-        mark, own = self.start.mark or {}, self.order.label.get("rank")
+        mark, own = self.start.source_state or {}, self.order.label.get("rank")
         ours = mark.get("rank", own) == own  # or else the rank that saved it does the checking
         if self.start.position and (left or (ours and self._crc != mark.get("crc"))):
             raise self._another_order()
@@ -117,7 +117,10 @@ class _SamplerIterator(BufferedIterator):
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         arrays, begin = self._convert(chunk), self.position
         if begin == 0:
-            if self.start.done and (self.start.mark or {}).get("first", self._crc) != self._crc:
+            if (
+                self.start.done
+                and (self.start.source_state or {}).get("first", self._crc) != self._crc
+            ):
                 raise self._another_order()
             self.order.first_step = self.start.epoch, self._crc
         self.position += sum(map(len, arrays))
@@ -130,7 +133,7 @@ class _SamplerIterator(BufferedIterator):
             position = begin + first
             indices = arrays[0].take(np.arange(first, stop), mode="wrap")
         return BatchItems(
-            indices, position, 1, self.position, mark={"crc": self._crc, **self.order.label}
+            indices, position, 1, self.position, source_state={"crc": self._crc, **self.order.label}
         )
 
     def _convert(self, chunk: list[Any]) -> list[Array]:

@@ -92,7 +92,7 @@ class Pipeline:
         """Place each item's arrays, as the loader's options of these names do."""
         placement = Placement(dtype=dtype, device=device, backend=backend)
         *earlier, last = self._core.operations or (None,)
-        if isinstance(last, Batch) and not last.placement.asks:
+        if isinstance(last, Batch) and not last.placement.has_options:
             return self._with(*filter(None, earlier), replace(last, placement=placement))
         return self._with(*self._core.operations, Move(placement))
 

@@ -76,10 +76,10 @@ def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversio
 class HostBatch:
     """A batch in host slabs. `leaves` has None for an array that is yet to be given a place."""
 
-    __slots__ = ("leaves", "route", "shells", "slabs")
+    __slots__ = ("leaves", "plan", "shells", "slabs")
 
-    def __init__(self, route: "BatchPlan", leaves: list[Any], slabs: list[Array]) -> None:
-        self.route = route
+    def __init__(self, plan: "BatchPlan", leaves: list[Any], slabs: list[Array]) -> None:
+        self.plan = plan
         self.leaves = leaves
         self.slabs = slabs  # one for each of the route's parcels
         self.shells: list[Any] | None = None  # the branches of a batch that user code made

@@ -39,7 +39,9 @@ class Placement:
         self.backend = specs.parse(backend, specs.parse_backend)
         self.device = specs.parse(device, resolve_device)
         self.gpus = sorted({d.index for d in specs.values(self.device) if d.type == "cuda"})
-        self.asks = any(specs.values(spec) for spec in (self.dtype, self.device, self.backend))
+        self.has_options = any(
+            specs.values(spec) for spec in (self.dtype, self.device, self.backend)
+        )
         self.backends = set(specs.values(self.backend))
         self._check(memory, device_memory)
         self.normalizers: Sequence[Normalize] = ()
@@ -85,7 +87,7 @@ class Placement:
             for backend in self.backends - {"numpy"}:
                 frameworks.check_sees(backend, index)
 
-    def ending_with(self, normalizers: Sequence[Normalize]) -> "Placement":
+    def with_normalizers(self, normalizers: Sequence[Normalize]) -> "Placement":
         """The same placement, which first applies these transforms."""
         other = copy.copy(self)
         other.normalizers, other._routes = normalizers, {}
@@ -113,7 +115,7 @@ class Placement:
         if not self.host_is_bounded and isinstance(self.pinned, Pooled):
             self.pinned.release()
 
-    def route(self, structure: Structure, origins: tuple[Origin, ...]) -> BatchPlan:
+    def batch_plan(self, structure: Structure, origins: tuple[Origin, ...]) -> BatchPlan:
         route = self._routes.get((structure, origins))
         if route is None:
             if len(self._routes) >= _MAX_ROUTES:
@@ -127,13 +129,13 @@ class Placement:
     def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""
         structure, leaves = columns
-        if self.asks and any(type(c) is list and dtypes.holds_arrays(c) for c in leaves):
+        if self.has_options and any(type(c) is list and dtypes.holds_arrays(c) for c in leaves):
             # The options also reach arrays that were gathered into lists.
             return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
         origins = tuple((c.field, kind) if isinstance(c, Column) else None for c in leaves)
         self._refuse_unreachable(leaves, structure)
-        route = self.route(structure, origins)
+        route = self.batch_plan(structure, origins)
         staged = route.allocate(leaves)
         inputs = route.inputs(staged)
         for move in route.moves:
@@ -156,13 +158,13 @@ class Placement:
             origins.append(None if array is None else (Field(array.shape, array.dtype), kind))
             leaves[number] = copies.detached(leaf) if array is None else array
         self._refuse_unreachable(leaves, structure)
-        staged = self.route(structure, tuple(origins)).adopt(leaves, ours)
+        staged = self.batch_plan(structure, tuple(origins)).adopt(leaves, ours)
         staged.shells = shells
         return staged
 
     def _as_array(self, leaf: Any, numbers: bool) -> tuple[Any, str]:
         """A leaf that we place, as a NumPy array with its backend; None for one that we leave."""
-        active = self.asks or bool(self.normalizers)
+        active = self.has_options or bool(self.normalizers)
         if isinstance(leaf, np.ndarray):
             return (np.asarray(leaf) if copies.is_plain_array(leaf) else None), "numpy"
         if dtypes.is_tensor(leaf):
@@ -176,7 +178,7 @@ class Placement:
         return None, ""
 
     def _refuse_unreachable(self, leaves: list[Any], structure: Structure) -> None:
-        if not self.asks:
+        if not self.has_options:
             return
         for number, leaf in enumerate(leaves):
             if hasattr(leaf, "__dlpack__") and type(leaf) is not np.ndarray:

@@ -60,21 +60,21 @@ def collate_steps(
 
 def transfer_step(placement: Placement) -> Step:
     def wrap(job: Job) -> None:
-        job.value = job.value.route.finish(job.value)
+        job.value = job.value.plan.finish(job.value)
 
     def ship(job: Job) -> None:
         staged: HostBatch = job.value
         arrays: dict[int, Any] = {}
         hand_overs = []
         for index, copy_stream in placement.copy_streams.items():
-            pairs = zip(staged.route.slab_copies, staged.slabs, strict=True)
+            pairs = zip(staged.plan.slab_copies, staged.slabs, strict=True)
             if loads := [
                 (slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index
             ]:
-                hand_overs.append(copy_stream.ship(loads, arrays))
+                hand_overs.append(copy_stream.transfer(loads, arrays))
         for leaf, array in arrays.items():
             staged.leaves[leaf] = array
-        job.value = DeviceBatch(staged.route.finish(staged), hand_overs)
+        job.value = DeviceBatch(staged.plan.finish(staged), hand_overs)
 
     if not placement.gpus:
         return Step("transfer", wrap, "inline")

@@ -53,7 +53,7 @@ class StepBuilder:
             normalizers.insert(0, last)
             functions.pop()
         self._batch_functions = functions
-        self.placement = placement.ending_with(normalizers)
+        self.placement = placement.with_normalizers(normalizers)
         readers = self.readers
         self._by_samples = bool(
             options.transform
@@ -282,13 +282,13 @@ class StepBuilder:
 
         def read(work: Any) -> Any:
             indices, staged = work
-            inputs = staged.route.inputs(staged)
+            inputs = staged.plan.inputs(staged)
             read_into(indices, build(inputs))
             return inputs, staged
 
         def convert(job: Job) -> None:
             inputs, job.value = job.value
-            job.value.route.convert(inputs, job.value)
+            job.value.plan.convert(inputs, job.value)
 
         return [
             self._allocating(reserve, "fetch"),
@@ -323,7 +323,7 @@ class StepBuilder:
         origins = tuple((field.batched(rows), kind) for field in self._fields)
         if len(routes) > 512:
             routes.clear()
-        route = routes[rows] = self.placement.route(self._structure, origins)
+        route = routes[rows] = self.placement.batch_plan(self._structure, origins)
         return route
 
     def _collate(self, calls: UserCalls) -> tuple[list[Step], bool]:

@@ -47,9 +47,9 @@ def drawer(reader: OrderIterator, size: int, limit: int | None) -> Callable[[Job
         if not parts:
             job.end = True
             return
-        job.value = np.concatenate([part.request.draw.items for part in parts])
+        job.value = np.concatenate([part.request.batch.items for part in parts])
         first = parts[0].request
-        job.request = first._replace(draw=first.draw._replace(items=job.value))
+        job.request = first._replace(batch=first.batch._replace(items=job.value))
         job.parts, job.size = parts, len(job.value)
 
     return run

@@ -25,7 +25,7 @@ class SampleLabels:
         return self._readers.locate(sample) if self._readers and isinstance(sample, int) else None
 
     def in_job(self, job: Job, offset: int) -> str:
-        draw: BatchItems = job.request.draw
+        draw: BatchItems = job.request.batch
         if self._readers is None:
             row = job.request.rows[offset] if job.request.rows else offset
             return self.sample(draw.position + row * draw.stride)
@@ -36,8 +36,8 @@ class SampleLabels:
             return delay
         place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
         if job.request is None:
-            if isinstance(job.progress, BufferedIterator) and job.progress.doing:
-                return f"{place}, {job.progress.doing}"
+            if isinstance(job.progress, BufferedIterator) and job.progress.activity:
+                return f"{place}, {job.progress.activity}"
             scope = job.progress.scope if isinstance(job.progress, BufferedIterator) else None
             if scope is None:
                 return f"{place}, drawing batch {job.number} of this loop"

@@ -31,7 +31,9 @@ def epoch_step(
         through = reach() if done else step
         draw = reader.get(step)
         if draw and through > step and (later := reader.get(through)):
-            draw = draw._replace(after=later.after, last=later.last, mark=later.mark)
+            draw = draw._replace(
+                after=later.after, last=later.last, source_state=later.source_state
+            )
         fill(job, draw, step, through)
         step = through + 1
 

@@ -111,7 +111,7 @@ class SkipHandler:
         whole = type(job.value) is _Failed
         if not (whole or (self._by_samples and _Failed in map(type, job.value))):
             return
-        draw: BatchItems = job.request.draw
+        draw: BatchItems = job.request.batch
         indexed = isinstance(draw.items, np.ndarray)
         items = draw.items.copy()
         samples, job.value, job.skipped = job.value, None, []
@@ -131,7 +131,7 @@ class SkipHandler:
         rows = sorted(results)
         job.size, job.void = len(rows), not rows
         draw = draw._replace(items=items[rows]) if indexed else draw
-        job.request = job.request._replace(draw=draw, rows=rows)
+        job.request = job.request._replace(batch=draw, rows=rows)
         if self._by_samples:
             job.value = [results[row] for row in rows]
         elif rows:
@@ -165,14 +165,14 @@ class SkipHandler:
         return good | {bad.offset: good[rows[generator.integers(len(rows))]] for bad in job.skipped}
 
     def _load_one(self, job: Job, items: Any, offset: int) -> Any:
-        draw: BatchItems = job.request.draw
+        draw: BatchItems = job.request.batch
         position = draw.position + offset * draw.stride
         value = self._load(job, draw._replace(items=items[offset : offset + 1], position=position))
         return value[0] if self._by_samples and type(value) is not _Failed else value
 
     def _load(self, job: Job, draw: BatchItems) -> Any:
         part = Job(job.number)
-        part.request, part.size = job.request._replace(draw=draw), len(draw.items)
+        part.request, part.size = job.request._replace(batch=draw), len(draw.items)
         part.value = self._prepare(draw.items)
         for step in self._steps:
             if self._calls.context.stopped:

@@ -97,7 +97,7 @@ def _stream_order(stream: Any, splitter: ShardSplitter, options: Options) -> Ord
     is_async = not isinstance(stream, Iterable)
     order = StreamOrder(stream, splitter, options.seed, is_async=is_async)
     if unsafe_of(order.source):
-        order.turn = _lock(order.source)
+        order.source_lock = _lock(order.source)
     return order
 
 
@@ -110,7 +110,7 @@ def _chunk_order(dataset: ChunkDataset, splitter: ShardSplitter, options: Option
     shuffle, preload = bool(options.shuffle), options.num_workers != 0
     order = ChunkOrder(dataset, splitter, options.seed, shuffle=shuffle, preload=preload)
     if unsafe_of(dataset.reader) and dataset.preloaders == 1:
-        order.reading = _lock(dataset.reader)
+        order.read_lock = _lock(dataset.reader)
     return order
 
 

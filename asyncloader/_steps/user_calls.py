@@ -47,7 +47,7 @@ class UserCalls:
             self._complete(functools.partial(_all_samples, step) if step.each else step.run, job)
 
     def scope(self, job: Job, stream: Stream) -> RngScope:
-        draw = job.request.draw
+        draw = job.request.batch
         scope = RngScope(self.seed, self.epoch, stream, draw.position, draw.stride)
         return narrowed(scope, job.request.rows) if job.request.rows else scope
 
@@ -163,7 +163,7 @@ def blaming(run: Callable[[Job], None], read_one: Callable[[int], Any]) -> Calla
             run(job)
         except (DataError, MissingFileError):
             deadline = time.monotonic() + _SEARCH_SECONDS
-            for offset, index in enumerate(job.request.draw.items.tolist()):
+            for offset, index in enumerate(job.request.batch.items.tolist()):
                 if time.monotonic() > deadline:
                     break
                 try:

@@ -158,7 +158,7 @@ class WorkerCore:
                 job.progress, spans[stage] = None, (stage, began, perf_counter())
         except BaseException as error:
             job.value, failure = None, pickling.portable(error)
-        indices = job.request.draw.items if self._stages.source.readers else None
+        indices = job.request.batch.items if self._stages.source.readers else None
         return Result(
             job.value,
             list(spans.values()),

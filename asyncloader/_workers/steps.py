@@ -96,7 +96,7 @@ class WorkerStepBuilder(StepBuilder):
                     dataset = None if stream else self.source.dataset
                     spec = WorkerSpec(dataset, self._theirs, calls.substitutes)
                     exchange = self._opened[calls.context] = pool.open(spec)
-            draw: BatchItems = job.request.draw
+            draw: BatchItems = job.request.batch
             sent = BatchItems(
                 job.value if stream else draw.items, draw.position, draw.stride, draw.after
             )
@@ -139,8 +139,8 @@ def _take(job: Job, answer: Answer, calls: UserCalls) -> None:
     job.value, job.skipped = (result.value, answer.pinned), result.skipped
     if result.mended:
         indices, rows = result.mended
-        draw = job.request.draw if indices is None else job.request.draw._replace(items=indices)
-        job.request = job.request._replace(draw=draw, rows=rows)
+        draw = job.request.batch if indices is None else job.request.batch._replace(items=indices)
+        job.request = job.request._replace(batch=draw, rows=rows)
         job.size = len(rows)
     job.void = result.void
     if result.error is not None:

@@ -46,7 +46,7 @@ class _Slabs:
 
 
 class CopyStream:
-    """A loader's copy stream on one GPU. Any number of threads may call `ship`."""
+    """A loader's copy stream on one GPU. Any number of threads may call `transfer`."""
 
     def __init__(self, device: int, resource: MemoryResource | None) -> None:
         self._driver = cuda()
@@ -70,7 +70,7 @@ class CopyStream:
             if isinstance(resource, Pooled):
                 resource.release()
 
-    def ship(self, loads: Sequence[Load], arrays: dict[int, Any]) -> Callable[[], None]:
+    def transfer(self, loads: Sequence[Load], arrays: dict[int, Any]) -> Callable[[], None]:
         """Copy and convert, and put the device arrays in `arrays`.
 
         Returns only when the GPU has finished, so the calling thread owns the host slabs for the

@@ -48,5 +48,5 @@ class Connection:
         with self._lock:
             if not self._ray.is_initialized():
                 return None
-            context = self._ray.get_core_context()
+            context = self._ray.get_runtime_context()
             return context.get_node_id(), context.get_job_id()
