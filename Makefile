@@ -30,7 +30,7 @@ bench: .venv/.group-bench
 
 # Installs the last commit from a wheel and from a git URL, and runs the README's example on each.
 check-install: .venv/.group-test
-	$(BIN)/python -m pytest -m install tests/test_packaging.py
+	$(BIN)/python -m pytest -m install tests/packaging/test_packaging.py
 
 test-gpu: .venv/.group-test
 	$(BIN)/python -m pytest tests/gpu $(ARGS)

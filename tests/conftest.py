@@ -1,10 +1,17 @@
 """Fixtures for every test. `tests/gpu` loads this file with only pytest installed."""
 
+import gc
 import os
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests import ROOT
+from tests.loader.support import FRONTS, Front, our_threads
+
+pytest.register_assert_rewrite("tests.placement.cuda.contract")
 
 if find_spec("hypothesis"):
     from hypothesis import settings
@@ -22,3 +29,110 @@ def public_data():
     if not Path(folder).is_dir():
         pytest.fail(f"ASYNCLOADER_TEST_DATA is {folder!r}, which is not a folder", pytrace=False)
     return Path(folder).resolve()
+
+
+# Each fixture here applies to every test under the paths beside it.
+_APPLIES_TO = {
+    "no_thread_outlives_the_test": [
+        "batcher",
+        "datasets/test_chunks.py",
+        "engine",
+        "examples/test_embedding_server.py",
+        "loader",
+        "order",
+        "pipeline",
+        "stats",
+        "steps",
+        "workers",
+    ],
+    "no_ambient_settings": ["cli", "datasets"],
+}
+
+
+@pytest.fixture(autouse=True)
+def _fixtures_of_the_folder(request):
+    for name, paths in _APPLIES_TO.items():
+        if any(request.path.is_relative_to(ROOT / "tests" / path) for path in paths):
+            request.getfixturevalue(name)
+
+
+@pytest.fixture
+def no_thread_outlives_the_test():
+    before = our_threads()
+    yield
+    for thread in our_threads() - before:
+        thread.join(0.2)
+        if thread.is_alive():
+            gc.collect()
+            thread.join(5)
+        assert not thread.is_alive(), thread.name
+
+
+@pytest.fixture
+def no_ambient_settings(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=FRONTS)
+def front(request):
+    """Each way to iterate a loader in turn."""
+    with Front(request.param) as driver:
+        yield driver
+
+
+@pytest.fixture
+def sync():
+    """The plain `for` alone, for behaviour that does not depend on the front."""
+    with Front("plain") as driver:
+        yield driver
+
+
+@pytest.fixture
+def no_collector():
+    """What is freed in the test was freed by its last reference, and so at once."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def server():
+    """An HTTP server on loopback."""
+    from tests.datasets.io.remote.server import Server
+
+    with Server() as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+@pytest.fixture
+def mode():
+    """The GPU simulator's schedule. A test chooses others by parametrizing `mode`."""
+    return "lazy"
+
+
+@pytest.fixture
+def backend():
+    """The framework of `gpu`. A test chooses others by parametrizing `backend`."""
+    return "cupy"
+
+
+@pytest.fixture
+def simulator(monkeypatch, mode):
+    from tests.placement.cuda.rigs import simulated
+
+    with simulated(monkeypatch, mode) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def gpu(simulator, backend, monkeypatch):
+    """A simulated GPU. `tests/gpu` replaces it with a real one."""
+    from tests.placement.cuda.rigs import RIGS
+
+    return RIGS[backend](simulator, monkeypatch)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 import pytest
 
 from asyncloader.cli import main
-from tests.datasets.remote.conftest import no_ambient_settings, server  # noqa: F401
 
 
 class Result(NamedTuple):

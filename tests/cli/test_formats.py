@@ -5,7 +5,7 @@ import pytest
 
 import asyncloader as al
 from tests.cli import files
-from tests.datasets import tar_files
+from tests.datasets.formats import tar_files
 from tests.datasets.support import idx_bytes, open_under
 
 ROWS = np.arange(12, dtype=np.uint8).reshape(3, 4)

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 from asyncloader.cli import _opening, main
+from tests import ROOT
 from tests.cli import files
 
-ROOT = Path(__file__).parents[2]
 ODD = "[red]x[bold]:smile:\x1b]0;title\x07\x9b2J\u202e\n"
 ESCAPED = r"[red]x[bold]:smile:\x1b]0;title\x07\x9b2J\u202e\n"
 

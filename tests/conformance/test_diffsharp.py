@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import asyncloader as al
 from asyncloader.datasets import CIFAR10, CIFAR100, MNIST, ArrayDataset, TextDataset
-from tests.cuda.rigs import RIGS, simulated
 from tests.datasets.support import idx_bytes, read_all
+from tests.placement.cuda.rigs import RIGS, simulated
 
 # As long as the text of their test, with the same alphabet size and the same second window.
 TEXT = (

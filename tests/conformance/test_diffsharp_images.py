@@ -4,7 +4,7 @@ import numpy as np
 
 import asyncloader as al
 from asyncloader.datasets import ImageFolder
-from tests.images.support import RED, write
+from tests.codecs.support import RED, write
 
 FILES = ["cat/1.png", "cat/2.png", "dog/1.png", "dog/2.png", "dog/3.png", "dog/4.jpg", "fox/1.jpg"]
 

@@ -6,8 +6,8 @@ import pytest
 import asyncloader as al
 from asyncloader.datasets import MNIST, ArrayDataset, TokenDataset
 from asyncloader.memory import HostMemory, ManagedMemory, PinnedMemory, Pooled, Tracked
-from tests.cuda.rigs import RIGS, simulated
 from tests.datasets.support import idx_bytes
+from tests.placement.cuda.rigs import RIGS, simulated
 
 
 def pairs(batch_size=32, **options):

@@ -9,7 +9,6 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import ArrayDataset, ChunkDataset
-from tests.loader.conftest import front, no_thread_outlives_the_test, sync  # noqa: F401
 from tests.loader.support import (
     PATIENCE,
     Gate,
@@ -27,7 +26,6 @@ from tests.loader.support import (
     with_draw,
 )
 
-# ruff: noqa: F811
 SIZES = (4, 0, 7, 1, 5, 3, 0)
 
 

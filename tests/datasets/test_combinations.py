@@ -17,7 +17,7 @@ from blockbuster import blockbuster_ctx
 from PIL import Image
 
 import asyncloader as al
-from tests.datasets import tar_files
+from tests.datasets.formats import tar_files
 
 ROWS = 120
 FILES = np.split(np.arange(ROWS), [30, 75])

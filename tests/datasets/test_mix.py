@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import asyncloader as al
 from asyncloader.datasets import ChunkDataset, Concat, Enumerate, Mix, Subset
 from asyncloader.datasets._readers import readers_of
-from tests.datasets.blocked import Blocked
+from tests.datasets.blocks.blocked import Blocked
 from tests.loader import kinds
 from tests.loader.support import draw, failing, flat, notes, plain, saved
 

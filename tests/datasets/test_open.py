@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from asyncloader import LoaderError, datasets
-from tests.datasets import tar_files
+from tests.datasets.formats import tar_files
 from tests.datasets.support import idx_bytes, open_under
 
 ROWS = np.arange(12, dtype=np.uint8).reshape(3, 4)

@@ -7,7 +7,6 @@ import pytest
 import asyncloader as al
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-pytest.register_assert_rewrite("tests.cuda.contract")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,3 +1,3 @@
 """The suite that the simulator passes, on a real card."""
 
-from tests.cuda.contract import *  # noqa: F403
+from tests.placement.cuda.contract import *  # noqa: F403

@@ -13,7 +13,13 @@ import asyncloader as al
 from asyncloader._placement.cuda import frameworks
 from asyncloader.memory import DeviceMemory, HostMemory, PinnedMemory, Pooled, Tracked
 from asyncloader.memory._driver import Driver, cuda
-from tests.cuda.contract import BATCH_BYTES, each_its_own, numbered, on_gpu, seen_by_a_slow_consumer
+from tests.placement.cuda.contract import (
+    BATCH_BYTES,
+    each_its_own,
+    numbered,
+    on_gpu,
+    seen_by_a_slow_consumer,
+)
 
 fenced = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "control"])
 

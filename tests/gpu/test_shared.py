@@ -9,7 +9,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.memory import Pooled, SharedMemory
-from tests.cuda.contract import each_its_own, numbered, on_gpu
+from tests.placement.cuda.contract import each_its_own, numbered, on_gpu
 
 each_adaptor = pytest.mark.parametrize("adaptor", [lambda r: r, Pooled], ids=["bare", "pooled"])
 

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,9 +11,9 @@ import pytest
 
 import asyncloader as al
 from asyncloader import memory
-from tests.cuda.contract import each_its_own, numbered, on_gpu
+from tests import ROOT
+from tests.placement.cuda.contract import each_its_own, numbered, on_gpu
 
-ROOT = Path(__file__).parents[2]
 TARGETS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 

@@ -1,10 +1,10 @@
-"""Worker processes that feed a GPU. `tests/workers/test_gpu.py` runs these on the simulator."""
+"""Worker processes that feed a GPU. `tests/workers/process` also runs these on the simulator."""
 
 import numpy as np
 
 import asyncloader as al
 from asyncloader.memory import PinnedMemory, Pooled, Tracked
-from tests.cuda.contract import each_its_own, on_gpu, seen_by_a_slow_consumer
+from tests.placement.cuda.contract import each_its_own, on_gpu, seen_by_a_slow_consumer
 
 MIB = 1 << 20
 WORKERS = {"executor": "process", "num_workers": 2}

@@ -4,13 +4,12 @@ import contextlib
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests import ROOT
 from tests.loader.support import PATIENCE
 
-ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import asyncio, signal, sys, threading, time
 import anyio

@@ -35,7 +35,7 @@ def new(name):
 
 @page
 def datasets():
-    from tests.datasets.calibration_files import write_model, write_samples
+    from tests.datasets.formats.calibration_files import write_model, write_samples
     from tests.datasets.support import idx_bytes
 
     # With these in place, download=True has nothing to fetch.
@@ -133,7 +133,7 @@ def tables():
 
 @page
 def tar():
-    from tests.datasets.tar_files import pairs, write
+    from tests.datasets.formats.tar_files import pairs, write
 
     for shard in range(147):
         write(new(f"train-{shard:04}.tar"), pairs([f"n01/{shard + 1:04}"]))

@@ -6,11 +6,9 @@ import functools
 import itertools
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-ROOT = Path(__file__).parents[2]
 NEEDS = ("gpu", "cluster", "network")
 
 

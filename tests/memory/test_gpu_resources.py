@@ -16,7 +16,7 @@ from asyncloader.memory import (
     Tracked,
 )
 from asyncloader.testing import check_memory_resource
-from tests.cuda.rigs import TorchRig, simulated
+from tests.placement.cuda.rigs import TorchRig, simulated
 
 CPU, GPU = Device("cpu"), Device("cuda", 1)
 ROWS = {

@@ -18,8 +18,8 @@ import pytest
 
 import asyncloader as al
 from asyncloader.memory import Pooled, SharedMemory, _shared_file
-from tests.cuda.rigs import simulated
 from tests.memory.test_resources import view
+from tests.placement.cuda.rigs import simulated
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 MIB = 1 << 20

@@ -1,7 +1,5 @@
 import pytest
 
-from tests.cuda.conftest import backend, gpu, mode, simulator  # noqa: F401
-from tests.loader.conftest import no_collector, no_thread_outlives_the_test  # noqa: F401
 from tests.pipeline.support import FRONTS, Driver
 
 

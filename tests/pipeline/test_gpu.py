@@ -4,8 +4,14 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from tests.cuda.contract import SIZE, each_its_own, numbered, on_gpu, seen_by_a_slow_consumer
 from tests.pipeline.support import same
+from tests.placement.cuda.contract import (
+    SIZE,
+    each_its_own,
+    numbered,
+    on_gpu,
+    seen_by_a_slow_consumer,
+)
 
 PIPELINES = {
     "batch": lambda gpu: al.Pipeline(numbered(12)).batch(SIZE).to("cuda", backend=gpu.backend),

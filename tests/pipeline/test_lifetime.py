@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +14,7 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader._engine import executors
+from tests import ROOT
 from tests.loader.support import PATIENCE, Gate, Log, eventually, other_tasks, our_threads, soon
 from tests.pipeline.support import (
     FRONTS,
@@ -237,7 +237,7 @@ front() if front is plain else asyncio.run(front())
 def test_ctrl_c_gives_one_keyboard_interrupt_with_a_call_stuck(entry):
     command = [sys.executable, "-W", "error", "-c", SCRIPT, entry]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as child:
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as child:
         try:
             assert child.stdout.readline() == "ready\n"
             child.send_signal(signal.SIGINT)

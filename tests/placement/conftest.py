@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from tests.placement.support import PATHS
@@ -9,11 +7,3 @@ from tests.placement.support import PATHS
 def path(request):
     """Each way in which a batch can come together."""
     return request.param
-
-
-@pytest.fixture
-def no_collector():
-    """What is freed in the test was freed by its last reference."""
-    gc.disable()
-    yield
-    gc.enable()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from tests.datasets.blocked import Blocked
+from tests.datasets.blocks.blocked import Blocked
 
 
 def drawn(index, dataset, **options):

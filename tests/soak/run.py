@@ -17,11 +17,11 @@ from random import Random, SystemRandom
 
 import uvloop
 
-from tests.ray_executor.local import local_ray
 from tests.soak import vitals
 from tests.soak.ledger import Failure
 from tests.soak.rounds import Round
 from tests.soak.scenario import EXECUTORS, REMOTE, Scenario
+from tests.workers.ray.local import local_ray
 
 _RESIDENTS = 2  # loaders for each executor that last for the whole run
 _REPORT_EVERY = 60  # seconds

@@ -1,0 +1,72 @@
+"""What a user gets on installing. Tests marked `install` run in `make check-install`."""
+
+import re
+import subprocess
+import sys
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests import ROOT
+
+HEAVY = ("torch", "jax", "cupy", "h5py", "pyarrow", "PIL", "cv2", "ray", "rich", "sklearn")
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def readme_example(project):
+    text = (project / "README.md").read_text(encoding="utf-8")
+    return re.search(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1]
+
+
+def test_importing_and_loading_numpy_batches_imports_no_framework_or_extra():
+    code = (
+        "import sys, asyncloader as al; "
+        "assert len(list(al.DataLoader([1, 2, 3], 2))) == 2; "
+        "print(*sys.modules)"
+    )
+    modules = run(sys.executable, "-c", code, cwd=ROOT).split()
+    assert "asyncloader" in modules
+    assert [name for name in HEAVY if name in modules] == []
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """The last commit, without the stray files and old build output of the checkout."""
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
+    return tmp_path / "clone"
+
+
+def install_and_run(requirement, example, folder):
+    venv.create(folder, with_pip=True)
+    python = folder / "bin" / "python"
+    run(python, "-m", "pip", "install", requirement, cwd=folder)
+    (folder / "example.py").write_text(example, encoding="utf-8")
+    run(python, "-I", "example.py", cwd=folder)
+    found = run(python, "-I", "-c", "import asyncloader; print(asyncloader.__file__)", cwd=folder)
+    assert Path(found.strip()).is_relative_to(folder)
+
+
+@pytest.mark.install
+@pytest.mark.timeout(600)
+def test_the_wheel_holds_the_whole_package_and_runs_the_readme_example(clone, tmp_path):
+    sources = run("git", "ls-files", "asyncloader", cwd=clone).splitlines()
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ".", cwd=clone)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        packed = [name for name in archive.namelist() if ".dist-info/" not in name]
+    assert "asyncloader/py.typed" in packed
+    assert sorted(packed) == sorted(sources)
+    install_and_run(wheel, readme_example(clone), tmp_path / "user")
+
+
+@pytest.mark.install
+@pytest.mark.timeout(600)
+def test_an_install_from_a_git_url_runs_the_readme_example(clone, tmp_path):
+    install_and_run(f"git+{clone.as_uri()}", readme_example(clone), tmp_path / "user")

@@ -1,0 +1,54 @@
+import pytest
+
+from asyncloader._workers import steps
+from asyncloader._workers.pool import WorkerPool
+from asyncloader._workers.process import forkserver
+from asyncloader._workers.process.pool import ProcessPool
+from tests.workers.process.support import children, processes
+
+
+class Borrowed(WorkerPool):
+    """Real workers, which outlast the loader that has them."""
+
+    def __init__(self, pool):
+        self.pool, self.count = pool, pool.count
+
+    def open(self, recipe):
+        return self.pool.open(recipe)
+
+    def dismiss(self):
+        return []
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_start(request):
+    """Another test may have imported torch, which would cost seconds at each start."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not getattr(request.module, "PRELOADS", False):
+            patch.setattr(forkserver, "PRELOADED", ())
+        yield
+
+
+@pytest.fixture(scope="module")
+def _pool(_quick_start):
+    pool = ProcessPool(2, None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(steps, "ProcessPool", lambda *_: Borrowed(pool))
+        with processes([0]) as loader:
+            list(loader)
+    yield pool
+    for thread in pool.dismiss():
+        thread.join()
+
+
+@pytest.fixture
+def warm(_pool, monkeypatch):
+    """Every loader of the test gets the module's two workers."""
+    monkeypatch.setattr(steps, "ProcessPool", lambda *_: Borrowed(_pool))
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_the_test():
+    before = children(recursive=False)
+    yield
+    assert children(recursive=False) <= before

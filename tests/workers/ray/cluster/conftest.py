@@ -1,0 +1,25 @@
+"""One Ray for the folder."""
+
+import pytest
+
+from asyncloader._engine import executors
+from asyncloader._workers.ray import group
+from tests.workers.ray.local import local_ray
+
+
+@pytest.fixture(scope="package", autouse=True)
+def ray_home():
+    with local_ray() as home:
+        yield home
+
+
+@pytest.fixture(autouse=True)
+def _patient_closing(monkeypatch):
+    """On a loaded machine, Ray can take longer to answer or to kill than closing waits."""
+    monkeypatch.setattr(executors, "GRACE", 60)
+    monkeypatch.setattr(group, "_GRACE", 30)
+
+
+@pytest.fixture
+def no_grace(_patient_closing, monkeypatch):
+    monkeypatch.setattr(group, "_GRACE", 0)
