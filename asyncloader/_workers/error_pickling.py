@@ -9,29 +9,31 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
-# File, function, line, further lines, first column and last column; -1 for an unknown column.
-_Place = tuple[str, str, int, int, int, int]
-_LINKS = ("__cause__", "__context__", "__suppress_context__")  # a cause sets the last one
+# File, function, line, number of extra lines, first column and last column (-1 if unknown).
+_FrameInfo = tuple[str, str, int, int, int, int]
+_LINKS = ("__cause__", "__context__", "__suppress_context__")  # setting a cause sets the last
 
 
 def reduce(error: BaseException) -> tuple[Any, ...]:
     reduced: Any = error.__reduce_ex__(5)
-    maker, arguments, *rest = reduced
+    factory, arguments, *rest = reduced
     state = rest[0] if rest else None
     links = {name: getattr(error, name) for name in _LINKS}
     notes = getattr(error, "__notes__", None)
-    places = [_place(frame) for frame in traceback.extract_tb(error.__traceback__)]
-    own_way = any(_is_python(type(error), name) for name in ("__reduce__", "__reduce_ex__"))
-    making = (maker, arguments) if own_way else (_make, (maker, arguments, error.args))
-    return *making, (state, links, notes, places), None, None, _finish
+    frames = [_frame_info(frame) for frame in traceback.extract_tb(error.__traceback__)]
+    has_reducer = any(_is_python(type(error), name) for name in ("__reduce__", "__reduce_ex__"))
+    constructor = (
+        (factory, arguments) if has_reducer else (_construct, (factory, arguments, error.args))
+    )
+    return *constructor, (state, links, notes, frames), None, None, _restore
 
 
 def _is_python(kind: type, method: str) -> bool:
     return isinstance(getattr(kind, method), FunctionType)
 
 
-def _make(kind: Any, arguments: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
-    """Many a constructor takes other arguments than the `args` that it passes on."""
+def _construct(kind: Any, arguments: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+    """Rebuild an error, even if its constructor does not accept its own `args`."""
     try:
         error = kind(*arguments)
     except Exception:
@@ -42,9 +44,9 @@ def _make(kind: Any, arguments: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
     return error
 
 
-def _finish(error: BaseException, parts: tuple[Any, ...]) -> None:
-    """It goes round `__setattr__`, which a frozen dataclass refuses."""
-    state, links, notes, places = parts
+def _restore(error: BaseException, parts: tuple[Any, ...]) -> None:
+    """Restore the rest. This avoids `setattr`, which a frozen dataclass refuses."""
+    state, links, notes, frames = parts
     if state and _is_python(type(error), "__setstate__"):
         error.__setstate__(state)
     elif state:
@@ -54,31 +56,31 @@ def _finish(error: BaseException, parts: tuple[Any, ...]) -> None:
     for name, value in links.items():
         object.__setattr__(error, name, value)
     trace = None
-    for place in reversed(places):
-        entry = _entry(*place)
+    for info in reversed(frames):
+        entry = _tb_entry(*info)
         entry.tb_next, trace = trace, entry
     BaseException.with_traceback(error, trace)
 
 
-def _place(frame: traceback.FrameSummary) -> _Place:
+def _frame_info(frame: traceback.FrameSummary) -> _FrameInfo:
     line = frame.lineno or 1
     known = frame.colno is not None and frame.end_colno is not None
     columns = (frame.colno or 0, frame.end_colno or 0) if known else (-1, -1)
     return frame.filename, frame.name, line, (frame.end_lineno or line) - line, *columns
 
 
-def _entry(file: str, name: str, line: int, further: int, first: int, last: int) -> TracebackType:
-    """Only running code has a frame, so this runs a `raise` that claims to stand in that place."""
-    span: Any = {"lineno": 1, "end_lineno": 1 + further, "col_offset": first}
+def _tb_entry(file: str, name: str, line: int, more: int, first: int, last: int) -> TracebackType:
+    """Only running code has a frame, so run a `raise` that is compiled for that location."""
+    span: Any = {"lineno": 1, "end_lineno": 1 + more, "col_offset": first}
     span["end_col_offset"] = last
     statement = ast.Raise(ast.Name("LookupError", ast.Load(), **span), **span)
     code = compile(ast.Module([statement], []), file, "exec")
-    (entry,) = _raising(code.replace(co_name=name, co_qualname=name, co_firstlineno=line))
+    (entry,) = _run_raise(code.replace(co_name=name, co_qualname=name, co_firstlineno=line))
     return entry
 
 
-def _raising(code: CodeType) -> Iterator[TracebackType]:
-    """A generator, since its frame forgets its callers, which would be kept with their batches."""
+def _run_raise(code: CodeType) -> Iterator[TracebackType]:
+    """This is a generator so that its frame does not keep its callers and their batches alive."""
     try:
         exec(code, {})
     except LookupError as error:

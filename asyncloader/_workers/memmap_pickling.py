@@ -11,11 +11,11 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 
 
-class Maps:
-    """Serves one pickle. Views go by way of their root, so a worker maps each file once."""
+class MemmapReducer:
+    """Use one for each pickle. Views refer to their root array, so each file is mapped once."""
 
     def reduce(self, array: Array) -> Any:
-        """None for an array that is not known to hold what a file does."""
+        """Return None unless the array is known to match a file on disk."""
         root: Any = array
         while isinstance(root.base, np.ndarray):
             root = root.base
@@ -23,7 +23,7 @@ class Maps:
             return None
         if root.mode == "c" or not root.filename or not array.size:
             return None
-        if root.ctypes.data - root.offset % mmap.ALLOCATIONGRANULARITY in self._orphans:
+        if root.ctypes.data - root.offset % mmap.ALLOCATIONGRANULARITY in self._deleted:
             return None
         try:
             inode = os.stat(root.filename).st_ino
@@ -35,19 +35,12 @@ class Maps:
             return _view, (type(array), root, *layout, array.flags.writeable)
         mode = "r" if root.mode == "r" else "r+"
         order = "C" if root.flags.c_contiguous else "F"
-        return _map, (
-            inode,
-            os.fspath(root.filename),
-            root.dtype,
-            mode,
-            root.offset,
-            root.shape,
-            order,
-        )
+        path = os.fspath(root.filename)
+        return _map, (inode, path, root.dtype, mode, root.offset, root.shape, order)
 
     @functools.cached_property
-    def _orphans(self) -> set[int]:
-        """Where the maps begin whose files have been deleted or replaced. Only Linux says."""
+    def _deleted(self) -> set[int]:
+        """The addresses of maps whose files were deleted or replaced. Only Linux reports them."""
         try:
             lines = Path("/proc/self/maps").read_bytes().splitlines()
         except OSError:

@@ -19,12 +19,12 @@ from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import add_note, summary
 from asyncloader._workers import error_pickling
-from asyncloader._workers.memmap_pickling import Maps
+from asyncloader._workers.memmap_pickling import MemmapReducer
 from asyncloader.errors import WorkerError
 
-_APART_FROM = 64 << 10  # bytes of an array that is worth sharing
+_SHARE_FROM = 64 << 10  # the smallest array, in bytes, that is worth sharing
 
-# A class from a script or a notebook goes out by value. Coming back the same way, it would
+# A class from a script or a notebook is sent by value. If it came back by value too, it would
 # overwrite the original's methods with copies, so it comes back as a key.
 _originals = weakref.WeakValueDictionary[int, type]()
 _keys = weakref.WeakKeyDictionary[type, int]()
@@ -32,11 +32,11 @@ _keys = weakref.WeakKeyDictionary[type, int]()
 
 class Packed(NamedTuple):
     data: Any  # the pickle
-    buffers: list[Array]  # the bytes of large arrays, still where they were
+    buffers: list[Array]  # the bytes of large arrays, not copied
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Gives every dense array and tensor as a buffer, also of the dtypes that NumPy does not."""
+    """Pickles dense arrays and tensors as buffers, even with dtypes that NumPy would copy."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
@@ -56,7 +56,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _TaskPickler(_Pickler):
     classes: dict[int, type]
-    maps: Maps | None
+    maps: MemmapReducer | None
 
     def reducer_override(self, value: Any) -> Any:
         plain = type(value) in (np.ndarray, np.memmap)
@@ -77,25 +77,30 @@ class _ResultPickler(_Pickler):
         return super().reducer_override(value)
 
 
-def pack(value: Any, *, apart: bool = False) -> Packed:
-    """For a worker. With `apart`, large arrays and memory maps stay out of the pickle."""
-    file, buffers = io.BytesIO(), []
+def collector(buffers: list[Array], minimum: int) -> Callable[[pickle.PickleBuffer], bool]:
+    """A `buffer_callback` that puts buffers of `minimum` bytes or more in `buffers`."""
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if outside := apart and raw.nbytes >= _APART_FROM:
+        if outside := raw.nbytes >= minimum:
             buffers.append(np.frombuffer(raw, np.uint8))
         return not outside
 
-    pickler = _TaskPickler(file, 5, keep_inside)
-    pickler.classes, pickler.maps = {}, Maps() if apart else None
+    return keep_inside
+
+
+def pack(value: Any, *, apart: bool = False) -> Packed:
+    """Pickle for a worker. With `apart`, large arrays and memory maps stay out of the pickle."""
+    file, buffers = io.BytesIO(), list[Array]()
+    pickler = _TaskPickler(file, 5, collector(buffers, _SHARE_FROM) if apart else None)
+    pickler.classes, pickler.maps = {}, MemmapReducer() if apart else None
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return Packed(file.getvalue(), buffers)
 
 
 def unpack(data: Any, buffers: Iterable[Any] = ()) -> Any:
-    """In a worker, what `pack` was given."""
+    """In a worker, rebuild the value that `pack` was given."""
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     value = unpickler.load()
     for key, kind in unpickler.load().items():
@@ -104,19 +109,19 @@ def unpack(data: Any, buffers: Iterable[Any] = ()) -> Any:
 
 
 def reply(value: Any, keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None) -> bytes:
-    """For the loader, which reads it with `pickle.loads`."""
+    """Pickle a result for the loader, which reads it with `pickle.loads`."""
     file = io.BytesIO()
     _ResultPickler(file, 5, keep_inside).dump(value)
     return file.getvalue()
 
 
 def send(connection: "Connection[Any, Any]", message: Any) -> None:
-    """If `connection.send` fails, it leaves a buffer whose collection newer Pythons complain of."""
+    """Replaces `connection.send`, whose failure leaks a buffer that newer Pythons warn about."""
     connection.send_bytes(pickle.dumps(message, 5))
 
 
 def portable(error: BaseException) -> BaseException:
-    """`error` if it can be pickled, if need be with its causes as text. Or else a stand-in."""
+    """Make `error` picklable: turn its causes into text or, failing that, replace it."""
     try:
         pickle.loads(reply(error))
     except Exception as refusal:
@@ -124,26 +129,28 @@ def portable(error: BaseException) -> BaseException:
     else:
         return error
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    story = _story(error)
+    text = _formatted(error)
     for link in ("__cause__", "__context__"):
         object.__setattr__(error, link, None)
     try:
         pickle.loads(reply(error))
     except Exception:
         error = WorkerError(f"{summary(error)} (It cannot leave the worker as itself: {reason}.)")
-        add_note(error, story)
+        add_note(error, text)
     else:
         if cause is not None:
-            add_note(error, f"It followed this error, which cannot be pickled:\n{_story(cause)}")
+            add_note(
+                error, f"It followed this error, which cannot be pickled:\n{_formatted(cause)}"
+            )
     return error
 
 
-def _story(error: BaseException) -> str:
+def _formatted(error: BaseException) -> str:
     return "".join(traceback.format_exception(error)).rstrip()
 
 
 def same(one: Packed, other: Packed) -> bool:
-    """Whether two hold the same bytes."""
+    """Whether two packed values hold the same bytes."""
     return bytes(one.data) == bytes(other.data) and all(map(_equal, one.buffers, other.buffers))
 
 
@@ -163,5 +170,5 @@ def _tensor(array: Array) -> Any:
     return dtypes.to_tensor(array)
 
 
-def _code(maker: Any, arguments: tuple[Any, ...], file: str) -> Any:
-    return maker(*arguments).replace(co_filename=file)
+def _code(factory: Any, arguments: tuple[Any, ...], file: str) -> Any:
+    return factory(*arguments).replace(co_filename=file)

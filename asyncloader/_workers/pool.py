@@ -1,4 +1,4 @@
-"""What the loader asks of its workers, wherever they are."""
+"""The interface that process pools and Ray pools share."""
 
 import threading
 import warnings
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
     pinned: dict[int, Array]  # page-locked slabs under the result's arrays, by address
 
 
-# Sends a packed task and waits for the answer. Up to `DEPTH` threads a worker may call it at once.
+# Sends a packed task and waits for the answer. `DEPTH` threads per worker may call it at once.
 Exchange = Callable[[bytes, Job, RunContext], Answer]
 
 
@@ -41,12 +41,12 @@ class WorkerPool(ABC):
         """End the workers without waiting, and return threads to join. Safe in a finalizer."""
 
     def close(self) -> list[threading.Thread]:
-        """`dismiss` at the user's request, so it may warn of what it cuts short."""
+        """Like `dismiss`, but the user asked for it, so it may warn of calls that it kills."""
         return self.dismiss()
 
 
 def packed(spec: WorkerSpec, *, has_earlier: bool) -> pickling.Packed | None:
-    """The recipe for sending. None if only an earlier one can serve."""
+    """Pickle the spec. Return None if that fails but the workers have an earlier one."""
     try:
         return pickling.pack(spec, apart=True)
     except Exception as error:

@@ -21,7 +21,7 @@ from asyncloader._workers.process.worker import Message, Reply
 from asyncloader.errors import WorkerError
 from asyncloader.memory._lease import lease
 
-_SLACK = 4096  # after a pinned field, for the constants of the kernel that converts it
+_CONSTANTS_ROOM = 4096  # bytes after a pinned field, for the constants of its conversion kernel
 _serials = itertools.count(1)
 
 
@@ -41,17 +41,17 @@ class ProcessPool(WorkerPool):
     def open(self, spec: WorkerSpec) -> Exchange:
         with self._lock:
             group, latest = self._group, self._latest
-            if group is None or not group.is_sound():
+            if group is None or not group.is_healthy():
                 self.dismiss()
                 group = ProcessGroup(self.count, self._gpu)  # it starts up while we pickle
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group, self._latest = group, latest
             new = packed(spec, has_earlier=latest is not None)
-            if latest is None or (new and not pickling.same(new, latest.edition.packed)):
+            if latest is None or (new and not pickling.same(new, latest.spec_file.packed)):
                 assert new is not None
                 latest = _LoadedSpec(group, SpecFile(new))
             elif latest.group is not group:
-                latest = _LoadedSpec(group, latest.edition)
+                latest = _LoadedSpec(group, latest.spec_file)
             if self._group is group:  # unless the loader was closed meanwhile
                 self._latest = latest
             return latest.exchange
@@ -66,15 +66,15 @@ class ProcessPool(WorkerPool):
         if group is None:
             return []
         self._dismiss()
-        return [group.keeper] if group.parent == os.getpid() else []
+        return [group.closer] if group.parent == os.getpid() else []
 
 
 class _LoadedSpec:
-    """An edition of the recipe, and the workers that load with it."""
+    """One version of the `WorkerSpec`, and the workers that load batches with it."""
 
-    def __init__(self, group: ProcessGroup, edition: SpecFile) -> None:
+    def __init__(self, group: ProcessGroup, spec_file: SpecFile) -> None:
         self.group = group
-        self.edition = edition
+        self.spec_file = spec_file
         self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
 
     def exchange(self, task: bytes, job: Job, context: RunContext) -> Answer:
@@ -82,68 +82,70 @@ class _LoadedSpec:
         slabs = [self._slab(size) for size in self._sizes]
         job.progress = progress = _Progress(group)
         try:
-            channel = progress.channel = group.take(job, context, slabs)
+            channel = progress.channel = group.acquire(job, context, slabs)
         except WorkerError:
             job.progress = None
             raise
 
         def cancel() -> None:
-            channel.gauge[CANCELLED] = serial
+            channel.status[CANCELLED] = serial
 
-        reply, refusals = None, list[Exception]()
+        reply, failures = None, list[Exception]()
         try:
             with context.on_stop(cancel):
-                message = Message(serial, self.edition.number, list(map(self._offer, slabs)), task)
-                reply = self._converse(channel, message, refusals)
+                message = Message(
+                    serial, self.spec_file.number, list(map(self._offer, slabs)), task
+                )
+                reply = self._request(channel, message, failures)
             job.progress = None
         except (EOFError, OSError):
-            raise self._death(channel, job) from None
+            raise self._death_error(channel, job) from None
         finally:
-            group.give_back(channel, answered=reply is not None)
-        if refusals:
-            raise refusals.pop()
-        usual = itertools.chain(self._sizes, itertools.repeat(0))
+            group.release(channel, answered=reply is not None)
+        if failures:
+            raise failures.pop()
+        previous = itertools.chain(self._sizes, itertools.repeat(0))
         self._sizes = [
-            max(size, old - old // 64) for size, old in zip(reply.sizes, usual, strict=False)
+            max(size, old - old // 64) for size, old in zip(reply.sizes, previous, strict=False)
         ]
         buffers = [slabs[number][start : start + size].data for number, start, size in reply.places]
         pinned = {slab.ctypes.data: slab for slab in slabs} if group.pinned else {}
         return Answer(pickle.loads(reply.result, buffers=buffers), channel.worker, pinned)
 
-    def _converse(self, channel: Channel, message: Message, refusals: list[Exception]) -> Reply:
-        """A slab that cannot be had goes into `refusals`: the worker must still get an answer."""
+    def _request(self, channel: Channel, message: Message, failures: list[Exception]) -> Reply:
+        """Send a task and await its reply. A failed allocation is added to `failures`."""
         pickling.send(channel.connection, message)
         while not isinstance(reply := channel.connection.recv(), Reply):
-            if reply is None:  # the worker lacks this edition
-                self.edition.send(channel.connection)
+            if reply is None:  # the worker asks for this version of the spec
+                self.spec_file.send(channel.connection)
                 continue
             try:
                 channel.slabs.append(self._slab(reply))  # no offer was that large
             except Exception as error:
-                refusals.append(error)
+                failures.append(error)  # not raised, since the worker is waiting for an answer
                 pickling.send(channel.connection, str(error))
             else:
                 pickling.send(channel.connection, self._offer(channel.slabs[-1]))
         return reply
 
     def _slab(self, size: int) -> Array:
-        return lease(self.group.batches, size + _SLACK * self.group.pinned)
+        return lease(self.group.batches, size + _CONSTANTS_ROOM * self.group.pinned)
 
     def _offer(self, slab: Array) -> tuple[int, int]:
-        offset = self.group.arena._offset(slab.ctypes.data)
+        offset = self.group.shared._offset(slab.ctypes.data)
         assert offset is not None
-        return offset, len(slab) - _SLACK * self.group.pinned
+        return offset, len(slab) - _CONSTANTS_ROOM * self.group.pinned
 
-    def _death(self, channel: Channel, job: Job) -> WorkerError:
+    def _death_error(self, channel: Channel, job: Job) -> WorkerError:
         job.progress = SimpleNamespace(stage=channel.stage, offset=channel.offset)
-        pid, code = self.group.fate(channel.worker)
+        pid, code = self.group.exit_status(channel.worker)
         if not pid:
             return WorkerError("The worker processes could not start. They printed the cause.")
         how = "ended" if code is None else f"exited with code {code}"
         if code is not None and code < 0:
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        if elsewhere := self.group.delay(channel):
-            how += f" before it came to this batch, {elsewhere}"
+        if delay := self.group.delay(channel):
+            how += f" before it came to this batch, {delay}"
         advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)
         return WorkerError(
             f"Worker process {pid} {how}.{advice} The next loop starts new workers, and "
@@ -168,5 +170,5 @@ class _Progress:
 
     @property
     def delay(self) -> str:
-        """What it waits behind, which is then the place to name."""
+        """What the job is waiting behind, which a message should name instead of the job."""
         return self._group.delay(self.channel) if self.channel else self._group.stragglers()

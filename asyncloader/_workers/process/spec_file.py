@@ -1,7 +1,7 @@
-"""A packed recipe in a nameless file of its own, which the workers map copy-on-write.
+"""A pickled `WorkerSpec` in an anonymous file, which the workers map copy-on-write.
 
-The file lasts as long as anybody maps it. Memory that the loader took back would change under a
-view of the old dataset's arrays that some cache in a worker still has.
+The file lasts as long as any process maps it. Reusing memory instead would be unsafe, because a
+cache in a worker may still hold a view of the old dataset's arrays.
 """
 
 import contextlib
@@ -29,13 +29,13 @@ class SpecFile:
         self.number = next(_numbers)
         self._file = open_nameless()
         weakref.finalize(self, os.close, self._file).atexit = False  # threads may outlast it
-        self._places: list[tuple[int, int]] = []  # of the pickle and each buffer: start and size
+        self._spans: list[tuple[int, int]] = []  # the start and size of the pickle and each buffer
         parts, start = [source.data, *(buffer.data for buffer in source.buffers)], 0
         try:
             with open(self._file, "wb", closefd=False) as file:
                 for part in parts:
                     file.seek(start)
-                    self._places.append((start, file.write(part)))
+                    self._spans.append((start, file.write(part)))
                     start += -(-len(part) // ALIGNMENT) * ALIGNMENT
         except OSError as error:
             raise OutOfMemory(
@@ -43,28 +43,28 @@ class SpecFile:
                 f"shared memory ({error.strerror}). Keep large arrays in files and map them, or "
                 'pass executor="thread".'
             ) from error
-        self.packed = _mapped(self._file, self._places, mmap.ACCESS_READ)
+        self.packed = _mapped(self._file, self._spans, mmap.ACCESS_READ)
 
     def send(self, connection: "Connection[Any, Any]") -> None:
-        pickling.send(connection, self._places)
+        pickling.send(connection, self._spans)
         with _as_socket(connection) as channel:
             socket.send_fds(channel, [b"f"], [self._file])
 
 
 def receive(connection: "Connection[Any, Any]") -> pickling.Packed:
-    """In a worker, what `SpecFile.send` sent."""
-    places = connection.recv()
+    """In a worker, map the file that `SpecFile.send` sent."""
+    spans = connection.recv()
     with _as_socket(connection) as channel:
         (file,) = socket.recv_fds(channel, 1, 1)[1]
     try:
-        return _mapped(file, places, mmap.ACCESS_COPY)
+        return _mapped(file, spans, mmap.ACCESS_COPY)
     finally:
         os.close(file)
 
 
-def _mapped(file: int, places: list[tuple[int, int]], access: int) -> pickling.Packed:
+def _mapped(file: int, spans: list[tuple[int, int]], access: int) -> pickling.Packed:
     whole = np.frombuffer(mmap.mmap(file, 0, access=access), np.uint8)
-    data, *buffers = (whole[start : start + size] for start, size in places)
+    data, *buffers = (whole[start : start + size] for start, size in spans)
     return pickling.Packed(data, buffers)
 
 

@@ -17,26 +17,26 @@ from asyncloader.errors import OutOfMemory
 from asyncloader.memory import Buffer, Device, HostMemory, MemoryResource, Pooled
 
 _SHARED_FROM = 32 << 10  # a smaller slab is cheaper to send inside the reply
-_WASTE = 4  # a batch that is kept keeps its slabs, so none is taken that is this much too large
+_MAX_OVERSIZE = 4  # a slab may be this many times too large, since a kept batch keeps all of it
 
 Offer = tuple[int, int]  # a slab's offset in the shared file, and its size
 
 
 class Message(NamedTuple):
     serial: int
-    edition: int
+    spec_version: int
     offers: list[Offer]
     task: bytes
 
 
 class Reply(NamedTuple):
     result: bytes
-    places: list[tuple[int, int, int]]  # of each buffer of the result: offer, start and size
+    places: list[tuple[int, int, int]]  # for each buffer of the result: offer, start and size
     sizes: list[int]  # of the slabs that the batch took
 
 
-class _Offers(MemoryResource):
-    """The slabs that the loader offered for one task. If none fits, it is asked for another."""
+class _OfferedMemory(MemoryResource):
+    """Allocates from the slabs offered with one task, and asks the loader if none fits."""
 
     device = Device("cpu")
     host_accessible = True
@@ -58,7 +58,7 @@ class _Offers(MemoryResource):
         fitting = [
             (size, number)
             for number, (_, size) in enumerate(self._offers)
-            if nbytes <= size <= _WASTE * nbytes and number not in self.taken
+            if nbytes <= size <= _MAX_OVERSIZE * nbytes and number not in self.taken
         ]
         number = min(fitting)[1] if fitting else self._ask(nbytes)
         offset = self._offers[number][0]
@@ -80,7 +80,7 @@ class _Offers(MemoryResource):
         return len(self._offers) - 1
 
     def keep_inside(self, buffer: pickle.PickleBuffer) -> bool:
-        """False for an array in a slab, whose place is then noted."""
+        """Tell pickle to leave out an array that lies in a slab, and note where it lies."""
         raw = np.frombuffer(buffer.raw(), np.uint8)
         address = raw.ctypes.data
         for number, slab in self.taken.items():
@@ -90,25 +90,25 @@ class _Offers(MemoryResource):
         return True
 
 
-def serve(connections: "list[Connection[Any, Any]]", gauges: list[Any], batches: int) -> NoReturn:
+def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batches: int) -> NoReturn:
     """Answer tasks, oldest first, until the loader closes a connection."""
-    offers = _Offers(batches)
-    host, watch = WorkerCore(offers), select.poll()
+    offers = _OfferedMemory(batches)
+    core, poller = WorkerCore(offers), select.poll()
     numbers = {connection.fileno(): number for number, connection in enumerate(connections)}
     for descriptor in numbers:
-        watch.register(descriptor, select.POLLIN)
+        poller.register(descriptor, select.POLLIN)
     waiting: dict[int, Message] = {}
     while True:
-        for descriptor, _ in watch.poll(0 if waiting else None):
+        for descriptor, _ in poller.poll(0 if waiting else None):
             waiting[numbers[descriptor]] = connections[numbers[descriptor]].recv()
         number = min(waiting, key=lambda number: waiting[number].serial)
-        serial, edition, offered, task = waiting.pop(number)
+        serial, spec_version, offered, task = waiting.pop(number)
         offers.begin(connections[number], offered)
-        result = host.answer(
-            edition,
-            functools.partial(_spec, connections[number]),
+        result = core.answer(
+            spec_version,
+            functools.partial(_request_spec, connections[number]),
             task,
-            gauge=gauges[number],
+            gauge=statuses[number],
             serial=serial,
             keep_inside=offers.keep_inside,
         )
@@ -116,7 +116,7 @@ def serve(connections: "list[Connection[Any, Any]]", gauges: list[Any], batches:
         pickling.send(connections[number], Reply(result, offers.places, sizes))
 
 
-def _spec(connection: "Connection[Any, Any]") -> WorkerSpec:
+def _request_spec(connection: "Connection[Any, Any]") -> WorkerSpec:
     pickling.send(connection, None)
     spec: WorkerSpec = pickling.unpack(*receive(connection))
     return spec

@@ -1,18 +1,15 @@
 """A Ray actor: it answers tasks, and gives large fields to Ray's object store as they are."""
 
 import functools
-import pickle
 from time import perf_counter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from asyncloader._util.dtypes import Array
 from asyncloader._workers import pickling
 from asyncloader._workers.core import WorkerCore, WorkerSpec
 from asyncloader._workers.ray import cluster
 
-_APART_FROM = 32 << 10  # a smaller field is cheaper to send inside the pickle
+_SHARE_FROM = 32 << 10  # a smaller field is cheaper to send inside the pickle
 
 
 class Reply(NamedTuple):
@@ -23,26 +20,20 @@ class Reply(NamedTuple):
 
 
 class WorkerActor:
-    """Each task says where the recipe is, so a new actor needs no setting up."""
+    """Each task refers to the `WorkerSpec`, so a new actor needs no setting up."""
 
     def __init__(self) -> None:
-        self._host = WorkerCore()
+        self._core = WorkerCore()
 
-    def greet(self) -> None:
+    def ping(self) -> None:
         """Returns once the cluster has found room for the actor."""
 
-    def answer(self, edition: int, spec: list[Any], task: bytes) -> Reply:
-        """`recipe` holds one reference. In a list, Ray does not fetch it for every task."""
-        began, buffers = perf_counter(), []
-
-        def keep_inside(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if outside := raw.nbytes >= _APART_FROM:
-                buffers.append(np.frombuffer(raw, np.uint8))
-            return not outside
-
+    def answer(self, spec_version: int, spec: list[Any], task: bytes) -> Reply:
+        """`spec` is a list of one object reference, since Ray would fetch a bare one every time."""
+        began, buffers = perf_counter(), list[Array]()
+        keep_inside = pickling.collector(buffers, _SHARE_FROM)
         fetch = functools.partial(_fetch, *spec)
-        result = self._host.answer(edition, fetch, task, keep_inside=keep_inside)
+        result = self._core.answer(spec_version, fetch, task, keep_inside=keep_inside)
         return Reply(result, buffers, began, perf_counter())
 
 

@@ -4,8 +4,8 @@
 class Clock:
     """Add `offset` to the worker's `perf_counter` to get ours.
 
-    A task begins after it was sent and ends before its answer is here. The offset starts at 0,
-    which is right on one machine, and moves only as far as those two facts demand. So it follows
+    A task begins after it was sent and ends before its answer arrives. The offset starts at 0,
+    which is right on one machine, and moves only as far as those two facts require. So it follows
     drift, and is wrong by at most the time that the quickest message took.
     """
 

@@ -14,37 +14,37 @@ def ray() -> Any:
 
 
 def reason(error: BaseException) -> str:
-    """Ray's message of many lines, on one."""
+    """Join the lines of Ray's message into one."""
     return printable(" ".join(str(error).split()))
 
 
 class Connection:
-    """One `ray.init()`, up to its `ray.shutdown()`."""
+    """Lasts from one `ray.init()` to its `ray.shutdown()`."""
 
     def __init__(self) -> None:
         self._ray = ray()
         # Held by `ray.shutdown()`. It is private to Ray, so its absence must not be an error.
         internals = sys.modules.get("ray._private.worker")
         self._lock = getattr(internals, "_connect_or_shutdown_lock", contextlib.nullcontext())
-        self._identity = self._present()
+        self._identity = self._current_identity()
         if self._identity is None:
             raise UsageError("RayExecutor starts no cluster. Call ray.init() before the loop.")
 
     def is_open(self) -> bool:
-        return self._present() == self._identity
+        return self._current_identity() == self._identity
 
     def check(self) -> None:
         if not self.is_open():
             raise UsageError("ray.shutdown() was called while this loop needed its actors.")
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[Any]:
-        """Ray, for a short call. After a shutdown, a bare call would start a new cluster."""
+    def locked(self) -> Iterator[Any]:
+        """Hold off a shutdown during a short call, which would otherwise start a new cluster."""
         with self._lock:
             self.check()
             yield self._ray
 
-    def _present(self) -> tuple[str, str] | None:
+    def _current_identity(self) -> tuple[str, str] | None:
         with self._lock:
             if not self._ray.is_initialized():
                 return None

@@ -44,18 +44,18 @@ class ActorPool(WorkerPool):
     def open(self, spec: WorkerSpec) -> Exchange:
         with self._lock:
             group = self._group
-            if group is None or not group.is_sound():
-                for keeper in self.dismiss():
-                    keeper.join()  # references of an earlier cluster can look like the next one's
+            if group is None or not group.is_healthy():
+                for closer in self.dismiss():
+                    closer.join()  # references of an earlier cluster can look like the next one's
                 group = ActorGroup(self.count, self._options, self._retries)
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group = group  # it starts up while we pickle
-            earlier = group.edition
+            earlier = group.spec
             if new := packed(spec, has_earlier=earlier is not None):
                 digest = _digest(new)
                 if earlier is None or earlier[0] != digest:
-                    with group.connection.held() as ray:
-                        group.edition = digest, [ray.put(tuple(new))]
+                    with group.connection.locked() as ray:
+                        group.spec = digest, [ray.put(tuple(new))]
             return functools.partial(self._exchange, group)
 
     def close(self) -> list[threading.Thread]:
@@ -69,17 +69,17 @@ class ActorPool(WorkerPool):
             return []
         self._dismiss()
         self._memory.release()
-        return [group.keeper]
+        return [group.closer]
 
     def _exchange(self, group: ActorGroup, task: bytes, job: Job, context: RunContext) -> Answer:
-        """A death counts against a task only if no other can have caused it."""
+        """Retry until an actor answers. A death counts only if the actor had no other task."""
         call, deaths = Call(job, context, alone=False), 0
         while True:
             try:
                 return self._answer(call, group.perform(call, task))
-            except ActorDied as lost:
-                deaths += call.actor.suspects == 1
-                if deaths > self._retries and (cause := lost.__cause__):
+            except ActorDied as died:
+                deaths += call.actor.calls_at_death == 1
+                if deaths > self._retries and (cause := died.__cause__):
                     raise WorkerError(
                         f"A Ray actor died on this batch, and retries={self._retries} allows no "
                         "further try. loader.load_state_dict(loader.state_dict()) makes the next "
@@ -89,12 +89,12 @@ class ActorPool(WorkerPool):
 
     def _answer(self, call: Call, reply: Reply) -> Answer:
         shift = call.actor.clock.observe(call.sent, reply.began, reply.ended, perf_counter())
-        result: Result = pickle.loads(reply.result, buffers=map(self._own, reply.buffers))
+        result: Result = pickle.loads(reply.result, buffers=map(self._copy, reply.buffers))
         spans = [(stage, began + shift, ended + shift) for stage, began, ended in result.spans]
         return Answer(result._replace(spans=spans), call.actor.number, {})
 
-    def _own(self, stored: Array) -> memoryview:
-        """A copy, since a batch is writable and must not keep the object store full."""
+    def _copy(self, stored: Array) -> memoryview:
+        """Copy a buffer, since a batch must be writable and must not fill the object store."""
         slab = lease(self._memory, len(stored))
         np.copyto(slab, stored)
         return slab.data
