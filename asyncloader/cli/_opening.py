@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncloader import datasets
-from asyncloader._util import threads
-from asyncloader.datasets._io import _paths
+from asyncloader._util import filenames, threads
 from asyncloader.datasets._readers import Readers, readers_of
 from asyncloader.errors import OptionError
 
@@ -33,7 +32,7 @@ def readers(dataset: Any) -> Iterator[Readers]:
 
 def python(arguments: Namespace) -> str:
     """The call, without what may be secret: a URL's signature and the store's settings."""
-    paths = [_paths.shown(path) if _paths.is_url(path) else path for path in arguments.paths]
+    paths = [filenames.shown(path) if filenames.is_url(path) else path for path in arguments.paths]
     options = [
         f"{name}={'...' if name == 'storage_options' else repr(value)}"
         for name, value in _options(arguments).items()

@@ -14,6 +14,8 @@ from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDatas
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._mix import Mix
 
 # Not in __all__, so that a star import does not hide the built-in.
@@ -32,6 +34,7 @@ __all__ = [
     "Dataset",
     "Enumerate",
     "FashionMNIST",
+    "File",
     "FileDataset",
     "HDF5Dataset",
     "IDXDataset",
@@ -44,4 +47,5 @@ __all__ = [
     "TarDataset",
     "TextDataset",
     "TokenDataset",
+    "open_files",
 ]

@@ -7,11 +7,11 @@ import stat
 from collections.abc import Mapping
 from typing import Any
 
+from asyncloader._util import filenames
 from asyncloader.datasets import _combine
 from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._io import _paths
-from asyncloader.datasets._io._offload import Offload
-from asyncloader.datasets._io._storage import open_store
+from asyncloader.datasets._io.offload import Offload
+from asyncloader.datasets._io.opening import open_store
 from asyncloader.datasets._io.remote import objects, pacing
 from asyncloader.datasets._io.remote.file import read_whole
 from asyncloader.datasets._io.remote.store import Store
@@ -28,16 +28,16 @@ class _PackedPaths:
     An object that a listing found is kept with its size and version, after a NUL each.
     """
 
-    def __init__(self, paths: _paths.Paths, store: Store) -> None:
+    def __init__(self, paths: filenames.Paths, store: Store) -> None:
         self.store = store
         self.any_remote = False
         self._folder = os.getcwd()
         self._text = bytearray()
         self._bounds = array.array("q", [0])
-        for path, stamp in objects.find(store, _paths.expand(paths, urls=True)):
+        for path, stamp in objects.find(store, filenames.expand(paths, urls=True)):
             if "\0" in path:
-                raise OptionError(f"{_paths.shown(path)!r} holds a NUL, which no path can.")
-            self.any_remote = self.any_remote or _paths.is_url(path)
+                raise OptionError(f"{filenames.shown(path)!r} holds a NUL, which no path can.")
+            self.any_remote = self.any_remote or filenames.is_url(path)
             self._text += os.fsencode(f"{path}\0{stamp.size}\0{stamp.version}" if stamp else path)
             self._bounds.append(len(self._text))
 
@@ -50,22 +50,22 @@ class _PackedPaths:
 
     def path(self, index: int) -> str:
         name = self._entry(index)[0]
-        return _paths.shown(name) if _paths.is_url(name) else os.path.join(self._folder, name)
+        return filenames.shown(name) if filenames.is_url(name) else os.path.join(self._folder, name)
 
     def read(self, index: int) -> bytes:
         name, *listed = self._entry(index)
-        if self.any_remote and _paths.is_url(name):
+        if self.any_remote and filenames.is_url(name):
             stamp = objects.ObjectVersion(int(listed[0]), listed[1]) if listed else None
             return read_whole(self.store, name, stamp)
         path = os.path.join(self._folder, name)
         try:
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would wait for ever
         except (FileNotFoundError, NotADirectoryError):
-            raise _paths.missing(path) from None
+            raise filenames.missing(path) from None
         try:
             status = os.fstat(fd)
             if not stat.S_ISREG(status.st_mode):
-                raise _paths.not_a_file(path)
+                raise filenames.not_a_file(path)
             data = os.read(fd, status.st_size + 1)
             if len(data) != status.st_size:  # it is changing, or is more than one read returns
                 data += b"".join(iter(functools.partial(os.read, fd, 1 << 24), b""))
@@ -91,10 +91,10 @@ class FileDataset(CheckedDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         *,
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         store = open_store(storage_options, cache, cache_bytes)

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
-from asyncloader._util import rng
+from asyncloader._util import filenames, rng
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets import _image_search
 from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._io import _paths
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DataError, OptionError
 
@@ -40,7 +39,7 @@ class _Files(Sequence[str]):
 
 def _read(path: str) -> bytes:
     if not os.path.isfile(path):  # opening a named pipe would wait for ever
-        raise _paths.not_a_file(path) if os.path.exists(path) else _paths.missing(path)
+        raise filenames.not_a_file(path) if os.path.exists(path) else filenames.missing(path)
     with open(path, "rb", buffering=0) as file:
         return file.readall()
 
@@ -62,7 +61,7 @@ class ImageFolder(CheckedDataset):
 
     def __init__(
         self,
-        root: _paths.PathLike,
+        root: filenames.PathLike,
         size: tuple[int, int] | None = None,
         crop: Crop = None,
         antialias: bool = True,
@@ -73,7 +72,7 @@ class ImageFolder(CheckedDataset):
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
         wanted = None if extensions is None else _extensions(extensions)
-        found = _image_search.scan(os.path.join(os.getcwd(), _paths.text(root)), wanted)
+        found = _image_search.scan(os.path.join(os.getcwd(), filenames.text(root)), wanted)
         self.classes = tuple(found)
         self.paths: Sequence[str] = _Files(path for paths in found.values() for path in paths)
         counts = np.array([len(paths) for paths in found.values()], np.intp)

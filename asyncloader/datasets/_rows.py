@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,11 +10,7 @@ from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.datasets._columns import ArrayColumn, Column, native
 from asyncloader.datasets._combine import by_part
-from asyncloader.datasets._io import _readahead
-from asyncloader.datasets._io._handles import DataFile, Handle
-from asyncloader.errors import DataError
-
-_MAP_ABOVE = 2  # rows in one read; for fewer, mapping the file costs more than it saves
+from asyncloader.datasets._io.file import File
 
 
 def strides_of(shape: Sequence[int], itemsize: int, *, fortran: bool = False) -> tuple[int, ...]:
@@ -34,7 +29,7 @@ class FileRows(Column):
 
     def __init__(
         self,
-        file: DataFile,
+        file: File,
         offset: int,
         shape: Sequence[int],
         dtype: DType,
@@ -46,8 +41,6 @@ class FileRows(Column):
         dense = strides_of(shape, dtype.itemsize)
         self._strides = dense if strides is None else tuple(strides)
         self._rows_are_whole = self._strides[1:] == dense[1:]
-        self._is_dense = self._strides == dense
-        self._ahead = _readahead.ReadAhead()
 
     def read_into(self, indices: Array, out: Array) -> None:
         if len(indices) > 1 and self.is_cold(indices):
@@ -59,57 +52,19 @@ class FileRows(Column):
         if not self._rows_are_whole or self.field.nbytes == 0:
             return False
         end = self._offset + indices.item(-1) * self._strides[0] + self.field.nbytes
-        handle = self._file.handle()
-        return self._ahead.is_cold(handle.fd, end - 1)
+        return self._file._is_cold(end - 1)
 
     def advise(self, indices: Array) -> None:
         """Have the kernel start on these rows."""
-        handle = self._file.handle()
-        if len(indices) > _MAP_ABOVE and self._ahead.start_bulk(self._file, handle):
-            return
         if self._rows_are_whole:
-            starts = indices * self._strides[0] + self._offset
-            _readahead.advise(handle.fd, starts, self.field.nbytes)
+            self._file._advise(indices, self._offset, self._strides[0], self.field.nbytes)
 
     def gather(self, indices: Array, out: Array) -> None:
         """`read_into` without advice."""
         if out.nbytes == 0:
             return
-        file = self._file
-        handle = file.handle()
-        if self._rows_are_whole and len(indices) <= _MAP_ABOVE:
-            self._read(handle, indices, out)
-        else:
-            file.verify(handle)  # touching a map beyond the file's end is a SIGBUS
-            faults = _readahead.major_faults()
-            self._take(handle, indices, out)
-            if _readahead.major_faults() > faults:
-                self._ahead.missed()
-        file.verify(handle)
-
-    def _read(self, handle: Handle, indices: Array, out: Array) -> None:
-        for index, row in zip(indices.tolist(), _bytes_of(out), strict=True):
-            start, done = self._offset + index * self._strides[0], 0
-            while done < len(row):
-                count = os.preadv(handle.fd, [row[done:].data], start + done)
-                if count == 0:
-                    self._file.verify(handle)
-                    raise DataError(f"{self._file.path!r} ends inside row {index}.")
-                done += count
-        self._swap(out)
-
-    def _take(self, handle: Handle, indices: Array, out: Array) -> None:
-        memory = self._file.mapped(handle)
-        if self._is_dense:
-            # As bytes, because `take` would copy a whole array that is unaligned or swapped.
-            rows: Array = np.ndarray((self.length, self.field.nbytes), "u1", memory, self._offset)
-            rows.take(indices, 0, _bytes_of(out), "clip")
-            self._swap(out)
-        else:
-            rows = np.ndarray(self._shape, self._stored, memory, self._offset, self._strides)
-            out[...] = rows[indices]
-
-    def _swap(self, out: Array) -> None:
+        inner = None if self._rows_are_whole else self._strides[1:]
+        self._file._copy_rows(indices, out, self._offset, self.length, self._strides[0], inner)
         if not self._stored.isnative:
             out.byteswap(inplace=True)
 
@@ -118,10 +73,6 @@ class FileRows(Column):
 
     def release(self) -> None:
         self._file.release()
-
-
-def _bytes_of(out: Array) -> Array:
-    return out.reshape(len(out), -1).view(np.uint8)
 
 
 class LoadedRows(ArrayColumn):
@@ -147,9 +98,17 @@ class ConcatColumn(Column):
         self._offsets = np.array(self._starts, np.int64)
         self.field = max((part.field for part in parts), key=lambda field: field.nbytes)
         self.in_memory = all(part.in_memory for part in parts)
+        files = (part._file for part in parts if isinstance(part, FileRows))
+        self._remote = next((file for file in files if file.remote), None)
 
     def read_into(self, indices: Array, out: Array) -> None:
         groups = [(self._parts[n], at, rows) for n, at, rows in by_part(self._offsets, indices)]
+        if self._remote is not None:
+            # Only this thread writes `out`, since the others may outlive a failed call.
+            pieces = self._remote._map(lambda group: group[0].read(group[2]), groups)
+            for (_, places, _), piece in zip(groups, pieces, strict=True):
+                out[places] = piece
+            return
         on_disk = [(part, rows) for part, _, rows in groups if isinstance(part, FileRows)]
         probed = on_disk[:: len(on_disk) // 2 or 1] if len(indices) > 1 else []
         if any(part.is_cold(rows) for part, rows in probed):

@@ -47,6 +47,8 @@ PARAMETERS = {
         "Dataset": "",
         "Enumerate": "dataset",
         "FashionMNIST": DOWNLOADED,
+        "File": "",
+        "open_files": f"paths, *, {REMOTE}",
         "FileDataset": f"paths, *, {REMOTE}",
         "HDF5Dataset": "paths, keys=None",
         "IDXDataset": "path",
@@ -142,6 +144,8 @@ MEMBERS = {
     "Concat": f"{BUILTIN}; datasets",
     "Enumerate": BUILTIN,
     "FashionMNIST": LABELLED,
+    "File": """path; size; version; remote; open(*, decompress=False); read_ranges(starts, lengths);
+        gather(indices, out, *, offset=0, stride=None); release()""",
     "FileDataset": BUILTIN,
     "HDF5Dataset": BUILTIN,
     "IDXDataset": BUILTIN,

@@ -5,13 +5,14 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from asyncloader._util import checks, trees
+from asyncloader._util import checks, filenames, trees
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._columns import Table
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._io import _download, _paths, _unpack
-from asyncloader.datasets._io._download import chosen_mirrors
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats import download as _download
+from asyncloader.datasets._formats import unpack
+from asyncloader.datasets._formats.download import chosen_mirrors
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import LoadedRows
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
@@ -55,7 +56,7 @@ class CIFAR10(TableDataset):
 
     def __init__(
         self,
-        root: _paths.PathLike,
+        root: filenames.PathLike,
         train: bool = True,
         *,
         download: bool = False,
@@ -66,7 +67,7 @@ class CIFAR10(TableDataset):
         checks.layout(layout)
         mirrors = chosen_mirrors(_MIRRORS, mirror, download)
         source = self._source
-        folder = _obtain(source, Path(_paths.text(root)).absolute(), self.train, mirrors)
+        folder = _obtain(source, Path(filenames.text(root)).absolute(), self.train, mirrors)
         parts = [_load(folder / n, source, len(self.classes)) for n in source.files[self.train]]
         axes = (0, 1, 2, 3) if layout == "CHW" else (0, 2, 3, 1)
         views = [images.transpose(axes) for images, _ in parts]
@@ -150,12 +151,12 @@ def _obtain(source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]) 
         _download.download(mirrors, archive, source.md5, _MAX_BYTES)
     folder = archive.with_name(source.folder)
     wanted = [name for side in source.files.values() for name in side]
-    _unpack.unpack(archive, [n for n in wanted if not (folder / n).is_file()], folder, _MAX_BYTES)
+    unpack.unpack(archive, [n for n in wanted if not (folder / n).is_file()], folder, _MAX_BYTES)
     return folder
 
 
 def _load(path: Path, source: _Source, classes: int) -> tuple[Array, Array]:
-    file, width = DataFile(str(path)), source.label_bytes + _PIXELS
+    file, width = LocalFile(str(path)), source.label_bytes + _PIXELS
     if file.size % width:
         raise DataError(
             f"{file.path!r} has {file.size} bytes, which is not a whole number of {source.name} "

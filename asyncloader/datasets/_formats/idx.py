@@ -1,19 +1,17 @@
 """IDX, the format of MNIST: a type, the sizes of the axes, and big-endian values."""
 
-import gzip
 import math
 import struct
-import zlib
-from typing import IO, cast
+from typing import IO
 
 import numpy as np
 
-from asyncloader._util import trees
+from asyncloader._util import filenames, trees
 from asyncloader._util.dtypes import Array, DType
 from asyncloader.datasets._columns import Column, Table, native
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._io import _formats, _paths
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats import headers
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import FileRows, LoadedRows
 from asyncloader.errors import DataError
 
@@ -24,11 +22,11 @@ _MAX_AXES = 32
 class IDXDataset(TableDataset):
     """The rows of an IDX file. A plain one is read in place, a gzipped one into memory."""
 
-    def __init__(self, path: _paths.PathLike) -> None:
-        file = DataFile(_paths.text(path))
+    def __init__(self, path: filenames.PathLike) -> None:
+        file = LocalFile(filenames.text(path))
         column: Column
-        with file.stream() as stream:
-            if stream.peek(2).startswith(_formats.GZIP):
+        with file.open() as stream:
+            if file._codec:
                 column = LoadedRows(load(file), file.path)
             else:
                 shape, dtype = _read_header(stream, file)
@@ -41,19 +39,11 @@ class IDXDataset(TableDataset):
         return [*super()._details(), repr(self._path)]
 
 
-def load(file: DataFile) -> Array:
+def load(file: LocalFile) -> Array:
     """The whole array, in native byte order."""
-    with file.stream() as raw:
-        is_packed = raw.peek(2).startswith(_formats.GZIP)
-        stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_packed else raw
-        try:
-            with stream:
-                shape, dtype = _read_header(stream, file)
-                data = _formats.read_at_most(stream, math.prod(shape) * dtype.itemsize + 1)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise DataError(
-                f"{file.path!r} is a truncated or damaged gzip file ({error}). Fetch it again."
-            ) from None
+    with file.open(decompress=True) as stream:
+        shape, dtype = _read_header(stream, file)
+        data = headers.read_at_most(stream, math.prod(shape) * dtype.itemsize + 1)
     _check_size(file, shape, dtype, len(data))
     return np.frombuffer(data, dtype).reshape(shape).astype(native(dtype), copy=False)
 
@@ -63,10 +53,10 @@ def is_idx(start: bytes) -> bool:
     return len(start) > 4 and start[:2] == b"\0\0" and start[2] in _DTYPES and start[3] > 0
 
 
-def _read_header(stream: IO[bytes], file: DataFile) -> tuple[tuple[int, ...], DType]:
+def _read_header(stream: IO[bytes], file: LocalFile) -> tuple[tuple[int, ...], DType]:
     magic = stream.read(4)
     if len(magic) == 4 and (magic[:2] != b"\0\0" or magic[2] not in _DTYPES):
-        raise _formats.wrong_format(repr(file.path), "an IDX file", magic + stream.read(32))
+        raise headers.wrong_format(repr(file.path), "an IDX file", magic + stream.read(32))
     if len(magic) < 4 or len(sizes := stream.read(4 * magic[3])) < 4 * magic[3]:
         raise DataError(f"{file.path!r} is truncated: it ends inside its IDX header.")
     if not 1 <= magic[3] <= _MAX_AXES:
@@ -74,6 +64,6 @@ def _read_header(stream: IO[bytes], file: DataFile) -> tuple[tuple[int, ...], DT
     return struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
 
 
-def _check_size(file: DataFile, shape: tuple[int, ...], dtype: DType, held: int) -> None:
+def _check_size(file: LocalFile, shape: tuple[int, ...], dtype: DType, held: int) -> None:
     claimed = math.prod(shape) * dtype.itemsize
-    _formats.check_size(repr(file.path), f"{dtype.name}{list(shape)}", claimed, held)
+    headers.check_size(repr(file.path), f"{dtype.name}{list(shape)}", claimed, held)

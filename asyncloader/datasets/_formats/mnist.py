@@ -8,14 +8,14 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from asyncloader._util import checks, trees
+from asyncloader._util import checks, filenames, trees
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._columns import Table
 from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import idx
-from asyncloader.datasets._io import _download, _paths
-from asyncloader.datasets._io._download import chosen_mirrors
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats.download import chosen_mirrors
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import LoadedRows
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
@@ -76,7 +76,7 @@ class MNIST(TableDataset):
 
     def __init__(
         self,
-        root: _paths.PathLike,
+        root: filenames.PathLike,
         train: bool = True,
         *,
         download: bool = False,
@@ -86,7 +86,7 @@ class MNIST(TableDataset):
         self.train = checks.flag("train", train)
         checks.layout(layout)
         mirrors = chosen_mirrors(self._source.mirrors, mirror, download)
-        folder = Path(_paths.text(root)).absolute()
+        folder = Path(filenames.text(root)).absolute()
         paths = _obtain(self._source, folder, self.train, mirrors)
         images, labels = _load(*paths, classes=len(self.classes))
         images = images[:, None] if layout == "CHW" else images[..., None]
@@ -157,7 +157,7 @@ def _obtain(
     for folder in _folders(source, root):
         images, labels = (_find(folder, stem) for stem in stems)
         if images and labels:
-            start = idx.load(DataFile(str(labels))).ravel()[:10]
+            start = idx.load(LocalFile(str(labels))).ravel()[:10]
             if tuple(start.tolist()) != other.first_labels[train]:
                 return images, labels
             if not mirrors or folder == target:
@@ -184,7 +184,7 @@ def _obtain(
 
 def _load(images_path: Path, labels_path: Path, *, classes: int) -> tuple[Array, Array]:
     names = repr(str(images_path)), repr(str(labels_path))
-    images, labels = (idx.load(DataFile(str(path))) for path in (images_path, labels_path))
+    images, labels = (idx.load(LocalFile(str(path))) for path in (images_path, labels_path))
     for name, array, axes, role in zip(
         names, (images, labels), (3, 1), ("images", "labels"), strict=True
     ):

@@ -12,15 +12,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from asyncloader._util import trees
+from asyncloader._util import filenames, trees
 from asyncloader._util.dtypes import DType
 from asyncloader.datasets._columns import Column, Table
 from asyncloader.datasets._dataset import TableDataset
-from asyncloader.datasets._io import _formats, _paths
-from asyncloader.datasets._io._storage import File, LocalFile, open_files
-from asyncloader.datasets._io.remote.file import RemoteFile
-from asyncloader.datasets._io.remote.rows import RemoteRows, RemoteStacked
-from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._formats import headers
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._rows import ConcatColumn, FileRows, LoadedRows, strides_of
 from asyncloader.errors import DataError, LoaderError
 
@@ -47,28 +45,27 @@ class NpyDataset(TableDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         *,
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         files = open_files(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
-        store = next((file.store for file in files if isinstance(file, RemoteFile)), None)
+        leader = next((file for file in files if file.remote), files[0])
         try:
-            opened = store.each_file(_open, files) if store else map(_open, files)
+            opened = leader._map(_open, files)
         finally:
-            if store:
-                store.release()
+            leader.release()
         flattened = [trees.flatten(tree) for tree in opened]
         fields = [dict(zip(shape.paths(), leaves, strict=True)) for leaves, shape in flattened]
         for file, found in zip(files, fields, strict=True):
             _check_lengths(file, found)
             _check_alike(files[0], fields[0], file, found)
         parts = [[found[path] for found in fields] for path in fields[0]]
-        columns = [_joined(each, store) for each in parts]
+        columns = [each[0] if len(each) == 1 else ConcatColumn(each) for each in parts]
         super().__init__(Table(flattened[0][1], columns))
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
@@ -93,8 +90,8 @@ class Header(NamedTuple):
 def read_header(stream: IO[bytes], place: str, total: int) -> Header:
     """Read the header of an npy stream of `total` bytes, and check it against them."""
     start = stream.read(_MAX_HEADER + 12)
-    if not start.startswith(_formats.NPY):
-        raise _formats.wrong_format(place, "an npy or npz file", start)
+    if not start.startswith(headers.NPY):
+        raise headers.wrong_format(place, "an npy or npz file", start)
     head = io.BytesIO(start)
     try:
         major, minor = np.lib.format.read_magic(head)
@@ -119,22 +116,16 @@ def read_header(stream: IO[bytes], place: str, total: int) -> Header:
     if not shape:
         raise DataError(f"{place} holds a single value: it has no first axis of samples.")
     claimed = math.prod(shape) * dtype.itemsize
-    _formats.check_size(place, f"{dtype}{list(shape)}", claimed, total - head.tell())
+    headers.check_size(place, f"{dtype}{list(shape)}", claimed, total - head.tell())
     return Header(shape, dtype, fortran, head.tell(), major == 3)
-
-
-def _joined(parts: list[Column], store: Store | None) -> Column:
-    if len(parts) == 1:
-        return parts[0]
-    if store and any(isinstance(part, RemoteRows) for part in parts):
-        return RemoteStacked(parts, store)
-    return ConcatColumn(parts)
 
 
 def _open(file: File) -> Any:
     """A tree of columns, shaped like one sample."""
-    with file.stream() as stream:
-        if not stream.peek(4).startswith(_formats.ZIP):
+    with file.open() as stream:
+        start = stream.read(4)
+        stream.seek(0)
+        if not start.startswith(headers.ZIP):
             return _in_place(file, 0, read_header(stream, repr(file.path), file.size))
         try:
             with zipfile.ZipFile(stream) as archive:
@@ -163,8 +154,8 @@ def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfi
         header = read_header(member, place, info.file_size)
         if info.compress_type != zipfile.ZIP_STORED:
             member.seek(header.size)
-            data = _formats.read_at_most(member, info.file_size)
-            _formats.check_size(place, "the array", info.file_size - header.size, len(data))
+            data = headers.read_at_most(member, info.file_size)
+            headers.check_size(place, "the array", info.file_size - header.size, len(data))
 
             def loaded(offset: int, shape: Any, dtype: DType, strides: Any) -> Column:
                 array = np.ndarray(shape, dtype, data, offset if data else 0, strides)
@@ -174,7 +165,7 @@ def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfi
     # The local header has its own name and extra field, whose lengths the directory does not give.
     stream.seek(info.header_offset + 26)
     start = info.header_offset + 30 + sum(struct.unpack("<2H", stream.read(4)))
-    _formats.check_size(
+    headers.check_size(
         place, "the member", info.file_size, min(file.size - start, info.compress_size)
     )
     return _in_place(file, start, header)
@@ -183,9 +174,7 @@ def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfi
 def _in_place(file: File, start: int, header: Header) -> Any:
     def rows(offset: int, shape: _Axes, dtype: DType, strides: _Axes) -> Column:
         offset += start + header.size
-        if isinstance(file, LocalFile):
-            return FileRows(file, offset, shape, dtype, strides)
-        return RemoteRows(file, offset, shape, dtype, strides)
+        return FileRows(file, offset, shape, dtype, strides)
 
     return _fields(header, rows)
 

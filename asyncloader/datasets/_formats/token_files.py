@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from asyncloader._util.dtypes import Array, DType
-from asyncloader.datasets._formats import npy
-from asyncloader.datasets._io import _formats
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats import headers, npy
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.errors import DataError, OptionError
 
 _LLMC_SIZE = 1024  # 256 int32: the magic, the version, the count of tokens, and zeros
@@ -20,7 +19,7 @@ _LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
 _MILA_SIZE = 8  # a uint64: the count of the int32 ids that follow
 # Long enough that ids are unlikely to spell one by chance.
 _OTHER_FORMATS = (
-    *(_formats.GZIP + b"\x08", *_formats.ZIP, b"\x89HDF"),
+    *(headers.GZIP + b"\x08", *headers.ZIP, b"\x89HDF"),
     *(b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html"),
 )
 _SAMPLE_BYTES = 8192
@@ -35,11 +34,11 @@ class Ids(NamedTuple):
     origin: str
 
 
-def find_ids(file: DataFile, dtype: DType | None, offset: int | None) -> Ids:
+def find_ids(file: LocalFile, dtype: DType | None, offset: int | None) -> Ids:
     """Check the file against its header and the caller's `dtype` and `offset`, where given."""
-    with file.stream() as stream:
+    with file.open() as stream:
         start = stream.read(_SAMPLE_BYTES)
-    if start.startswith(_formats.NPY):
+    if start.startswith(headers.NPY):
         ids = _npy_ids(file)
     elif start.startswith(_LLMC_MAGICS):
         ids = _llmc_ids(file, start)
@@ -65,8 +64,8 @@ def has_header(start: bytes, size: int) -> bool:
     return start.startswith(_LLMC_MAGICS) or _mila_size(start) == size
 
 
-def _npy_ids(file: DataFile) -> Ids:
-    with file.stream() as stream:
+def _npy_ids(file: LocalFile) -> Ids:
+    with file.open() as stream:
         header = npy.read_header(stream, repr(file.path), file.size)
     if header.dtype.kind not in "iu" or len(header.shape) != 1:
         raise DataError(
@@ -76,7 +75,7 @@ def _npy_ids(file: DataFile) -> Ids:
     return Ids(header.size, header.dtype, "an npy header")
 
 
-def _llmc_ids(file: DataFile, start: bytes) -> Ids:
+def _llmc_ids(file: LocalFile, start: bytes) -> Ids:
     if file.size < _LLMC_SIZE:
         raise DataError(f"{file.path!r} ends inside its llm.c header, after {file.size} bytes.")
     magic, version, count = struct.unpack_from("<2iI", start)
@@ -85,7 +84,7 @@ def _llmc_ids(file: DataFile, start: bytes) -> Ids:
             f"{file.path!r} has llm.c's magic {magic} with version {version}, which is not that of "
             "a token file: those have 20240520 with version 1, or 20240801 with version 7."
         )
-    _formats.check_size(
+    headers.check_size(
         repr(file.path), f"{count} {dtype} ids", count * dtype.itemsize, file.size - _LLMC_SIZE
     )
     return Ids(_LLMC_SIZE, dtype, "llm.c's header")
@@ -96,10 +95,10 @@ def _mila_size(start: bytes) -> int:
     return _MILA_SIZE + 4 * int.from_bytes(start[:_MILA_SIZE], "little")
 
 
-def _raw_ids(file: DataFile, start: bytes, dtype: DType | None, offset: int | None) -> Ids:
+def _raw_ids(file: LocalFile, start: bytes, dtype: DType | None, offset: int | None) -> Ids:
     place = repr(file.path)
     if offset is None and start.startswith(_OTHER_FORMATS):
-        raise _formats.wrong_format(place, "a file of token ids", start)
+        raise headers.wrong_format(place, "a file of token ids", start)
     if dtype is None:
         raise OptionError(
             f"{place} has no npy or llm.c header, nor a Mila header that fits its size, so nothing "

@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import checks, dtypes, trees
+from asyncloader._util import checks, dtypes, filenames, trees
 from asyncloader._util.dtypes import DType
 from asyncloader.datasets._columns import Column, Table, native
 from asyncloader.datasets._dataset import TableDataset
 from asyncloader.datasets._formats.token_files import find_ids
-from asyncloader.datasets._io import _paths
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import ConcatColumn, FileRows
 from asyncloader.errors import DataError, OptionError
 
@@ -26,7 +25,7 @@ class TokenDataset(TableDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         seq_len: int,
         stored_dtype: Any = None,
         offset: int | None = None,
@@ -36,7 +35,7 @@ class TokenDataset(TableDataset):
         self.stride = seq_len if stride is None else checks.integer("stride", stride, minimum=1)
         dtype = None if stored_dtype is None else _id_dtype(stored_dtype)
         offset = None if offset is None else checks.integer("offset", offset)
-        files = [DataFile(path) for path in _paths.expand(paths)]
+        files = [LocalFile(path) for path in filenames.expand(paths)]
         inputs: list[Column] = []
         targets: list[Column] = []
         self.num_tokens = 0

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from asyncloader._util import filenames
 from asyncloader.datasets._dataset import Dataset
-from asyncloader.datasets._formats import cifar
+from asyncloader.datasets._formats import cifar, headers
 from asyncloader.datasets._formats.hdf5 import calibration
 from asyncloader.datasets._formats.hdf5.calibration import CalibrationDataset
 from asyncloader.datasets._formats.hdf5.dataset import HDF5Dataset
@@ -17,7 +18,7 @@ from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDatas
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
-from asyncloader.datasets._io import _formats, _paths, _storage
+from asyncloader.datasets._io import opening
 from asyncloader.datasets._open import _sniff, _survey
 from asyncloader.datasets._open._sniff import Kind
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
@@ -40,7 +41,7 @@ _KNOWN = (
 )
 
 
-def open(path: _paths.Paths, **options: Any) -> Dataset[Any]:
+def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
     """The built-in dataset that fits a file, a folder, a URL, a pattern or a list of files.
 
     Content decides where it can, and the name otherwise. `options` go to the dataset, as
@@ -50,20 +51,20 @@ def open(path: _paths.Paths, **options: Any) -> Dataset[Any]:
     if isinstance(path, Iterator):
         path = list(path)
     if isinstance(path, _ONE_PATH):
-        name = _paths.text(path)
+        name = filenames.text(path)
         if os.path.isdir(name):
             return _folder(os.path.abspath(name), options)
         if os.path.isfile(name) and (dataset := cifar.ARCHIVES.get(os.path.basename(name))):
             return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
     storage = {name: options[name] for name in _STORAGE if name in options}
-    files = _storage.open_files(path, **storage)
+    files = opening.open_files(path, **storage)
     found: dict[Kind | None, list[str]] = {}
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
         for file in files[:1] if files[0].remote else files:
             if (kind := _sniff.kind_of(file)) is None and "seq_len" not in options:
-                with file.stream() as stream:
-                    error = _formats.wrong_format(repr(file.path), "a dataset", stream.read(64))
+                with file.open() as stream:
+                    error = headers.wrong_format(repr(file.path), "a dataset", stream.read(64))
                 raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
             found.setdefault(kind or "token", []).append(file.path)
     finally:
@@ -133,9 +134,9 @@ def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
     try:
         signature.bind(path, **options)
     except TypeError as error:
-        first = _paths.text(path if isinstance(path, _ONE_PATH) else next(iter(path)))
+        first = filenames.text(path if isinstance(path, _ONE_PATH) else next(iter(path)))
         raise OptionTypeError(
-            f"{_paths.shown(first)!r} is read by {dataset.__name__}: {error}. "
+            f"{filenames.shown(first)!r} is read by {dataset.__name__}: {error}. "
             f"Its options, which open passes on, are {list(signature.parameters)[1:]}."
         ) from None
     made: Dataset[Any] = dataset(path, **options)

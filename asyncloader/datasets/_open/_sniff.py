@@ -7,10 +7,10 @@ import re
 from typing import IO, Literal
 
 from asyncloader._codecs.images import formats as images
-from asyncloader.datasets._formats import idx, token_files
+from asyncloader.datasets._formats import headers, idx, token_files
 from asyncloader.datasets._formats.tar import members as _tar_members
-from asyncloader.datasets._io import _compressed, _formats
-from asyncloader.datasets._io._file import File
+from asyncloader.datasets._io import _compressed
+from asyncloader.datasets._io.file import File
 
 Kind = Literal["npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image"]
 
@@ -37,7 +37,7 @@ def by_name(path: str) -> Kind | None:
 
 def kind_of(file: File) -> Kind | None:
     """A damaged file still goes by its name, so that its own reader can say what is wrong."""
-    with file.stream() as stream:
+    with file.open() as stream:
         start = stream.read(_HEAD)
         if _tar_members.is_header(start[: _tar_members.BLOCK]):
             return "tar"
@@ -57,9 +57,9 @@ def kind_of(file: File) -> Kind | None:
 
 
 def _binary_kind(start: bytes, stream: IO[bytes], size: int) -> Kind | None:
-    if start.startswith(_formats.NPY):
+    if start.startswith(headers.NPY):
         return "npy"
-    if start.startswith(_formats.ZIP):
+    if start.startswith(headers.ZIP):
         first_name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
         return "npy" if first_name.endswith(b".npy") else None
     if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from asyncloader._util import filenames
 from asyncloader.datasets import _image_search
 from asyncloader.datasets._formats import cifar, mnist
-from asyncloader.datasets._io import _paths
-from asyncloader.datasets._io._storage import LocalFile
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._open import _sniff
 from asyncloader.datasets._open._sniff import Kind
 from asyncloader.errors import OptionError
@@ -35,7 +35,7 @@ def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
     for path in _below(root):
         found.setdefault(_kind(path), []).append(path)
     return {
-        kind: paths if kind == "image" else sorted(paths, key=_paths.natural)
+        kind: paths if kind == "image" else sorted(paths, key=filenames.natural)
         for kind, paths in found.items()
     }
 

@@ -11,7 +11,7 @@ import asyncloader as al
 from asyncloader.datasets import ParquetDataset
 from asyncloader.datasets._blocks import _cache as _blocks
 from asyncloader.datasets._blocks import _packing
-from asyncloader.datasets._io._storage import LocalFile
+from asyncloader.datasets._io.local import LocalFile
 from tests.datasets.support import open_under, plain, read_all
 
 

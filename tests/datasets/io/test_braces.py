@@ -1,7 +1,7 @@
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets._io import _paths
+from asyncloader._util import filenames
 from asyncloader.errors import OptionError
 
 
@@ -17,7 +17,7 @@ from asyncloader.errors import OptionError
     ],
 )
 def test_braces_expand_in_the_order_written(pattern, names):
-    assert list(_paths.expand([pattern])) == names
+    assert list(filenames.expand([pattern])) == names
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from asyncloader.datasets import NpyDataset
-from asyncloader.datasets._io import _handles, _readahead
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._io import local, readahead
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._readers import readers_of
 from asyncloader.datasets._rows import FileRows
 from asyncloader.errors import DataError, MissingFileError
@@ -30,7 +30,7 @@ def path(tmp_path):
 def advice(monkeypatch):
     given = []
     monkeypatch.setattr(os, "posix_fadvise", lambda _, start, size, __: given.append((start, size)))
-    monkeypatch.setattr(_readahead, "major_faults", lambda: 0)
+    monkeypatch.setattr(readahead, "major_faults", lambda: 0)
     return given
 
 
@@ -79,7 +79,7 @@ def test_a_read_in_flight_outlives_release(path, monkeypatch):
         started.set()
         return int(released.wait(10))
 
-    monkeypatch.setattr(_readahead, "major_faults", pause)
+    monkeypatch.setattr(readahead, "major_faults", pause)
     with ThreadPoolExecutor(1) as pool:
         batch = pool.submit(dataset.get_batch, [3, 2, 1])
         assert started.wait(10)
@@ -90,7 +90,7 @@ def test_a_read_in_flight_outlives_release(path, monkeypatch):
 
 
 def test_open_files_are_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(_handles, "_most_open", lambda: 8)
+    monkeypatch.setattr(local, "most_open", lambda: 8)
     for number in range(200):
         np.save(tmp_path / f"{number}.npy", np.arange(4) + 4 * number)
     dataset = NpyDataset(tmp_path / "*.npy")
@@ -117,8 +117,8 @@ def test_cold_rows_are_announced_with_neighbours_joined(path, advice, monkeypatc
 @pytest.mark.parametrize(("spare", "advised"), [(0, 3), (-1, 9)])
 def test_only_files_that_fit_in_memory_are_read_in_bulk(path, advice, monkeypatch, spare, advised):
     monkeypatch.setattr(os, "preadv", cold)
-    monkeypatch.setattr(_handles, "_alive", {})
-    monkeypatch.setattr(_readahead, "bulk_limit", lambda: path.stat().st_size + spare)
+    monkeypatch.setattr(local, "_alive", {})
+    monkeypatch.setattr(readahead, "bulk_limit", lambda: path.stat().st_size + spare)
     dataset = pickle.loads(pickle.dumps(NpyDataset(path)))
     for _ in range(3):
         assert np.array_equal(dataset.get_batch([0, 2, 4]), ARRAY[[0, 2, 4]])
@@ -137,7 +137,7 @@ def test_page_faults_start_the_advice_where_probes_are_unsupported(path, advice,
         raise OSError(errno.EOPNOTSUPP, "unsupported")
 
     monkeypatch.setattr(os, "preadv", unsupported)
-    monkeypatch.setattr(_readahead, "major_faults", iter(range(9)).__next__)
+    monkeypatch.setattr(readahead, "major_faults", iter(range(9)).__next__)
     dataset = NpyDataset(path)
     dataset.get_batch([0, 2, 4])
     assert advice == []
@@ -147,6 +147,6 @@ def test_page_faults_start_the_advice_where_probes_are_unsupported(path, advice,
 
 def test_rows_may_overlap(tmp_path):
     (tmp_path / "tokens").write_bytes(b"x" + np.arange(10, dtype=">u2").tobytes())
-    rows = FileRows(DataFile(str(tmp_path / "tokens")), 1, (4, 3), np.dtype(">u2"), (4, 2))
+    rows = FileRows(LocalFile(str(tmp_path / "tokens")), 1, (4, 3), np.dtype(">u2"), (4, 2))
     assert rows.read(np.array([3, 0, 1])).tolist() == [[6, 7, 8], [0, 1, 2], [2, 3, 4]]
     assert rows.row(2).tolist() == [4, 5, 6]

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import checks, dtypes
+from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets import _indices
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5.models import Model, ModelInput, read_model
-from asyncloader.datasets._io import _paths
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DataError, OptionError, OptionTypeError, SampleIndexError
 
@@ -30,8 +29,8 @@ class CalibrationDataset(CheckedDataset):
     def __init__(
         self, path: str | os.PathLike[str], model: str | os.PathLike[str] | None = None
     ) -> None:
-        file = _h5.H5File(_paths.text(path))
-        self._samples = _Samples(file, None if model is None else read_model(_paths.text(model)))
+        file = _h5.H5File(filenames.text(path))
+        self._samples = _Samples(file, None if model is None else read_model(filenames.text(model)))
         self._length = self._samples.length
 
     def num_inputs(self, i: int) -> int:

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from threading import Thread
 from typing import Any
 
-from asyncloader._util import trees
+from asyncloader._util import filenames, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._columns import Column
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable, fields_of
-from asyncloader.datasets._io import _paths
 from asyncloader.datasets._readers import Readers, release_all
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
@@ -28,11 +27,11 @@ class HDF5Dataset(CheckedDataset):
     """
 
     def __init__(
-        self, paths: _paths.Paths, keys: str | Sequence[str] | Mapping[Any, str] | None = None
+        self, paths: filenames.Paths, keys: str | Sequence[str] | Mapping[Any, str] | None = None
     ) -> None:
         if keys is not None:
             _names(keys)
-        search = LinkResolver(list(_paths.expand(paths)))
+        search = LinkResolver(list(filenames.expand(paths)))
         try:
             names, structure = _names(default_keys(search.given[0]) if keys is None else keys)
             parts: list[list[Column]] = [[] for _ in names]

@@ -20,8 +20,9 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.layout import Field
-from asyncloader.datasets._io import _formats, _handles
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats import headers
+from asyncloader.datasets._io import local
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.errors import DataError, LoaderError
 
 MAX_LINKS = 16  # HDF5's own limit
@@ -59,7 +60,7 @@ class _Slot:
         self.root = root
         _open.pop(id(self), None)
         _open[id(self)] = weakref.ref(self)
-        most = min(_MAX_OPEN, _handles._most_open() // 2)
+        most = min(_MAX_OPEN, local.most_open() // 2)
         with suppress(KeyError):
             for _ in range(len(_open) - most):
                 key, reference = _open.popitem(last=False)
@@ -83,7 +84,7 @@ class H5File:
     """An HDF5 file as it was when the dataset was made. It pickles as its path."""
 
     def __init__(self, path: str) -> None:
-        self.data = DataFile(path)
+        self.data = LocalFile(path)
         self._slots: dict[int, _Slot] = {}  # by process id, since a fork copies locks as they are
         self.path = self.data.path
 
@@ -98,8 +99,8 @@ class H5File:
         """
         h5py, slot = library(), self._slot()
         with slot.turn:
-            handle = self.data.handle()
-            self.data.verify(handle)
+            handle = self.data._handle()
+            self.data._verify(handle.inode)
             try:
                 if slot.root is None:
                     slot.hold(self._open(h5py))
@@ -107,12 +108,12 @@ class H5File:
             except LoaderError:
                 raise
             except _H5_ERRORS as error:
-                self.data.verify(handle)
+                self.data._verify(handle.inode)
                 raise DataError(
                     f"{self.path!r} cannot be read. It may be truncated, damaged or still open "
                     f"for writing: {str(error)[:300]!r}."
                 ) from error
-            self.data.verify(handle)  # past the end of a file that shrank, HDF5 reads zeros
+            self.data._verify(handle.inode)  # past the end of a file that shrank, HDF5 reads zeros
 
     def close(self) -> None:
         """Wait for the read in flight, and close. A later read opens the file again."""
@@ -187,10 +188,10 @@ class H5File:
 
     def _open(self, h5py: Any) -> Any:
         if not h5py.is_hdf5(self.path):
-            with self.data.stream() as stream:
+            with self.data.open() as stream:
                 start = stream.read(64)
             if not start.startswith(b"\x89HDF"):
-                raise _formats.wrong_format(repr(self.path), "an HDF5 file", start)
+                raise headers.wrong_format(repr(self.path), "an HDF5 file", start)
         return h5py.File(self.path, "r")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import DType
 from asyncloader._util.exceptions import require
-from asyncloader.datasets._io import _formats
-from asyncloader.datasets._io._handles import DataFile
+from asyncloader.datasets._formats import headers
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.errors import DataError, LoaderError, OptionError
 
 _IDENTIFIERS = {".circle": b"CIR0", ".tflite": b"TFL3"}
@@ -41,11 +41,11 @@ class Model:
 
 def read_model(path: str) -> Model:
     """The inputs in order. The suffix names the format, and the content must agree."""
-    file = DataFile(path)
+    file = LocalFile(path)
     suffix = os.path.splitext(path)[1].lower()
     if suffix not in (*_IDENTIFIERS, ".onnx"):
         raise OptionError(f"model must be a .circle, .tflite or .onnx file, not {file.path!r}.")
-    with file.stream() as stream:
+    with file.open() as stream:
         start = stream.read(64)
     for other, identifier in _IDENTIFIERS.items():
         if start[4:8] == identifier and other != suffix:
@@ -55,7 +55,7 @@ def read_model(path: str) -> Model:
     elif start[4:8] == _IDENTIFIERS[suffix]:
         inputs = _flatbuffer_inputs(file, suffix)
     else:
-        raise _formats.wrong_format(repr(file.path), f"a {suffix} model", start)
+        raise headers.wrong_format(repr(file.path), f"a {suffix} model", start)
     if not inputs:
         raise DataError(f"{file.path!r} is a model with no inputs.")
     return Model(file.path, tuple(inputs))
@@ -65,7 +65,7 @@ def _package(module: str, suffix: str) -> Any:
     return require(module, purpose=f"Reading a {suffix} model", install="'asyncloader[models]'")
 
 
-def _flatbuffer_inputs(file: DataFile, suffix: str) -> list[ModelInput]:
+def _flatbuffer_inputs(file: LocalFile, suffix: str) -> list[ModelInput]:
     if suffix == ".circle":
         schema = _package("circle_schema", suffix).circle
         root, codes = schema.Model.Model, schema.TensorType.TensorType
@@ -74,7 +74,7 @@ def _flatbuffer_inputs(file: DataFile, suffix: str) -> list[ModelInput]:
         root, codes = schema.Model, schema.TensorType
     types = {code: name for name, code in vars(codes).items() if name.isupper()}
     try:
-        model = root.GetRootAs(file.mapped(file.handle()))
+        model = root.GetRootAs(file._mapped(file._handle()))
         if not model.SubgraphsLength():
             raise ValueError("it has no subgraph")
         for number in range(model.BuffersLength()):
@@ -92,7 +92,7 @@ def _flatbuffer_inputs(file: DataFile, suffix: str) -> list[ModelInput]:
         file.release()
 
 
-def _tensor(file: DataFile, graph: Any, index: int, types: dict[int, str]) -> ModelInput:
+def _tensor(file: LocalFile, graph: Any, index: int, types: dict[int, str]) -> ModelInput:
     if not 0 <= index < graph.TensorsLength():
         raise ValueError(f"an input is tensor {index} of {graph.TensorsLength()}")
     tensor = graph.Tensors(index)
@@ -107,25 +107,25 @@ def _tensor(file: DataFile, graph: Any, index: int, types: dict[int, str]) -> Mo
     return ModelInput(name, _dtype(file, name, kind, kind.lower()), shape)
 
 
-def _onnx_inputs(file: DataFile, start: bytes) -> list[ModelInput]:
+def _onnx_inputs(file: LocalFile, start: bytes) -> list[ModelInput]:
     onnx = _package("onnx", ".onnx")
     decode_error = _package("google.protobuf.message", ".onnx").DecodeError
     if file.size > _MAX_ONNX_BYTES:
         raise DataError(f"{file.path!r} is over 2 GiB, which an .onnx file cannot be.")
     try:
-        with file.stream() as stream:
+        with file.open() as stream:
             model = onnx.load_model_from_string(stream.read())  # never opens external data
         is_whole = model.ir_version > 0 and model.HasField("graph")
     except decode_error:
         is_whole = False
     if not is_whole:
-        raise _formats.wrong_format(repr(file.path), "a whole, undamaged .onnx model", start)
+        raise headers.wrong_format(repr(file.path), "a whole, undamaged .onnx model", start)
     weights = {tensor.name for tensor in model.graph.initializer}
     weights |= {tensor.values.name for tensor in model.graph.sparse_initializer}
     return [_value(file, onnx, value) for value in model.graph.input if value.name not in weights]
 
 
-def _value(file: DataFile, onnx: Any, value: Any) -> ModelInput:
+def _value(file: LocalFile, onnx: Any, value: Any) -> ModelInput:
     if not value.type.HasField("tensor_type"):
         raise _unsupported(file, value.name, str(value.type.WhichOneof("value")))
     tensor = value.type.tensor_type
@@ -141,7 +141,7 @@ def _value(file: DataFile, onnx: Any, value: Any) -> ModelInput:
     return ModelInput(value.name, dtype, shape if tensor.HasField("shape") else None)
 
 
-def _dtype(file: DataFile, name: str, kind: str, spelled: Any) -> DType:
+def _dtype(file: LocalFile, name: str, kind: str, spelled: Any) -> DType:
     try:
         dtype: DType = np.dtype(spelled)
     except (TypeError, ValueError):
@@ -156,7 +156,7 @@ def _dtype(file: DataFile, name: str, kind: str, spelled: Any) -> DType:
     return dtype
 
 
-def _unsupported(file: DataFile, name: str, kind: str) -> DataError:
+def _unsupported(file: LocalFile, name: str, kind: str) -> DataError:
     return DataError(
         f"Input {name!r} of {file.path!r} has type {kind}, but only tensors of whole-byte numbers "
         "can be checked. Leave out model= to read the data as it is stored."

@@ -51,7 +51,7 @@ class H5pyRows(Column):
             try:
                 return root[self.name][selection]
             except OSError as error:
-                self.file.data.verify(self.file.data.handle())
+                self.file.data.read_ranges([], [])
                 raise self._damaged(first, last, repr(str(error)[:300])) from error
 
     def _damaged(self, first: int, last: int, fault: str) -> DataError:
@@ -84,7 +84,7 @@ class DecodedRows(H5pyRows):
         if not self._is_usual[band]:
             return super().read_range(start, stop, out)
         data = self.file.data
-        handle = data.handle()
+        handle = data._handle()
         try:
             if out.shape == self._chunk.shape and self._table.shape[1] == 1:
                 self._decode(handle.fd, self._table.item(band), out)
@@ -94,7 +94,7 @@ class DecodedRows(H5pyRows):
             first = start + self.first
             raise self._damaged(first, first + len(out) - 1, f"in its chunk, {fault}") from None
         finally:
-            data.verify(handle)
+            data._verify(handle.inode)
         if not self._stored.isnative:
             out.byteswap(inplace=True)
         return None

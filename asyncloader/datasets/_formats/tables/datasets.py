@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Literal
 
-from asyncloader._util import checks
+from asyncloader._util import checks, filenames
 from asyncloader._util.exceptions import require
 from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._io import _paths
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import OptionError, OptionTypeError
 
@@ -41,12 +40,12 @@ class ParquetDataset(_RecordDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         columns: Iterable[str] | None = None,
         *,
         fill_null: float | Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         _require_pyarrow(self)
@@ -69,7 +68,7 @@ class CSVDataset(_RecordDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         columns: Iterable[str] | None = None,
         *,
         types: Mapping[str, Any] | None = None,
@@ -83,7 +82,7 @@ class CSVDataset(_RecordDataset):
         decimal: Literal[".", ","] | None = None,
         date_format: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         _require_pyarrow(self)
@@ -116,14 +115,14 @@ class JSONLDataset(_RecordDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         columns: Iterable[str] | None = None,
         *,
         types: Mapping[str, Any] | None = None,
         fill_null: float | Mapping[str, Any] | None = None,
         encoding: str = "utf-8",
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         _require_pyarrow(self)

@@ -10,8 +10,10 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from asyncloader.datasets._io import _formats, _paths
-from asyncloader.datasets._io._storage import File, open_files
+from asyncloader._util import filenames
+from asyncloader.datasets._formats import headers
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, OptionError
 
 BLOCK_BYTES = 1 << 20
@@ -22,7 +24,7 @@ _BINARY = (
     b"\xfd7zXZ",
     b"BZh91AY",
     b"\xd0\xcf\x11\xe0",
-    *_formats.ZIP,
+    *headers.ZIP,
 )
 _NOT_DATA = (b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml")
 
@@ -50,7 +52,7 @@ def whole_lines(data: bytes) -> int:
 class TextFiles:
     """Plain UTF-8 files are read in place. Others are converted once, into a nameless file."""
 
-    def __init__(self, paths: _paths.Paths, encoding: str, **storage: Any) -> None:
+    def __init__(self, paths: filenames.Paths, encoding: str, **storage: Any) -> None:
         try:
             "a".encode(encoding)
         except (LookupError, TypeError, ValueError):
@@ -146,7 +148,7 @@ class TextFiles:
 
     def _decoded(self, file: int) -> Iterator[bytes]:
         decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1
-        with self.files[file].stream() as raw:
+        with self.files[file].open() as raw:
             stream = gzip.GzipFile(fileobj=raw) if self._zipped[file] else raw
             data, text = b"start", b""
             while data:
@@ -176,10 +178,10 @@ def _is_zipped(file: File) -> bool:
     start = bytes(file.read_ranges([0], [min(file.size, 32)])[0])
     file.release()
     if start.startswith(_NOT_DATA):
-        raise _formats.wrong_format(repr(file.path), "a table", start)
+        raise headers.wrong_format(repr(file.path), "a table", start)
     if start.startswith(_BINARY):
         raise DataError(
             f"{file.path!r} is not plain or gzipped text: it starts with {start[:4]!r}. Unpack an "
             "archive, save a workbook as CSV, and read Parquet with ParquetDataset."
         )
-    return start.startswith(_formats.GZIP)
+    return start.startswith(headers.GZIP)

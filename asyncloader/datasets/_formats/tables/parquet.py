@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.tables import arrow
 from asyncloader.datasets._formats.tables.records import TableFormat, check_same_names, find_column
-from asyncloader.datasets._io import _formats
-from asyncloader.datasets._io._storage import File
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
 _MAGIC = b"PAR1"
@@ -125,7 +125,7 @@ def _footer(file: File) -> bytes:
     if not tail.endswith(_MAGIC) or needed > file.size:
         start = bytes(file.read_ranges([0], [min(file.size, 32)])[0])
         if not start.startswith(_MAGIC):
-            raise _formats.wrong_format(repr(file.path), "a Parquet file", start)
+            raise headers.wrong_format(repr(file.path), "a Parquet file", start)
         raise DataError(f"{file.path!r} is truncated or still being written: it has no footer.")
     if needed > length:
         tail = bytes(file.read_ranges([file.size - needed], [needed])[0])

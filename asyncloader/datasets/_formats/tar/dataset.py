@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import checks
+from asyncloader._util import checks, filenames
 from asyncloader._util.cores import usable_cores
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._blocks._cache import BlockCache
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._formats.tar import index as _tar_index
 from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter
-from asyncloader.datasets._io import _compressed, _paths, _storage
-from asyncloader.datasets._io._file import File
+from asyncloader.datasets._io import _compressed, opening
+from asyncloader.datasets._io.file import File
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
@@ -48,13 +48,13 @@ class TarDataset(CheckedDataset):
 
     def __init__(
         self,
-        paths: _paths.Paths,
+        paths: filenames.Paths,
         fields: str | Sequence[str] | None = None,
         *,
         skip_incomplete: bool = False,
         max_unpacked_bytes: int = 2 << 30,
         storage_options: Mapping[str, Any] | None = None,
-        cache: _paths.PathLike | None = None,
+        cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
         choice = MemberFilter(
@@ -64,7 +64,7 @@ class TarDataset(CheckedDataset):
         )
         if skip_incomplete and fields is None:
             raise OptionError("skip_incomplete needs fields=, to say what a whole sample has.")
-        files = _storage.open_files(
+        files = opening.open_files(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
@@ -115,7 +115,7 @@ def _scan_threads(files: list[File]) -> int:
     """Threads pay while they wait or decompress. On plain local files they only contend."""
     if any(file.remote for file in files):
         return _REMOTE_THREADS
-    with files[0].stream() as stream:
+    with files[0].open() as stream:
         is_compressed = _compressed.codec_of(stream.read(16)) is not None
     return min(_SCAN_THREADS, usable_cores()) if is_compressed else 1
 
@@ -213,7 +213,7 @@ def _load(files: list[File], index: Index, shards: list[int], outs: list[list[Ar
         _, firsts, members = np.unique(spans[:, 0], return_index=True, return_inverse=True)
         file.read_ranges([0], [1])  # raises if the file has changed, which a stream need not
         contents = []
-        with file.stream() as raw:
+        with file.open() as raw:
             stream = _compressed.unpacked(raw, codec)
             try:
                 for offset, size in spans[firsts].tolist():

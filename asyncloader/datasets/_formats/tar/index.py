@@ -13,7 +13,7 @@ from asyncloader._util.dtypes import Array
 from asyncloader.datasets._formats.tar import members as _tar_members
 from asyncloader.datasets._formats.tar.members import FILE, HARD_LINK, Member, text
 from asyncloader.datasets._io import _compressed
-from asyncloader.datasets._io._file import File
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
 KEY = "__key__"
@@ -59,7 +59,7 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 def scan(file: File, choice: MemberFilter) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
-    with file.stream() as raw:
+    with file.open() as raw:
         start = raw.read(_tar_members.BLOCK)
         raw.seek(0)
         codec = None if _tar_members.is_header(start) else _compressed.codec_of(start)

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from asyncloader.datasets._io import _formats
+from asyncloader.datasets._formats import headers
 from asyncloader.datasets._io._compressed import Damaged
 from asyncloader.errors import DataError
 
@@ -51,7 +51,7 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
         while (header := stream.read(BLOCK)) != _END:
             if not is_header(header):
                 if position == 0:
-                    raise _formats.wrong_format(repr(path), "a tar file", header)
+                    raise headers.wrong_format(repr(path), "a tar file", header)
                 if len(header) < BLOCK:
                     raise Damaged("it ends before tar's end marker")
                 raise Damaged(f"the header at byte {position} has the wrong checksum")

@@ -23,8 +23,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from asyncloader._util import checks
-from asyncloader.datasets._io import _paths
+from asyncloader._util import checks, filenames
 from asyncloader.errors import OptionError, OptionTypeError
 
 BLOCK = 1 << 20
@@ -42,12 +41,14 @@ _log = logging.getLogger("asyncloader")
 class Cache:
     """It never fails a read: what cannot be found, trusted or written is a miss."""
 
-    def __init__(self, folder: _paths.PathLike, most_bytes: int | None) -> None:
+    def __init__(self, folder: filenames.PathLike, most_bytes: int | None) -> None:
         if not isinstance(folder, str | bytes | os.PathLike):
             raise OptionTypeError(f"cache must be the path of a folder, not {folder!r}.")
-        path = Path(_paths.text(folder)).absolute()
-        if _paths.is_url(_paths.text(folder)) or (path.exists() and not path.is_dir()):
-            raise OptionError(f"cache must be a local folder, not {_paths.shown(str(folder))!r}.")
+        path = Path(filenames.text(folder)).absolute()
+        if filenames.is_url(filenames.text(folder)) or (path.exists() and not path.is_dir()):
+            raise OptionError(
+                f"cache must be a local folder, not {filenames.shown(str(folder))!r}."
+            )
         most_bytes = _DEFAULT_BYTES if most_bytes is None else most_bytes
         self.most_bytes = checks.integer("cache_bytes", most_bytes, minimum=4 * BLOCK)
         self._folder = path / "blocks-v1"

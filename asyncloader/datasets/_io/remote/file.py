@@ -5,10 +5,10 @@ import io
 import json
 import threading
 import uuid
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from asyncloader.datasets._io._file import Bytes, File
+from asyncloader.datasets._io.file import Bytes, File
 from asyncloader.datasets._io.remote import objects
 from asyncloader.datasets._io.remote.cache import BLOCK, Cache
 from asyncloader.datasets._io.remote.failures import RangeIgnored, RangeOutside
@@ -16,8 +16,10 @@ from asyncloader.datasets._io.remote.objects import ObjectVersion
 from asyncloader.datasets._io.remote.store import Store
 from asyncloader.datasets._io.remote.stream import RangeStream
 from asyncloader.datasets._io.remote.urls import Location
-from asyncloader.errors import DataError, DownloadError, MissingFileError
+from asyncloader.errors import DownloadError, MissingFileError
 
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 _GAP = 1 << 17  # unwanted bytes that are fetched to save a request
 _MOST_BYTES = 1 << 23  # in one request, so that a long range is fetched in parallel
 
@@ -39,7 +41,7 @@ class RemoteFile(File):
     remote = True
 
     def __init__(self, store: Store, url: str, stamp: ObjectVersion | None) -> None:
-        self.store, self._location = store, Location(url)
+        self._store, self._location = store, Location(url)
         self.path = self._location.path
         self._stamp = stamp or objects.stamp(store, self._location)
         self.size = self._stamp.size
@@ -54,16 +56,18 @@ class RemoteFile(File):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _downloading=threading.Lock())
 
-    def stream(self) -> io.BufferedReader:
+    def _open_stored(self) -> io.BufferedReader:
         return io.BufferedReader(RangeStream(self))
 
     def release(self) -> None:
-        self.store.release()
+        self._store.release()
 
-    def read_ranges(self, starts: Iterable[int], lengths: Iterable[int]) -> list[Bytes]:
-        ranges = self._ranges(starts, lengths)
+    def _map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
+        return self._store.each_file(function, items)
+
+    def _read_ranges(self, ranges: list[tuple[int, int]]) -> list[Bytes]:
         needed = sorted((start, end) for start, end in ranges if start < end)
-        spans = _blocks(needed, self.size) if self.store.cache else _merged(needed)
+        spans = _blocks(needed, self.size) if self._store.cache else _merged(needed)
         firsts = [span.start for span in spans]
         places = []
         for start, end in ranges:
@@ -81,13 +85,13 @@ class RemoteFile(File):
         found = [self._cached(span) for span in spans]
         missing = [span for span, pieces in zip(spans, found, strict=True) if pieces is None]
         try:
-            fetched = iter(self.store.each_request(self._fetch, missing))
+            fetched = iter(self._store.each_request(self._fetch, missing))
         except RangeIgnored:
             fetched = iter(self._download(missing))
         return [next(fetched) if pieces is None else pieces for pieces in found]
 
     def _cached(self, span: _Span) -> list[bytes] | None:
-        if (cache := self.store.cache) is None:
+        if (cache := self._store.cache) is None:
             return None
         return cache.read(self._identity, span.start // BLOCK, span.end - span.start, span.cuts)
 
@@ -95,22 +99,22 @@ class RemoteFile(File):
         length = span.end - span.start
         options = {} if length == self.size else {"range": (span.start, span.end)}
         try:
-            data = self.store.request(self._location, lambda c: self._body(c, length, **options))
+            data = self._store.request(self._location, lambda c: self._body(c, length, **options))
         except RangeOutside:
-            raise self._changed("was shortened") from None
+            raise self._changed(None) from None
         except MissingFileError:
             raise MissingFileError(
                 f"{self.path!r} was removed after the dataset was made."
             ) from None
-        if self.store.cache:
-            self.store.cache.write(self._identity, span.start // BLOCK, data)
+        if self._store.cache:
+            self._store.cache.write(self._identity, span.start // BLOCK, data)
         return span.cut(data)
 
     def _download(self, spans: Sequence[_Span]) -> list[list[bytes]]:
         """For a server that sends only whole objects: one pass that caches every block."""
-        cache = self.store.cache
+        cache = self._store.cache
         if sum(end - start for span in spans for start, end in span.cuts) >= self.size:
-            data = self.store.request(self._location, lambda client: self._body(client, self.size))
+            data = self._store.request(self._location, lambda client: self._body(client, self.size))
             if cache:
                 for at in range(0, self.size, BLOCK):
                     cache.write(self._identity, at // BLOCK, data[at : at + BLOCK])
@@ -124,7 +128,7 @@ class RemoteFile(File):
             found = [pieces for span in spans if (pieces := self._cached(span)) is not None]
             if len(found) == len(spans):
                 return found
-            return self.store.request(self._location, lambda c: self._copy(c, cache, spans))
+            return self._store.request(self._location, lambda c: self._copy(c, cache, spans))
 
     def _copy(self, client: Any, cache: Cache, spans: Sequence[_Span]) -> list[list[bytes]]:
         by_start = {span.start: span for span in spans}
@@ -149,14 +153,9 @@ class RemoteFile(File):
         # Checked here, not by If-Match, which some servers ignore and a weak ETag never meets.
         answer = client.get(self._location.key, options=options)
         now = ObjectVersion.of(answer.meta)
-        if now.size != self.size:
-            raise self._changed(f"went from {self.size} to {now.size} bytes")
         if now != self._stamp:
-            raise self._changed("was rewritten or replaced")
+            raise self._changed(now.size)
         return answer
-
-    def _changed(self, how: str) -> DataError:
-        return DataError(f"{self.path!r} {how} after the dataset was made. Make it again.")
 
 
 def read_whole(store: Store, url: str, stamp: ObjectVersion | None) -> bytes:

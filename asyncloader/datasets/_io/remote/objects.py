@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from asyncloader.datasets._io import _paths
+from asyncloader._util import filenames
 from asyncloader.datasets._io.remote.failures import RangeIgnored, RangeOutside
 from asyncloader.datasets._io.remote.store import Store
 from asyncloader.datasets._io.remote.urls import Location
@@ -46,20 +46,20 @@ def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersio
     """The names, with the matches of each remote glob or prefix in its place, and their stamps."""
     listing = functools.lru_cache(1)(functools.partial(_listing, store))
     for name in names:
-        if not _paths.is_url(name) or not (pattern := Location(name)).is_pattern:
+        if not filenames.is_url(name) or not (pattern := Location(name)).is_pattern:
             yield name, None
             continue
         parts = pattern.key.split("/")
         if not parts[-1]:
             parts[-1] = "**"
-        fixed = next(n for n, part in enumerate(parts) if _paths.WILDCARD.search(part))
+        fixed = next(n for n, part in enumerate(parts) if filenames.WILDCARD.search(part))
         folder = "/".join([pattern.root, *parts[:fixed], ""])
         listed = listing(folder, len(parts) > fixed + 1 or parts[-1] == "**")
         if pattern.key in listed:  # a name that only looks like a glob
             keys = [pattern.key]
         else:
             keys = [key for key in listed if _matches(key.split("/"), parts)]
-        urls = {f"{pattern.root}/{key}": listed[key] for key in sorted(keys, key=_paths.natural)}
+        urls = {f"{pattern.root}/{key}": listed[key] for key in sorted(keys, key=filenames.natural)}
         empty = [url for url, found in urls.items() if found.size == 0]
         for url, is_folder in zip(
             empty, store.each_file(functools.partial(_is_folder, store), empty), strict=True

@@ -5,7 +5,7 @@ import io
 import os
 from typing import Any
 
-from asyncloader.datasets._io._file import Bytes, File
+from asyncloader.datasets._io.file import Bytes, File
 
 _LEAST = 1 << 17
 _MOST = 1 << 24

@@ -2,7 +2,7 @@
 
 from urllib.parse import unquote, urlsplit
 
-from asyncloader.datasets._io import _paths
+from asyncloader._util import filenames
 from asyncloader.errors import OptionError
 
 _BUCKETS = ("s3", "gs", "az")
@@ -16,7 +16,7 @@ class Location:
     """
 
     def __init__(self, url: str) -> None:
-        self.url, self.path = url, _paths.shown(url)
+        self.url, self.path = url, filenames.shown(url)
         scheme, _, rest = url.partition("://")
         self.scheme = scheme.lower()
         self.on_web = self.scheme in _WEB
@@ -56,4 +56,4 @@ class Location:
         """Whether it is a glob or a prefix, which stand for what a listing finds."""
         if self.on_web:
             return False
-        return self.key[-1:] in ("", "/") or _paths.WILDCARD.search(self.key) is not None
+        return self.key[-1:] in ("", "/") or filenames.WILDCARD.search(self.key) is not None

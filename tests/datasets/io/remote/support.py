@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import numpy as np
 
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 
 MIB = 1 << 20
 _MOMENT = timedelta(milliseconds=2)

@@ -181,7 +181,7 @@ def test_a_kill_before_any_line_of_a_write_leaves_a_sound_cache(tmp_path):
 
 _RANK = """
 import random, sys
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 url, original, folder, seed = sys.argv[1:]
 remote, local = open_files([url, original], cache=folder, cache_bytes=4 << 20)
 random.seed(seed)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, DownloadError, MissingFileError
 from tests.datasets.io.remote.support import QUICK, s3_options, saved
 

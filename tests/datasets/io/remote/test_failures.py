@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 import asyncloader as al
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._io.remote import pacing
 from asyncloader.errors import (
     DownloadError,

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
-from asyncloader.datasets._io._storage import open_files
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, DownloadError, MissingFileError
 from tests.datasets.io.remote.support import MIB, QUICK, noise, served, whole
 
@@ -41,7 +41,7 @@ def test_a_range_outside_the_file_is_refused(file, start, length):
 
 
 def test_a_stream_seeks_and_reads_like_a_file(file):
-    with file.stream() as stream:
+    with file.open() as stream:
         assert stream.read(10) == DATA[:10]
         assert stream.seek(-7, 2) == len(DATA) - 7
         assert (stream.read(100), stream.read(1)) == (DATA[-7:], b"")
@@ -69,7 +69,7 @@ def test_a_long_range_is_split_among_requests(server):
 
 
 def test_a_stream_that_is_read_through_makes_few_requests(server):
-    with served(server, gzip.compress(DATA, 0)).stream() as stream:
+    with served(server, gzip.compress(DATA, 0)).open() as stream:
         assert gzip.GzipFile(fileobj=stream).read() == DATA
     assert len(server.gets()) <= 6
 

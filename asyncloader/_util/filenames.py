@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
-from asyncloader.datasets._io import _braces
+from asyncloader._util import braces
 from asyncloader.errors import MissingFileError, OptionError, OptionTypeError
 
 PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -89,7 +89,7 @@ def expand(paths: Any, *, urls: bool = False) -> Iterator[str]:
 def _unbraced(path: str) -> list[str]:
     if "{" not in path or os.path.exists(path):
         return [path]
-    return list(_braces.expand(path, shown(path) if is_url(path) else path))
+    return list(braces.expand(path, shown(path) if is_url(path) else path))
 
 
 def _is_glob(path: str) -> bool:

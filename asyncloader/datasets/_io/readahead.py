@@ -10,17 +10,18 @@ import mmap
 import os
 import re
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._io import _handles
 
 _NOWAIT: int | None = getattr(os, "RWF_NOWAIT", None)
 _THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
 _PATIENCE = 16  # batches that are advised after a miss; a partly cached file passes most probes
+_MOST_ARRAYS = 256  # This bounds what is remembered of a caller whose offsets keep changing.
 _MOST_PER_CALL = 128 * 1024  # Linux cuts longer advice to the device's window, by default this
 
 
@@ -57,7 +58,7 @@ class ReadAhead:
     def __init__(self) -> None:
         self._remaining = 0
         self._can_probe = True
-        self._has_advised = False
+        self._advised: set[int] = set()
         self._fits: bool | None = None
 
     def missed(self) -> None:
@@ -77,24 +78,26 @@ class ReadAhead:
         self._remaining -= 1
         return True
 
-    def start_bulk(self, file: _handles.DataFile, handle: _handles.Handle) -> bool:
-        """Whether page faults will now fetch the file in huge pages, so rows need no advice.
+    def wants_bulk(self, offset: int, bytes_in_use: Callable[[], int]) -> bool:
+        """Whether to read the file whole, now that the array at `offset` is cold.
 
-        Never for the first cold batch: it should come at once, and may be the only one.
+        The first cold batch should come at once, and may be the only one. So the answer is no
+        until an array is cold for the second time.
         """
-        if handle.reads_in_bulk or not self._has_advised:
-            self._has_advised = True
-            return handle.reads_in_bulk
+        if offset not in self._advised and len(self._advised) < _MOST_ARRAYS:
+            self._advised.add(offset)
+            return False
         if self._fits is None:
-            self._fits = _handles.bytes_in_use() <= bulk_limit()
-        if self._fits:
-            file.verify(handle)
-            try:
-                file.mapped(handle).madvise(mmap.MADV_HUGEPAGE)
-                handle.reads_in_bulk = True
-            except OSError:  # a kernel built without huge pages
-                self._fits = False
-        return handle.reads_in_bulk
+            self._fits = bytes_in_use() <= bulk_limit()
+        return self._fits
+
+    def start_bulk(self, memory: mmap.mmap) -> bool:
+        """Ask that page faults fetch huge pages, and return whether they will."""
+        try:
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        except OSError:  # The kernel was built without huge pages.
+            self._fits = False
+        return bool(self._fits)
 
 
 def advise(fd: int, starts: Array, length: int) -> None:
