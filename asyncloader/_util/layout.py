@@ -7,19 +7,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from asyncloader._util import dtypes
+from asyncloader.errors import OptionError, OptionTypeError
+
 ALIGNMENT = 256
 SHARED_BELOW = 1 << 20
 
 
 class Field:
-    """The shape and dtype of an array: one leaf of a schema."""
+    """The `shape` and `dtype` of one field of a sample, whose value takes `nbytes` bytes.
+
+    `dtype=object` holds any Python value.
+    """
 
     __slots__ = ("dtype", "nbytes", "shape")
 
     def __init__(self, shape: Iterable[int], dtype: DTypeLike) -> None:
-        self.shape: tuple[int, ...] = tuple(shape)
-        self.dtype: np.dtype[Any] = np.dtype(dtype)
-        self.nbytes: int = math.prod(self.shape) * self.dtype.itemsize
+        try:
+            shape = tuple(shape)
+        except TypeError:
+            raise OptionTypeError(
+                f"A Field's shape is a tuple of sizes, such as (128,) or (), not {shape!r}."
+            ) from None
+        if not isinstance(dtype, np.dtype):
+            dtype = _parse(dtype)
+        self.shape: tuple[int, ...] = shape + dtype.shape  # A subarray dtype adds axes.
+        self.dtype: np.dtype[Any] = dtype.base
+        self.nbytes: int = math.prod(shape) * dtype.itemsize
 
     def batched(self, rows: int) -> "Field":
         """The field of a batch of `rows` such samples."""
@@ -33,6 +47,19 @@ class Field:
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+def _parse(name: Any) -> np.dtype[Any]:
+    try:
+        dtype: np.dtype[Any] = np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        return dtypes.parse(name)
+    if name is None or dtype.itemsize == 0:
+        raise OptionError(
+            f"A Field needs a dtype of a known size, not {name!r}. For text or bytes of any "
+            "length, use object."
+        )
+    return dtype
 
 
 class SlabLayout:

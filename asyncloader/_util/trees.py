@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import operator
 from collections import UserDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncloader.errors import DataError, OptionError
@@ -33,8 +33,10 @@ class Structure(NamedTuple):
         """
         return self._build(iter(leaves), iter(shells) if shells else None)
 
-    def builder(self) -> Callable[[list[Any]], Any]:
+    def builder(self) -> Callable[[Sequence[Any]], Any]:
         """`build`, made quicker for the usual flat trees. For a structure that is used often."""
+        if self.kind is None:
+            return operator.itemgetter(0)
         if all(child.kind is None for child in self.children):
             if self.kind is tuple:
                 return tuple
@@ -42,6 +44,19 @@ class Structure(NamedTuple):
                 keys = self.keys
                 return lambda leaves: dict(zip(keys, leaves, strict=True))
         return self.build
+
+    def flattener(self) -> Callable[[Any], Sequence[Any]]:
+        """The inverse of `builder`: it gives the leaves of a tree that has this structure."""
+        if self.kind is None:
+            return lambda leaf: (leaf,)
+        if all(child.kind is None for child in self.children):
+            if self.kind is tuple:
+                return tuple
+            if self.kind is dict and len(self.keys) > 1:
+                return operator.itemgetter(*self.keys)
+        if self.kind is dict and self.children == (LEAF,):
+            return lambda tree: tuple(tree.values())
+        return lambda tree: flatten(tree)[0]
 
     def paths(self) -> list[Path]:
         """The keys that lead to each leaf."""

@@ -1,5 +1,6 @@
 """Built-in datasets, and views of other datasets."""
 
+from asyncloader._util.layout import Field
 from asyncloader.datasets._array import ArrayDataset
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
@@ -20,6 +21,7 @@ from asyncloader.datasets._mix import Mix
 
 # Not in __all__, so that a star import does not hide the built-in.
 from asyncloader.datasets._open._choose import open as open
+from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.datasets._text import TextDataset
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "CIFAR100",
     "MNIST",
     "ArrayDataset",
+    "BlockDataset",
     "CSVDataset",
     "CalibrationDataset",
     "ChunkDataset",
@@ -34,6 +37,7 @@ __all__ = [
     "Dataset",
     "Enumerate",
     "FashionMNIST",
+    "Field",
     "File",
     "FileDataset",
     "HDF5Dataset",
@@ -43,6 +47,7 @@ __all__ = [
     "Mix",
     "NpyDataset",
     "ParquetDataset",
+    "RowDataset",
     "Subset",
     "TarDataset",
     "TextDataset",

@@ -12,17 +12,16 @@ import numpy as np
 
 from asyncloader._util import checks, dtypes, trees
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets import _combine, _indices, _methods, _select
-from asyncloader.datasets._columns import Table
+from asyncloader.datasets import _combine, _indices, _select
 from asyncloader.datasets._readers import (
     Readers,
     batched_readers,
+    defines_readers,
     is_async,
     is_indexed,
     mixture_of,
     readers_of,
     refuse_mixture,
-    table_readers,
 )
 from asyncloader.errors import OptionError, OptionTypeError
 
@@ -111,62 +110,64 @@ class Dataset(Generic[_Sample]):
 
 
 class CheckedDataset(Dataset[Any]):
-    """What the built-in datasets and views share: readers that check their arguments."""
+    """The base of formats and views, whose public methods check their arguments."""
 
-    _length: int
+    _al_length: int
 
     def _al_readers(self, plain: bool) -> Readers:
-        """Its own readers, which must not refer to `self`. See `readers_of` for `plain`."""
+        """Its readers. `_al_reading` keeps them, so they must not refer to `self`."""
         raise NotImplementedError
 
     @functools.cached_property
-    def _reading(self) -> Readers:
+    def _al_reading(self) -> Readers:
         reading, mixture = self._al_readers(True), mixture_of(self)
         return _combine.computed(reading, mixture.unshuffled) if mixture else reading
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_reading"}
+        return {name: value for name, value in vars(self).items() if name != "_al_reading"}
 
     def __len__(self) -> int:
-        return self._length
+        return self._al_length
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join([f'{len(self)} samples', *self._details()])})"
+        return f"{type(self).__name__}({', '.join([f'{len(self)} samples', *self._al_details()])})"
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return []
 
     def __getitem__(self, index: Any) -> Any:
         """One sample (to be awaited, if what lies beneath is async), or a `Subset` for a slice."""
-        checked = _indices.one(index, self._length, type(self).__name__)
-        return _combine.item_reader(self._reading)(checked)
+        return self._al_sample(_indices.one(index, self._al_length, type(self).__name__))
+
+    def _al_sample(self, index: int) -> Any:
+        return _combine.item_reader(self._al_reading)(index)
 
     @property
     def schema(self) -> Any:
         """The `shape` and `dtype` of each field of a sample; None unless `read_into` works."""
-        return self._reading.schema
+        return self._al_reading.schema
 
     def get_batch(self, indices: Any) -> Any:
         """The samples at `indices`, stacked along a new first axis."""
-        read = self._batch_reader()
+        read = self._al_batch_reader()
         if read is None:
             raise OptionTypeError(
                 f"{self!r} can only be read sample by sample. A DataLoader will batch it."
             )
-        checked = _indices.many(indices, self._length, type(self).__name__)
+        checked = _indices.many(indices, self._al_length, type(self).__name__)
         if len(checked) == 0:
             raise OptionError("get_batch needs at least one index.")
         return read(checked)
 
-    def _batch_reader(self) -> Callable[[Array], Any] | None:
-        return _combine.batch_reader(self._reading)
+    def _al_batch_reader(self) -> Callable[[Array], Any] | None:
+        return _combine.batch_reader(self._al_reading)
 
     def read_into(self, indices: Any, out: Any) -> None:
         """Write the samples at `indices` into `out`: C-contiguous arrays, shaped like a batch."""
-        reading = self._reading
+        reading = self._al_reading
         if reading.read_into is None:
             raise OptionTypeError(f"{self!r} has no fixed numeric schema, which read_into needs.")
-        checked = _indices.many(indices, self._length, type(self).__name__)
+        checked = _indices.many(indices, self._al_length, type(self).__name__)
         arrays = _destinations(reading.schema, len(checked), out)
         if len(checked):
             reading.read_into(checked, arrays)
@@ -196,26 +197,9 @@ def _destinations(schema: Any, rows: int, out: Any) -> Any:
     return structure.build(arrays)
 
 
-class TableDataset(CheckedDataset):
-    """A built-in whose samples are rows of columns."""
-
-    def __init__(self, table: Table) -> None:
-        self._table = table
-        self._length = table.length
-
-    def _al_readers(self, plain: bool) -> Readers:
-        return table_readers(self._table)
-
-    def _batch_reader(self) -> Callable[[Array], Any]:
-        return self._table.batch
-
-    def _details(self) -> list[str]:
-        return [repr(self._table.schema)]
-
-
 def _length_of(dataset: Any) -> int:
-    if not (_methods.is_ours(type(dataset)) and isinstance(dataset, CheckedDataset)):
-        readers_of(dataset)  # refuses what cannot be read
+    if not defines_readers(type(dataset)):
+        readers_of(dataset)  # This refuses what cannot be read.
     return len(dataset)
 
 
@@ -248,7 +232,7 @@ class Subset(CheckedDataset):
                 f"Subset needs a sequence of indices, not {indices!r}. "
                 "For the first n samples pass range(n)."
             )
-        self._dataset, self._chosen, self._length = dataset, chosen, len(chosen)
+        self._dataset, self._chosen, self._al_length = dataset, chosen, len(chosen)
 
     @property
     def dataset(self) -> Any:
@@ -263,7 +247,7 @@ class Subset(CheckedDataset):
     def _al_readers(self, plain: bool) -> Readers:
         return _combine.subset(readers_of(self._dataset, plain=plain), self._chosen)
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"of {type(self._dataset).__name__}"]
 
 
@@ -278,7 +262,7 @@ class Concat(CheckedDataset):
             raise OptionError("Concat needs at least one dataset.")
         for dataset in self._datasets:
             refuse_mixture(dataset, "Concat")
-        *self._starts, self._length = 0, *itertools.accumulate(map(_length_of, self._datasets))
+        *self._starts, self._al_length = 0, *itertools.accumulate(map(_length_of, self._datasets))
 
     @property
     def datasets(self) -> tuple[Any, ...]:
@@ -290,9 +274,9 @@ class Concat(CheckedDataset):
         if not plain and len({part.is_async for part in parts}) > 1:
             blocking = [readers_of(dataset, plain=True) for dataset in self._datasets]
             parts = parts if any(part.is_async for part in blocking) else blocking
-        return _combine.concatenated(parts, self._starts, self._length)
+        return _combine.concatenated(parts, self._starts, self._al_length)
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"of {len(self._datasets)} datasets"]
 
 
@@ -300,13 +284,13 @@ class Enumerate(CheckedDataset):
     """Samples are `(index, sample)`, so a shuffled batch says where its rows came from."""
 
     def __init__(self, dataset: Any) -> None:
-        self._dataset, self._length = dataset, _length_of(dataset)
+        self._dataset, self._al_length = dataset, _length_of(dataset)
         self._al_mixture = mixture_of(dataset)
 
     def _al_readers(self, plain: bool) -> Readers:
         return _combine.enumerated(readers_of(self._dataset, plain=plain))
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"of {type(self._dataset).__name__}"]
 
 
@@ -315,7 +299,7 @@ class Mapped(CheckedDataset):
 
     def __init__(self, dataset: Any, function: Callable[[Any], Any]) -> None:
         _check_callable("map", function)
-        self._dataset, self._function, self._length = dataset, function, _length_of(dataset)
+        self._dataset, self._function, self._al_length = dataset, function, _length_of(dataset)
         self._al_mixture = mixture_of(dataset)
 
     def _al_readers(self, plain: bool) -> Readers:
@@ -323,5 +307,5 @@ class Mapped(CheckedDataset):
         base = readers_of(self._dataset, plain=not is_async(self._function))
         return _combine.mapped(base, self._function)
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"of {type(self._dataset).__name__}"]

@@ -102,7 +102,7 @@ class FileDataset(CheckedDataset):
             self._paths = _PackedPaths(paths, store)
         finally:
             store.release()
-        self._length = len(self._paths)
+        self._al_length = len(self._paths)
 
     def _al_readers(self, plain: bool) -> Readers:
         paths = self._paths

@@ -77,7 +77,7 @@ class ImageFolder(CheckedDataset):
         self.paths: Sequence[str] = _Files(path for paths in found.values() for path in paths)
         counts = np.array([len(paths) for paths in found.values()], np.intp)
         self._labels = np.arange(len(found), dtype=np.int64).repeat(counts)
-        self._length = len(self.paths)
+        self._al_length = len(self.paths)
 
     def _al_readers(self, plain: bool) -> Readers:
         decoder, paths, labels = self._decoder, self.paths, self._labels
@@ -104,5 +104,5 @@ class ImageFolder(CheckedDataset):
             locate=paths.__getitem__,
         )
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"{len(self.classes)} classes", *self._decoder.details()]

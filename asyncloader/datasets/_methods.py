@@ -17,11 +17,6 @@ class _Definition(NamedTuple):
     value: Any
 
 
-def is_ours(kind: Any) -> bool:
-    """Whether it is one of the classes of this package."""
-    return isinstance(kind, type) and kind.__module__.startswith("asyncloader.datasets.")
-
-
 def attribute(thing: Any, name: str) -> Any:
     """The value of an attribute that the object itself has, or None."""
     if inspect.getattr_static(thing, name, _ABSENT) is _ABSENT:

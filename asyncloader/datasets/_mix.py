@@ -45,7 +45,7 @@ class Mix(CheckedDataset):
         self._al_mixture = Mixture(sources, sizes, shares)
         if length is None:
             length = sum(size for size, share in zip(sizes, shares, strict=True) if share)
-        self._length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
+        self._al_length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
 
     @property
     def datasets(self) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class Mix(CheckedDataset):
 
         return dataclasses.replace(joined, locate=locate)
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         return [f"weights {', '.join(f'{share:.3g}' for share in self.weights)}"]
 
 

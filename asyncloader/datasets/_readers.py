@@ -17,7 +17,7 @@ from asyncloader._util.layout import Field
 from asyncloader.datasets import _methods
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._blocks._cache import Blocks
-from asyncloader.datasets._columns import ArrayColumn, Table, is_dense
+from asyncloader.datasets._columns import ArrayColumn, is_dense
 from asyncloader.datasets._mixture import Mixture
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
@@ -82,7 +82,7 @@ def readers_of(dataset: Any, *, plain: bool = False) -> Readers:
     if type(dataset) in (list, tuple, range):
         return Readers(get_item=dataset.__getitem__)
     if _is_numeric_array(dataset):
-        return table_readers(Table(trees.LEAF, [ArrayColumn(dataset)]))
+        return _array_readers(ArrayColumn(dataset))
     if _is_instance(dataset, "pandas", "Series"):
         return Readers(get_item=dataset.iloc.__getitem__, unsafe=(dataset,))
     if _methods.owner(dataset, "_al_readers") is not None:
@@ -128,19 +128,9 @@ def unsafe_of(thing: Any) -> tuple[object, ...]:
     return () if _methods.attribute(thing, "thread_safe") is True else (thing,)
 
 
-def table_readers(table: Table) -> Readers:
-    """The readers of columns of one length."""
-    return Readers(
-        read_into=table.reader() if table.fills_slabs else None,
-        schema=table.schema if table.fills_slabs else None,
-        get_batch=table.batch if table.collates else None,
-        get_item=table.row,
-        rowwise=table.fills_slabs,
-        in_memory=table.fills_slabs and all(column.in_memory for column in table.columns),
-        tensors=all(column.tensor for column in table.columns),
-        locate=table.locate,
-        release=table.release,
-    )
+def defines_readers(kind: Any) -> bool:
+    """Whether this very class implements `CheckedDataset`, which a user's subclass does not."""
+    return isinstance(kind, type) and "_al_readers" in vars(kind)
 
 
 def distinct(groups: Iterable[tuple[object, ...]]) -> tuple[object, ...]:
@@ -185,11 +175,23 @@ def _is_numeric_array(dataset: Any) -> bool:
     return type(dataset) is getattr(sys.modules.get("torch"), "Tensor", None) and is_dense(dataset)
 
 
+def _array_readers(column: ArrayColumn) -> Readers:
+    return Readers(
+        read_into=column.read_into,
+        schema=column.field,
+        get_batch=(lambda i: dtypes.to_tensor(column.read(i))) if column.tensor else column.read,
+        get_item=column.row,
+        rowwise=True,
+        in_memory=column.in_memory,
+        tensors=column.tensor,
+    )
+
+
 def _builtin(dataset: Any, plain: bool) -> Readers:
     own: Readers = dataset._al_readers(plain)
     readers = _methods.readers(dataset)
-    held = dataset._length
-    ours = all(_methods.is_ours(_methods.owner(dataset, name)) for name in readers)
+    held = dataset._al_length
+    ours = all(defines_readers(_methods.owner(dataset, name)) for name in readers)
     if not ours or len(dataset) != held:
         refuse_mixture(dataset, f"{type(dataset).__name__}'s own reader or __len__")
     if ours:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from asyncloader._util import checks, dtypes, trees
+from asyncloader._util import checks, dtypes
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._columns import Column, Table
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
+from asyncloader.datasets._columns import Column
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 
@@ -31,7 +31,7 @@ class _Windows(Column):
         out[...] = self._windows[indices]
 
 
-class TextDataset(TableDataset):
+class TextDataset(ColumnDataset):
     """`(input, target)` windows of `seq_len` int64 character ids, the target one character on.
 
     A window starts at every character. An id is a position in `alphabet`: the sorted, distinct
@@ -49,7 +49,7 @@ class TextDataset(TableDataset):
         self._alphabet = "".join(sorted(set(characters)))
         ids = self._narrow_ids(text)
         columns = [_Windows(ids, seq_len, shift) for shift in (0, 1)]
-        super().__init__(Table(trees.flatten((None, None))[1], columns))
+        super().__init__(tuple(columns))
 
     @property
     def alphabet(self) -> str:
@@ -90,8 +90,8 @@ class TextDataset(TableDataset):
             )
         return ids
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), f"an alphabet of {len(self._alphabet)}"]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), f"an alphabet of {len(self._alphabet)}"]
 
 
 def _checked(name: str, text: object) -> str:

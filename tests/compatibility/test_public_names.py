@@ -36,6 +36,7 @@ PARAMETERS = {
     },
     "al.datasets": {
         "ArrayDataset": "*arrays, **named",
+        "BlockDataset": "block_sizes, fields, *, files=(), nbytes=None",
         "CIFAR10": DOWNLOADED,
         "CIFAR100": DOWNLOADED,
         "CSVDataset": f"""paths, columns=None, *, types=None, fill_null=None, null_values=(),
@@ -47,6 +48,7 @@ PARAMETERS = {
         "Dataset": "",
         "Enumerate": "dataset",
         "FashionMNIST": DOWNLOADED,
+        "Field": "shape, dtype",
         "File": "",
         "open_files": f"paths, *, {REMOTE}",
         "FileDataset": f"paths, *, {REMOTE}",
@@ -60,6 +62,7 @@ PARAMETERS = {
         "Mix": "datasets, weights, length=None",
         "NpyDataset": f"paths, *, {REMOTE}",
         "ParquetDataset": f"paths, columns=None, *, fill_null=None, {REMOTE}",
+        "RowDataset": "length, fields, *, files=(), blocks=None",
         "Subset": "dataset, indices",
         "TarDataset": f"""paths, fields=None, *, skip_incomplete=False,
             max_unpacked_bytes=2147483648, {REMOTE}""",
@@ -113,7 +116,9 @@ LOOPS = "for; async for; with; async with; close(); await aclose()"
 STATE = "state_dict(); load_state_dict(state)"
 DATASET = "[]; +; map(function); filter(predicate); split(sizes, *, seed=0)"
 BUILTIN = f"{DATASET}; len(); schema; get_batch(indices); read_into(indices, out)"
-LABELLED = f"{BUILTIN}; classes; mean; std; train"
+ROWS = f"{BUILTIN}; read_rows(indices, out); locate(index); release()"
+BLOCKS = f"{ROWS}; read_block(block, out); blocks"
+LABELLED = f"{ROWS}; classes; mean; std; train"
 SAMPLER = f"for; len(); epoch; position; set_epoch(epoch); {STATE}"
 RESOURCE = """device; host_accessible; device_accessible;
     allocate(nbytes, *, alignment=256, stream=None); deallocate(buffer, *, stream=None)"""
@@ -135,30 +140,33 @@ MEMBERS = {
     "Shard": 'rank; world_size; uneven; from_env(uneven="pad")',
     "Skip": "max_errors; replace",
     # al.datasets
-    "ArrayDataset": BUILTIN,
+    "ArrayDataset": ROWS,
+    "BlockDataset": BLOCKS,
     "CIFAR10": LABELLED,
     "CIFAR100": LABELLED,
-    "CSVDataset": BUILTIN,
+    "CSVDataset": BLOCKS,
     "CalibrationDataset": f"{BUILTIN}; num_inputs(i); read_input(i, j, out=None)",
     "ChunkDataset": "reader; window; preloaders; cache_chunks; preprocess",
     "Concat": f"{BUILTIN}; datasets",
     "Enumerate": BUILTIN,
     "FashionMNIST": LABELLED,
+    "Field": "shape; dtype; nbytes; batched(rows)",
     "File": """path; size; version; remote; open(*, decompress=False); read_ranges(starts, lengths);
         gather(indices, out, *, offset=0, stride=None); release()""",
     "FileDataset": BUILTIN,
-    "HDF5Dataset": BUILTIN,
-    "IDXDataset": BUILTIN,
+    "HDF5Dataset": ROWS,
+    "IDXDataset": ROWS,
     "ImageFolder": f"{BUILTIN}; classes; paths",
-    "JSONLDataset": BUILTIN,
+    "JSONLDataset": BLOCKS,
     "MNIST": LABELLED,
     "Mix": f"{BUILTIN}; datasets; weights",
-    "NpyDataset": BUILTIN,
-    "ParquetDataset": BUILTIN,
+    "NpyDataset": ROWS,
+    "ParquetDataset": BLOCKS,
+    "RowDataset": ROWS,
     "Subset": f"{BUILTIN}; dataset; indices",
-    "TarDataset": f"{BUILTIN}; fields",
-    "TextDataset": f"{BUILTIN}; seq_len; alphabet; encode(text); decode(ids)",
-    "TokenDataset": f"{BUILTIN}; seq_len; stride; num_tokens",
+    "TarDataset": f"{ROWS}; fields",
+    "TextDataset": f"{ROWS}; seq_len; alphabet; encode(text); decode(ids)",
+    "TokenDataset": f"{ROWS}; seq_len; stride; num_tokens",
     # al.samplers
     "BlockShuffle": f"{SAMPLER}; reset()",
     "ByLength": f"{SAMPLER}; reset()",

@@ -9,8 +9,9 @@ import numpy as np
 
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._blocks._arena import RingBuffer
 from asyncloader.datasets._blocks._finder import BlockFinder
+from asyncloader.datasets._blocks._packing import PackedScalars
+from asyncloader.datasets._blocks._ring import RingBuffer
 
 CACHE_BYTES = 128 << 20  # what a cache may hold before anyone reserves more
 _CLAIM_BYTES = 2 << 20  # a thread decodes this much at a time, and leaves the rest to others
@@ -29,6 +30,7 @@ class Blocks:
     reserve: Callable[[int], None]  # have the cache hold this many blocks at once
     samples: Array | None = None  # the index of the sample at each place, if not the place itself
     caches: int = 1  # that the blocks are spread over
+    release: Callable[[], None] = lambda: None  # empties the cache
 
     def rereads(self, batch_size: int) -> float:
         """Roughly how often an epoch of a full shuffle decodes each block."""
@@ -42,35 +44,26 @@ class Blocks:
 
 
 class BlockCache:
-    """Reads rows by decoding their blocks, and keeps the latest blocks. Thread-safe.
+    """Reads rows by decoding their blocks, and keeps the latest blocks. It is thread-safe.
 
-    `fields` has one row's field for each column, or None for a column of Python objects. Those
-    are handed out as they are kept, so copy any that the user could change.
-
-    `load(blocks, outs)` fills `outs[k][c]`, a C-contiguous array, with the rows of column c in
-    block `blocks[k]`. Several threads call it at once, but never for the same block. Its error
-    goes to the read that called it, and the next read of those blocks tries again.
+    `fields` has one row's field for each column. Objects are handed out without being copied.
 
     The cache holds `CACHE_BYTES` or what was reserved, whichever is more, plus the largest block.
-    Rows count as `nbytes / rows` each.
+    Each row counts as `nbytes / rows` bytes. It pickles without its contents.
     """
 
     def __init__(
-        self,
-        bounds: Sequence[int] | Array,
-        fields: Sequence[Field | None],
-        load: Load,
-        *,
-        nbytes: int | None = None,
+        self, bounds: Sequence[int] | Array, fields: Sequence[Field], nbytes: int | None = None
     ) -> None:
         self._bounds = np.array(bounds, np.int64)
         self._bounds.flags.writeable = False
-        self._fields, self._load = list(fields), load
+        self._fields, self._packing = list(fields), PackedScalars(fields)
         self._rows = int(self._bounds[-1])
         if nbytes is None:
-            nbytes = self._rows * sum(_OBJECT_BYTES if f is None else f.nbytes for f in fields)
+            sizes = (_OBJECT_BYTES if f.dtype == object else f.nbytes for f in fields)
+            nbytes = self._rows * sum(sizes)
         self._nbytes = int(nbytes)
-        own_bytes = sum(8 if field is None else field.nbytes for field in fields)
+        own_bytes = sum(field.nbytes for field in self._packing.stored)
         row_bytes = max(1, own_bytes, self._nbytes // max(1, self._rows))
         self._sizes = np.diff(self._bounds)
         self._find = BlockFinder(self._bounds[1:])
@@ -78,21 +71,20 @@ class BlockCache:
         self._capacity = min(self._rows, CACHE_BYTES // row_bytes + self._largest)
         self._claim_rows = _CLAIM_BYTES // row_bytes
         self._changed = threading.Condition(threading.Lock())
-        self._arena: RingBuffer | None = None
-        self._loading = np.zeros(len(self._sizes), bool)  # into this arena or an earlier one
+        self._ring: RingBuffer | None = None
+        self._loading = np.zeros(len(self._sizes), bool)  # into this ring or an earlier one
         self.loads = 0  # blocks decoded so far
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._bounds, self._fields, self._load, self._nbytes, self._capacity
+        return self._bounds, self._fields, self._nbytes, self._capacity
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        *arguments, nbytes, capacity = state
-        BlockCache.__init__(self, *arguments, nbytes=nbytes)
-        self._capacity = capacity
+        BlockCache.__init__(self, *state[:-1])
+        self._capacity = state[-1]
 
     @property
     def blocks(self) -> Blocks:
-        return Blocks(self._bounds, self._nbytes, self._reserve)
+        return Blocks(self._bounds, self._nbytes, self._reserve, release=self.release)
 
     def _reserve(self, count: int) -> None:
         sizes = np.sort(self._sizes[self._sizes > 0])[::-1]
@@ -101,21 +93,31 @@ class BlockCache:
         wanted = min(self._rows, min(int(sizes[:count].sum()), likely) + self._largest)
         with self._changed:
             if wanted > self._capacity:
-                self._capacity, self._arena = wanted, None
+                self._capacity, self._ring = wanted, None
 
     def release(self) -> None:
         """Let go of the decoded blocks. Reads in flight finish, and later ones decode again."""
         with self._changed:
-            self._arena = None
+            self._ring = None
 
-    def read_into(self, indices: Array, outs: Sequence[Array]) -> None:
-        """Fill one array for each column with the rows at `indices`, which are in range."""
+    def read_into(self, indices: Array, outs: Sequence[Array], load: Load) -> None:
+        """Fill one array for each column with the rows at `indices`, which are in range.
+
+        `load(blocks, outs)` fills `outs[k][c]` with column c of block `blocks[k]`. Several threads
+        call it at once, but never for the same block. Its error goes to the read that called it,
+        and the next read of those blocks tries again.
+        """
+        stored = self._packing.destinations(outs)
+        self._read(indices, stored, load)
+        self._packing.unpack(stored, outs)
+
+    def _read(self, indices: Array, outs: Sequence[Array], load: Load) -> None:
         with self._changed:
-            if self._arena is None:
-                self._arena = RingBuffer(self._bounds, self._fields, self._capacity)
-            arena = self._arena
-        if arena.complete:
-            arena.copy(indices, outs, None)
+            if self._ring is None:
+                self._ring = RingBuffer(self._bounds, self._packing.stored, self._capacity)
+            ring = self._ring
+        if ring.complete:
+            ring.copy(indices, outs, None)
             return
         blocks = self._find(indices)
         places = None  # in `outs`, of the rows that are still to come; None for all
@@ -123,17 +125,17 @@ class BlockCache:
             wanted = self._distinct(blocks)
             held = np.zeros(len(wanted), bool)
             try:
-                self._hold(arena, wanted, held)
+                self._hold(ring, wanted, held, load)
                 if held.all():
-                    arena.copy(indices + arena.shifts.take(blocks), outs, places)
+                    ring.copy(indices + ring.shifts.take(blocks), outs, places)
                     return
                 served = np.isin(blocks, wanted[held])
                 chosen, left = served.nonzero()[0], (~served).nonzero()[0]
-                rows = indices[chosen] + arena.shifts[blocks[chosen]]
-                arena.copy(rows, outs, chosen if places is None else places[chosen])
+                rows = indices[chosen] + ring.shifts[blocks[chosen]]
+                ring.copy(rows, outs, chosen if places is None else places[chosen])
             finally:
                 with self._changed:
-                    arena.pins[wanted[held]] -= 1
+                    ring.pins[wanted[held]] -= 1
                     self._changed.notify_all()
             indices, blocks = indices[left], blocks[left]
             places = left if places is None else places[left]
@@ -146,7 +148,7 @@ class BlockCache:
         marks[blocks] = True
         return marks.nonzero()[0]
 
-    def _hold(self, arena: RingBuffer, wanted: Array, held: Array) -> None:
+    def _hold(self, ring: RingBuffer, wanted: Array, held: Array, load: Load) -> None:
         """Pin at least one of the wanted blocks, and mark in `held` each that is pinned.
 
         Those that are ready come first. If none is, decode for as long as there is room. A thread
@@ -155,12 +157,12 @@ class BlockCache:
         decoding = False
         while True:
             with self._changed:
-                ready = arena.ready[wanted] & ~held
-                arena.pins[wanted[ready]] += 1
+                ready = ring.ready[wanted] & ~held
+                ring.pins[wanted[ready]] += 1
                 held |= ready
                 if not decoding and held.any():
                     return
-                claimed = self._claim(arena, wanted[~held])
+                claimed = self._claim(ring, wanted[~held])
                 held[wanted.searchsorted(claimed)] = True
                 if not claimed:
                     if decoding:
@@ -168,29 +170,29 @@ class BlockCache:
                     self._changed.wait()
                     continue
             decoding = True
-            self._decode(arena, claimed)
+            self._decode(ring, claimed, load)
 
-    def _claim(self, arena: RingBuffer, blocks: Array) -> list[int]:
+    def _claim(self, ring: RingBuffer, blocks: Array) -> list[int]:
         """Room for a few of these distinct blocks that nobody is decoding, pinned."""
         free = blocks[~self._loading[blocks]]
         count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
         claimed = []
         for block in free[:count].tolist():
-            if not arena.place(block):
+            if not ring.place(block):
                 break
             claimed.append(block)
         self._loading[claimed] = True
         return claimed
 
-    def _decode(self, arena: RingBuffer, blocks: list[int]) -> None:
+    def _decode(self, ring: RingBuffer, blocks: list[int], load: Load) -> None:
         decoded = False
         try:
-            self._load(list(blocks), [arena.blank(block) for block in blocks])
+            load(list(blocks), [self._packing.views(ring.blank(block)) for block in blocks])
             decoded = True
         finally:
             with self._changed:
                 self._loading[blocks] = False
                 if decoded:
-                    arena.filled(blocks)
+                    ring.filled(blocks)
                     self.loads += len(blocks)
                 self._changed.notify_all()

@@ -5,10 +5,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from asyncloader._util import checks, filenames, trees
+from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._columns import Table
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
 from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import unpack
 from asyncloader.datasets._formats.download import chosen_mirrors
@@ -30,7 +29,7 @@ class _Source(NamedTuple):
     label_bytes: int  # before each image; the last is the one that we give
 
 
-class CIFAR10(TableDataset):
+class CIFAR10(ColumnDataset):
     """Small photographs, held in memory: a uint8 `(3, 32, 32)` image and an int64 label.
 
     `root` holds the `.bin` files, their folder, or the binary archive, which is then unpacked
@@ -74,10 +73,10 @@ class CIFAR10(TableDataset):
         labels = np.concatenate([labels for _, labels in parts], dtype=np.int64)
         images = np.concatenate(views, out=np.empty((len(labels), *views[0].shape[1:]), np.uint8))
         columns = [LoadedRows(array, str(folder)) for array in (images, labels)]
-        super().__init__(Table(trees.flatten((None, None))[1], columns))
+        super().__init__(tuple(columns))
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), f"train={self.train}"]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), f"train={self.train}"]
 
 
 _FINE_CLASSES = """

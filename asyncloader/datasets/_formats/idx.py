@@ -6,10 +6,10 @@ from typing import IO
 
 import numpy as np
 
-from asyncloader._util import filenames, trees
+from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array, DType
-from asyncloader.datasets._columns import Column, Table, native
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
+from asyncloader.datasets._columns import Column, native
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import FileRows, LoadedRows
@@ -19,7 +19,7 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 _MAX_AXES = 32
 
 
-class IDXDataset(TableDataset):
+class IDXDataset(ColumnDataset):
     """The rows of an IDX file. A plain one is read in place, a gzipped one into memory."""
 
     def __init__(self, path: filenames.PathLike) -> None:
@@ -32,11 +32,11 @@ class IDXDataset(TableDataset):
                 shape, dtype = _read_header(stream, file)
                 _check_size(file, shape, dtype, file.size - stream.tell())
                 column = FileRows(file, stream.tell(), shape, dtype)
-        super().__init__(Table(trees.LEAF, [column]))
+        super().__init__(column)
         self._path = file.path
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), repr(self._path)]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), repr(self._path)]
 
 
 def load(file: LocalFile) -> Array:

@@ -8,10 +8,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from asyncloader._util import checks, filenames, trees
+from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._columns import Table
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
 from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import idx
 from asyncloader.datasets._formats.download import chosen_mirrors
@@ -60,7 +59,7 @@ _FASHION = _Source(
 )
 
 
-class MNIST(TableDataset):
+class MNIST(ColumnDataset):
     """Handwritten digits, held in memory: a uint8 `(1, 28, 28)` image and an int64 label.
 
     `root` holds the IDX files, gzipped or not, or a folder of them named for the dataset, as
@@ -91,10 +90,10 @@ class MNIST(TableDataset):
         images, labels = _load(*paths, classes=len(self.classes))
         images = images[:, None] if layout == "CHW" else images[..., None]
         columns = [LoadedRows(images, str(paths[0])), LoadedRows(labels, str(paths[1]))]
-        super().__init__(Table(trees.flatten((None, None))[1], columns))
+        super().__init__(tuple(columns))
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), f"train={self.train}"]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), f"train={self.train}"]
 
 
 class FashionMNIST(MNIST):

@@ -14,8 +14,8 @@ import numpy as np
 
 from asyncloader._util import filenames, trees
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._columns import Column, Table
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
+from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
@@ -32,7 +32,7 @@ _Axes = tuple[int, ...]
 _MakeColumn = Callable[[int, _Axes, DType, _Axes], Column]
 
 
-class NpyDataset(TableDataset):
+class NpyDataset(ColumnDataset):
     """The rows of npy or npz files, one file after another. They may be larger than memory.
 
     An npy file gives arrays. An npz file gives a dict with a row of each member, and a structured
@@ -66,15 +66,15 @@ class NpyDataset(TableDataset):
             _check_alike(files[0], fields[0], file, found)
         parts = [[found[path] for found in fields] for path in fields[0]]
         columns = [each[0] if len(each) == 1 else ConcatColumn(each) for each in parts]
-        super().__init__(Table(flattened[0][1], columns))
+        super().__init__(flattened[0][1].build(columns))
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
         }
         where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
         self._summary = [where, " and ".join(sorted(ways))]
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), *self._summary]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), *self._summary]
 
 
 class Header(NamedTuple):

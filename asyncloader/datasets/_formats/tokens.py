@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import checks, dtypes, filenames, trees
+from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._columns import Column, Table, native
-from asyncloader.datasets._dataset import TableDataset
+from asyncloader.datasets._array import ColumnDataset
+from asyncloader.datasets._columns import Column, native
 from asyncloader.datasets._formats.token_files import find_ids
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._rows import ConcatColumn, FileRows
 from asyncloader.errors import DataError, OptionError
 
 
-class TokenDataset(TableDataset):
+class TokenDataset(ColumnDataset):
     """`(input, target)` windows of `seq_len` ids, the target one token on. Read in place.
 
     Windows start every `stride` tokens, by default `seq_len`, and never span two files. An npy,
@@ -59,11 +59,11 @@ class TokenDataset(TableDataset):
             targets.append(FileRows(file, ids.offset + width, shape, ids.dtype, strides))
             self.num_tokens += count
         columns = [side[0] if len(files) == 1 else ConcatColumn(side) for side in (inputs, targets)]
-        super().__init__(Table(trees.flatten((None, None))[1], columns))
+        super().__init__(tuple(columns))
         self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
 
-    def _details(self) -> list[str]:
-        return [*super()._details(), f"{self.num_tokens} tokens in {self._where}"]
+    def _al_details(self) -> list[str]:
+        return [*super()._al_details(), f"{self.num_tokens} tokens in {self._where}"]
 
 
 def _id_dtype(given: Any) -> DType:

@@ -89,9 +89,7 @@ class _ForwardStream(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
         position = offset + (self._position if whence == io.SEEK_CUR else 0)
         if whence == io.SEEK_END or position < self._piece_start:
-            raise io.UnsupportedOperation(
-                f"{self._path!r} decompresses forwards only."
-            )
+            raise io.UnsupportedOperation(f"{self._path!r} decompresses forwards only.")
         self._position = position
         return position
 

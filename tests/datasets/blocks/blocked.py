@@ -5,9 +5,7 @@ from collections import Counter
 import numpy as np
 
 from asyncloader._util.layout import Field
-from asyncloader.datasets._blocks._cache import BlockCache
-from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._readers import Readers
+from asyncloader.datasets import BlockDataset
 
 
 class Decoder:
@@ -30,24 +28,13 @@ class Decoder:
         return Counter(self.log)
 
 
-def cache_of(sizes, *, row_bytes=8, fields=None):
+class Blocked(BlockDataset):
     """`row_bytes` is what the cache takes a row to cost, so that tiny data can overflow it."""
-    decoder = Decoder(sizes)
-    fields = fields or [Field((), np.int64)]
-    return BlockCache(decoder.bounds, fields, decoder, nbytes=row_bytes * sum(sizes)), decoder
 
-
-class Blocked(CheckedDataset):
     def __init__(self, sizes, *, row_bytes=8):
-        self.cache, self.decoder = cache_of(sizes, row_bytes=row_bytes)
-        self._length = sum(sizes)
+        self.decoder = Decoder(sizes)
+        super().__init__(sizes, Field((), np.int64), nbytes=row_bytes * sum(sizes))
+        self.cache = self._al_cache
 
-    def _al_readers(self, plain):
-        cache = self.cache
-        return Readers(
-            read_into=lambda indices, out: cache.read_into(indices, [out]),
-            schema=Field((), np.int64),
-            rowwise=True,
-            blocks=cache.blocks,
-            release=lambda: cache.release() or [],
-        )
+    def read_block(self, block, out):
+        self.decoder([block], [[out]])

@@ -13,9 +13,27 @@ from hypothesis import strategies as st
 
 from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks._cache import CACHE_BYTES, BlockCache
-from tests.datasets.blocks.blocked import cache_of
+from tests.datasets.blocks.blocked import Decoder
 
 WAIT = 10
+
+
+class Cache(BlockCache):
+    """A cache that keeps its `load`."""
+
+    def __init__(self, bounds, fields, load, nbytes=None):
+        super().__init__(bounds, fields, nbytes)
+        self.load = load
+
+    def read_into(self, indices, outs):
+        super().read_into(indices, outs, self.load)
+
+
+def cache_of(sizes, *, row_bytes=8, fields=None):
+    """`row_bytes` is what the cache takes a row to cost, so that tiny data can overflow it."""
+    decoder = Decoder(sizes)
+    fields = fields or [Field((), np.int64)]
+    return Cache(decoder.bounds, fields, decoder, row_bytes * sum(sizes)), decoder
 
 
 def read(cache, indices):
@@ -28,7 +46,7 @@ def read(cache, indices):
 @given(st.data(), st.lists(st.sampled_from([0, 1, 2, 3, 7, 40]), min_size=1).filter(any))
 def test_any_reads_give_the_right_rows_whatever_fits(data, sizes):
     fits = data.draw(st.sampled_from([1, 5, 30, 10_000]))
-    fields = [Field((), np.int64), None]
+    fields = [Field((), np.int64), Field((), object)]
     cache, _ = cache_of(sizes, row_bytes=CACHE_BYTES // fits, fields=fields)
     batches = st.lists(st.integers(0, sum(sizes) - 1), min_size=1, max_size=30)
     for indices in data.draw(st.lists(batches, min_size=1, max_size=6)):
@@ -127,7 +145,7 @@ def test_a_block_in_use_is_not_replaced():
             started.set()
             assert go.wait(WAIT)
 
-    cache = BlockCache(range(21), [Field((), np.int64)], load, nbytes=20 * CACHE_BYTES // 2)
+    cache = Cache(range(21), [Field((), np.int64)], load, nbytes=20 * CACHE_BYTES // 2)
     with ThreadPoolExecutor(1) as pool:
         slow = pool.submit(read, cache, [0])
         assert started.wait(WAIT)
@@ -160,7 +178,7 @@ def test_memory_is_bounded_at_any_size(count):
             out[:, 0] = block % 256
 
     field, block_bytes = Field((1 << 16,), np.uint8), 8 << 20
-    cache = BlockCache(np.arange(count + 1) * 128, [field], load)
+    cache = Cache(np.arange(count + 1) * 128, [field], load)
     out = np.empty((1, 1 << 16), np.uint8)
     tracemalloc.start()
     try:
@@ -181,7 +199,7 @@ def test_replaced_objects_are_freed():
             out[0] = threading.Event()
             alive.add(out[0])
 
-    cache = BlockCache(range(101), [None], load, nbytes=100 * CACHE_BYTES // 4)
+    cache = Cache(range(101), [Field((), object)], load, nbytes=100 * CACHE_BYTES // 4)
     for index in range(100):
         cache.read_into(np.array([index]), [np.empty(1, object)])
     assert len(alive) == 5
@@ -195,5 +213,6 @@ def test_it_pickles_without_its_contents():
     stored = pickle.dumps(cache)
     assert len(stored) < 2000
     copy = pickle.loads(stored)
+    copy.load = Decoder([10_000] * 2)
     assert (read(copy, [19_999]), copy.loads) == ([19_999], 1)
     assert decoder.log == [0, 1]

@@ -31,11 +31,11 @@ class CalibrationDataset(CheckedDataset):
     ) -> None:
         file = _h5.H5File(filenames.text(path))
         self._samples = _Samples(file, None if model is None else read_model(filenames.text(model)))
-        self._length = self._samples.length
+        self._al_length = self._samples.length
 
     def num_inputs(self, i: int) -> int:
         """How many inputs sample `i` holds, whatever the model takes."""
-        return self._samples.count(_indices.one(i, self._length, type(self).__name__))
+        return self._samples.count(_indices.one(i, self._al_length, type(self).__name__))
 
     def read_input(self, i: int, j: int, out: Any = None) -> Array:
         """Input `j` of sample `i`. With `out`, the result is a view of that memory.
@@ -43,14 +43,14 @@ class CalibrationDataset(CheckedDataset):
         `out` is a writable, C-contiguous array or CPU tensor of the input's dtype and shape, or a
         flat buffer of exactly its bytes, such as a `bytearray`. A failed check leaves it untouched.
         """
-        sample = _indices.one(i, self._length, type(self).__name__)
+        sample = _indices.one(i, self._al_length, type(self).__name__)
         return self._samples.one(sample, checks.integer("j", j, minimum=-(2**63)), out)
 
     def _al_readers(self, plain: bool) -> Readers:
         file = self._samples.file
         return Readers(get_item=self._samples.all, locate=lambda _: file.path, release=file.release)
 
-    def _details(self) -> list[str]:
+    def _al_details(self) -> list[str]:
         samples = self._samples
         inputs = [f"({', '.join(map(str, samples.model.inputs))})"] if samples.model else []
         return [*inputs, repr(samples.file.path), "raw" if samples.is_raw else "typed"]

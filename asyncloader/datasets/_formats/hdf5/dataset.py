@@ -1,6 +1,6 @@
 """Rows of the datasets in HDF5 files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from threading import Thread
 from typing import Any
 
@@ -8,14 +8,13 @@ from asyncloader._util import filenames, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._columns import Column
-from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable, fields_of
-from asyncloader.datasets._readers import Readers, release_all
+from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 
-class HDF5Dataset(CheckedDataset):
+class HDF5Dataset(RowDataset):
     """The rows of HDF5 datasets, one file after another. They may be larger than memory.
 
     `keys` are paths inside the files: one gives arrays, a list tuples, and a dict
@@ -44,36 +43,46 @@ class HDF5Dataset(CheckedDataset):
                 file.close()
         finally:
             search.close()
-        self._table = KeyTable(structure.build(map(KeyColumn, parts)))
-        self._length = self._table.length
+        columns = list(map(KeyColumn, parts))
+        self._table = KeyTable(columns)
         self._files = list(search.files.values())
         count = len(search.given)
-        self._where = repr(search.given[0].path) if count == 1 else f"{count} files"
-
-    def _al_readers(self, plain: bool) -> Readers:
-        table = self._table
-
-        def release_blocks() -> list[Thread]:
-            table.release()
-            return []
-
-        return Readers(
-            read_into=table.read_into if table.fills_slabs else None,
-            schema=table.schema if table.fills_slabs else None,
-            get_batch=table.batch if table.collates else None,
-            get_items=table.rows,
-            get_item=table.row,
-            rowwise=table.fills_slabs,
-            blocks=table.blocks,
-            locate=table.locate,
-            release=release_all([release_blocks, *(file.release for file in self._files)]),
+        self._summary = [
+            repr(structure.build(column.schema for column in columns)),
+            repr(search.given[0].path) if count == 1 else f"{count} files",
+            " and ".join(sorted({way for column in columns for way in column.ways})),
+        ]
+        chunked = self._table.chunked
+        super().__init__(
+            columns[0].length,
+            structure.build(column.tree for column in columns),
+            blocks=None if chunked is None else chunked.blocks,
         )
 
-    def _batch_reader(self) -> Callable[[Array], Any]:
-        return self._table.batch
+    def read_rows(self, indices: Array, out: Any) -> None:
+        self._table.read_into(indices, self._al_fields.flatten(out))
 
-    def _details(self) -> list[str]:
-        return [repr(self._table.schema), self._where, " and ".join(self._table.ways)]
+    def locate(self, index: int) -> str | None:
+        return self._table.keys[0].locate(index)
+
+    def release(self) -> None:
+        if self._table.chunked is not None:
+            self._table.chunked.release()
+        for file in self._files:
+            file.release()
+
+    def _al_release(self) -> list[Thread]:
+        self.release()
+        return [thread for file in self._files for thread in file.closing()]
+
+    def _al_batched(self, rows: Array) -> Any:
+        return list(rows) if rows.dtype.kind in "mM" else super()._al_batched(rows)
+
+    def _al_split(self, rows: Array) -> Any:
+        return rows.tolist() if rows.dtype.kind == "V" else super()._al_split(rows)
+
+    def _al_details(self) -> list[str]:
+        return self._summary
 
 
 def _names(keys: Any) -> tuple[list[str], trees.Structure]:
@@ -114,4 +123,4 @@ def _check_alike(name: str, first: tuple[str, Column], other: tuple[str, Column]
 def _kind(schema: Any) -> tuple[list[Field], trees.Structure]:
     """What files must agree in, which is all but the width of text."""
     fields, structure = trees.flatten(schema)
-    return [Field(f.shape, "S") if f.dtype.kind == "S" else f for f in fields], structure
+    return [Field(f.shape, "S1") if f.dtype.kind == "S" else f for f in fields], structure

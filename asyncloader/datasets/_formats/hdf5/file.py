@@ -41,6 +41,7 @@ class _Slot:
     def __init__(self) -> None:
         self.turn = threading.Lock()
         self.root: Any = None
+        self.closers: list[threading.Thread] = []
 
     def close(self, *, wait: bool = True) -> bool:
         """Whether it is now closed."""
@@ -121,14 +122,19 @@ class H5File:
         self.data.release()
 
     def release(self) -> list[threading.Thread]:
-        """`close` on a thread of its own, which is returned for joining."""
+        """Close without blocking, which takes a thread if h5py has the file open."""
         slot = self._slot()
         if slot.root is None and not slot.turn.locked():
             self.data.release()
-            return []
+            return self.closing()
         thread = threading.Thread(target=self.close, name="asyncloader-hdf5-close", daemon=True)
+        slot.closers = [*self.closing(), thread]
         thread.start()
-        return [thread]
+        return slot.closers
+
+    def closing(self) -> list[threading.Thread]:
+        """The threads that `release` started and that have not ended."""
+        return [thread for thread in self._slot().closers if thread.is_alive()]
 
     def place(self, node: Any) -> str:
         """A group or a dataset, as a message names it."""

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, trees
+from asyncloader._util import trees
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
-from asyncloader.datasets._blocks._cache import BlockCache, Blocks
-from asyncloader.datasets._columns import Column, native
+from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats.hdf5.parts import H5pyRows
+from asyncloader.datasets._protocol import BlockDataset
 from asyncloader.datasets._rows import ConcatColumn
 
 _MAX_BLOCK_BYTES = 64 << 20  # taller chunks are cut into several blocks, and decoded for each
 _FREE_BLOCK_BYTES = 256 << 10  # of a block in a file that has no chunks of its own
 _OBJECT_BYTES = 1024  # a guess at a value of variable length
+_OBJECT = Field((), object)
 
 
 def fields_of(field: Field) -> Any:
@@ -52,10 +53,11 @@ class KeyColumn:
         self.schema = fields_of(self._record)
         leaves, structure = trees.flatten(self.schema)
         self._paths = structure.paths()
-        # As `BlockCache` takes them: None for Python objects, of which a row is always one.
-        self.fields: list[Field | None] = [None if f.dtype.hasobject else f for f in leaves]
-        self._is_simple = self.fields == [self._record]
-        self.row_bytes = self._record.nbytes + _OBJECT_BYTES * self.fields.count(None)
+        # A row of values of variable length is one object, whatever its shape.
+        self.fields = [_OBJECT if field.dtype.hasobject else field for field in leaves]
+        self.tree = structure.build(self.fields)
+        self._is_simple = self.fields == [self._record] and self._record != _OBJECT
+        self.row_bytes = self._record.nbytes + _OBJECT_BYTES * self.fields.count(_OBJECT)
         self.is_blocked = any(map(_height, self._parts))
         self.ways = {getattr(part, "way", "read in place") for part in self._parts}
         self.locate = self._column.locate
@@ -101,143 +103,82 @@ class KeyColumn:
         self._split(records, outs)
 
     def _records(self, outs: Sequence[Array]) -> Array:
-        if self._is_simple:
+        if self._is_simple and outs[0].flags.c_contiguous:
             return outs[0]
         return np.empty((len(outs[0]), *self._record.shape), self._record.dtype)
 
     def _split(self, records: Array, outs: Sequence[Array]) -> None:
-        if self._is_simple:
+        if records is outs[0]:
             return
         for path, out in zip(self._paths, outs, strict=True):
             values = functools.reduce(np.ndarray.__getitem__, path, records)  # type: ignore[arg-type]
-            if values.ndim == out.ndim:
-                out[...] = values
-            else:
-                out[...] = np.fromiter(values.tolist(), object, len(out))
+            if values.dtype.hasobject:
+                values = np.fromiter(map(_native, values.tolist()), object, len(out))
+            out[...] = values
 
 
 def _height(part: Column) -> int:
     return part.height if isinstance(part, H5pyRows) else 0
 
 
-class _Loader:
-    """A cache's `load`. `readers` fill so many arrays each with a range of rows."""
+class _ChunkedKeys(BlockDataset):
+    """Chunked keys that share one cache. A row is a tuple of the leaves of all of them.
 
-    def __init__(
-        self, bounds: Array, readers: list[tuple[Callable[[int, int, Any], None], int]]
-    ) -> None:
-        self._bounds, self._readers = bounds, readers
+    The key with the largest rows sets the blocks. A key whose chunks straddle those blocks gets a
+    second cache beneath, so that its chunks are not decoded again for each block.
+    """
 
-    def __call__(self, blocks: list[int], outs: list[list[Array]]) -> None:
-        for block, arrays in zip(blocks, outs, strict=True):
-            start, stop, used = self._bounds.item(block), self._bounds.item(block + 1), 0
-            for read, count in self._readers:
-                read(start, stop, arrays[used : used + count])
-                used += count
+    def __init__(self, keys: list[KeyColumn]) -> None:
+        leader = max(keys, key=lambda key: key.row_bytes)
+        self._keys, self._bounds = keys, leader.bounds()
+        self._beneath = {
+            number: _ChunkedKeys([key])
+            for number, key in enumerate(keys)
+            if key is not leader and not np.isin(self._bounds, key.bounds()).all()
+        }
+        fields = tuple(field for key in keys for field in key.fields)
+        nbytes = sum(key.row_bytes * key.length for key in keys)
+        super().__init__(np.diff(self._bounds), fields, nbytes=nbytes)
 
+    def read_block(self, block: int, out: Any) -> None:
+        start, stop, used = self._bounds.item(block), self._bounds.item(block + 1), 0
+        for number, key in enumerate(self._keys):
+            arrays = out[used : used + len(key.fields)]
+            if number in self._beneath:
+                self._beneath[number].read_rows(np.arange(start, stop), arrays)
+            else:
+                key.read_range(start, stop, arrays)
+            used += len(arrays)
 
-def _cache(
-    bounds: Array, keys: list[KeyColumn], readers: list[Callable[[int, int, Any], None]]
-) -> BlockCache:
-    load = _Loader(bounds, [(read, len(k.fields)) for read, k in zip(readers, keys, strict=True)])
-    fields = [field for key in keys for field in key.fields]
-    return BlockCache(bounds, fields, load, nbytes=sum(k.row_bytes * k.length for k in keys))
-
-
-def _read_through(cache: BlockCache, start: int, stop: int, outs: Any) -> None:
-    cache.read_into(np.arange(start, stop), outs)
+    def release(self) -> None:
+        super().release()
+        for dataset in self._beneath.values():
+            dataset.release()
 
 
 class KeyTable:
-    """Samples shaped like `shape`, a tree whose leaves are keys of one length.
+    """Keys of one length, of which the chunked ones are read through a cache."""
 
-    The chunked key with the largest rows sets the blocks, and the other chunked keys are cached
-    along with it. One whose chunks straddle those blocks gets a second cache beneath, so that it
-    is not decoded anew for each.
-    """
-
-    def __init__(self, shape: Any) -> None:
-        keys: list[KeyColumn]
-        keys, structure = trees.flatten(shape)
-        self.length, self.locate = keys[0].length, keys[0].locate
-        self.schema = structure.build(key.schema for key in keys)
-        self._build = trees.flatten(self.schema)[1].build
-        self._fields = [field for key in keys for field in key.fields]
-        leaves = trees.flatten(self.schema)[0]
-        self._numeric = [dtypes.category(field.dtype) != "other" for field in leaves]
-        self._text = [field.dtype.kind == "S" for field in leaves]
-        self.fills_slabs = all(self._numeric)
-        # What a batch of other objects looks like is for the loader's collate step to say.
-        self.collates = all(map(max, self._numeric, self._text))
-        self.ways = sorted({way for key in keys for way in key.ways})
-        self._shape = shape
-
-        ends = list(itertools.accumulate(len(key.fields) for key in keys))
-        spans = [range(end - len(key.fields), end) for key, end in zip(keys, ends, strict=True)]
-        pairs = list(zip(keys, spans, strict=True))
+    def __init__(self, keys: list[KeyColumn]) -> None:
+        self.keys = keys
+        ends = itertools.accumulate(len(key.fields) for key in keys)
+        pairs = [(k, range(end - len(k.fields), end)) for k, end in zip(keys, ends, strict=True)]
+        self._readers: list[tuple[Callable[[Array, Any], None], list[int]]]
         self._readers = [(key.read_into, list(span)) for key, span in pairs if not key.is_blocked]
-        self._caches: list[BlockCache] = []
-        if blocked := [key for key in keys if key.is_blocked]:
-            self._cache_blocks(blocked)
+        blocked = [key for key in keys if key.is_blocked]
+        self.chunked = _ChunkedKeys(blocked) if blocked else None
+        if self.chunked is not None:
             cached = [leaf for key, span in pairs if key.is_blocked for leaf in span]
-            self._readers.append((self._caches[-1].read_into, cached))
+            self._readers.append((self.chunked.read_rows, cached))
 
-    def _cache_blocks(self, keys: list[KeyColumn]) -> None:
-        leader = max(keys, key=lambda key: key.row_bytes)
-        bounds = leader.bounds()
-        readers: list[Callable[[int, int, Any], None]] = []
-        for key in keys:
-            if key is leader or np.isin(bounds, own := key.bounds()).all():
-                readers.append(key.read_range)
-            else:
-                self._caches.append(_cache(own, [key], [key.read_range]))
-                readers.append(functools.partial(_read_through, self._caches[-1]))
-        self._caches.append(_cache(bounds, keys, readers))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._shape,)
-
-    @property
-    def blocks(self) -> Blocks | None:
-        return self._caches[-1].blocks if self._caches else None
-
-    def release(self) -> None:
-        for cache in self._caches:
-            cache.release()
-
-    def read_into(self, indices: Array, out: Any) -> None:
-        self._fill(indices, trees.flatten(out)[0])
-
-    def batch(self, indices: Array) -> Any:
-        leaves = zip(self._read(indices), self._numeric, strict=True)
-        return self._build(rows if numeric else _listed(rows) for rows, numeric in leaves)
-
-    def rows(self, indices: list[int]) -> list[Any]:
-        leaves = zip(self._read(np.array(indices, np.int64)), self._numeric, strict=True)
-        columns = [map(_own, rows) if numeric else _listed(rows) for rows, numeric in leaves]
-        return [self._build(values) for values in zip(*columns, strict=True)]
-
-    def row(self, index: int) -> Any:
-        return self.rows([index])[0]
-
-    def _read(self, indices: Array) -> list[Array]:
-        fields = (field or Field((), object) for field in self._fields)
-        outs = [np.empty((len(indices), *field.shape), field.dtype) for field in fields]
-        self._fill(indices, outs)
-        return outs
-
-    def _fill(self, indices: Array, outs: list[Array]) -> None:
+    def read_into(self, indices: Array, outs: Sequence[Array]) -> None:
+        """Fill an array for each leaf of each key."""
         for read, leaves in self._readers:
-            read(indices, [outs[leaf] for leaf in leaves])
+            read(indices, tuple([outs[leaf] for leaf in leaves]))
 
 
-def _listed(rows: Array) -> list[Any]:
-    """Rows that are not numbers, each on its own."""
-    return list(map(_own, rows if rows.dtype.kind in "mM" else rows.tolist()))
-
-
-def _own(value: Any) -> Any:
-    """A value that shares no memory with the cache or with other samples."""
+def _native(value: Any) -> Any:
+    """A copy of a value of variable length, with its arrays in this machine's byte order."""
     if isinstance(value, np.ndarray):
-        return value.astype(native(value.dtype))
-    return list(map(_own, value)) if isinstance(value, list) else value
+        return value.astype(value.dtype.newbyteorder("="))
+    return list(map(_native, value)) if isinstance(value, list) else value

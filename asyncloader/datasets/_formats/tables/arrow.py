@@ -182,13 +182,13 @@ class Converter:
             values[~missing] = chunk.filter(~missing).to_numpy(zero_copy_only=False)
         return values.reshape(rows, *self._shape)
 
-    def values(self, rows: Array) -> Any:
-        """An array, or a list of objects that the caller may change."""
-        if self.field is not None:
-            return rows
+    def to_python(self, rows: Array) -> None:
+        """Replace nested values from the cache with objects that the caller may change."""
         if self._dtype is not None:
-            return [None if row is None else row.copy() for row in rows]
-        return [row.as_py() for row in rows] if self.is_nested else rows.tolist()
+            values = [None if row is None else row.copy() for row in rows]
+        else:
+            values = [row.as_py() for row in rows]
+        rows[...] = np.fromiter(values, object, len(rows))
 
 
 def _is_in_order(axes: list[int]) -> bool:

@@ -4,31 +4,57 @@ from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Literal
 
 from asyncloader._util import checks, filenames
+from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
-from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._io.opening import open_files
-from asyncloader.datasets._readers import Readers
+from asyncloader.datasets._protocol import BlockDataset
 from asyncloader.errors import OptionError, OptionTypeError
 
 if TYPE_CHECKING:
     from asyncloader.datasets._formats.tables.records import TableFormat
 
 
-class _RecordDataset(CheckedDataset):
-    def __init__(self, storage: "TableFormat", fill_null: Any) -> None:
+class _RecordDataset(BlockDataset):
+    """Samples that are dicts, from the blocks of Arrow columns of a `TableFormat`."""
+
+    _al_immutable = (object,)  # `read_rows` makes the copies.
+
+    def __init__(self, source: "TableFormat", fill_null: Any) -> None:
         from asyncloader.datasets._formats.tables.records import Records
 
-        self._records = Records(storage, fill_null)
-        self._length = self._records.length
+        self._records = records = Records(source, fill_null)
+        self._al_collates = not any(converter.is_nested for converter in records.converters)
+        super().__init__(source.sizes, records.fields, nbytes=records.nbytes)
 
-    def _al_readers(self, plain: bool) -> Readers:
-        return self._records.readers()
+    def read_block(self, block: int, out: Any) -> None:
+        self._records.decode(block, out)
 
-    def _batch_reader(self) -> Any:
-        return self._records.batch
+    def read_rows(self, indices: Array, out: Any) -> None:
+        super().read_rows(indices, out)
+        for converter in self._records.converters:
+            if converter.is_nested:
+                converter.to_python(out[converter.name])
 
-    def _details(self) -> list[str]:
-        return self._records.details()
+    def locate(self, index: int) -> str:
+        return self._records.path(index)
+
+    def release(self) -> None:
+        super().release()
+        self._records.source.release()
+
+    def _al_batched(self, rows: Array) -> Any:
+        return rows.tolist() if rows.dtype == object else rows  # Dates stay in arrays.
+
+    _al_split = _al_batched
+
+    def _al_details(self) -> list[str]:
+        source = self._records.source
+        files = list(dict.fromkeys(source.paths))
+        return [
+            f"{{{', '.join(map(repr, self._records.converters))}}}",
+            repr(files[0]) if len(files) == 1 else f"{len(files)} files",
+            f"{len(source.sizes)} blocks",
+        ]
 
 
 class ParquetDataset(_RecordDataset):

@@ -3,20 +3,18 @@
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from threading import Thread
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._blocks._cache import BlockCache
-from asyncloader.datasets._blocks._packing import PackedScalars
+from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.tables.arrow import Converter, NullFound
-from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DataError, OptionError
 
 _OBJECT_BYTES = 64  # what Python adds to each text or array
+_TILE_BYTES = 2 << 20  # This many bytes of rows stay in the processor's cache.
 
 
 class TableFormat(ABC):
@@ -86,113 +84,58 @@ def check_known(option: str, given: Mapping[str, Any], names: Sequence[str]) -> 
             raise OptionError(f"{option} names {name!r}, but the columns are {listing(names)}.")
 
 
-class _Decoder:
-    """The cache's `load`. It has no reference to the cache, which would make a cycle."""
+class Records:
+    """Decodes the blocks of a `TableFormat` into the fields of samples."""
 
-    def __init__(self, storage: TableFormat, converters: list[Converter], bounds: Array) -> None:
-        self._storage, self._converters, self._bounds = storage, converters, bounds
-        self.packing = PackedScalars([converter.field for converter in converters])
+    def __init__(self, source: TableFormat, fill_null: Any) -> None:
+        self.source = source
+        if isinstance(fill_null, Mapping):
+            check_known("fill_null", fill_null, list(source.types))
+        self.converters = [Converter(*column, fill_null) for column in source.types.items()]
+        self._bounds = np.cumsum([0, *source.sizes], dtype=np.int64)
+        for converter in self.converters:
+            if converter.refuses_nulls and converter.name in source.first_nulls:
+                raise self._null_error(converter.name, *source.first_nulls[converter.name])
+        self.fields = {c.name: c.field or Field((), object) for c in self.converters}
+        fixed = [converter.field for converter in self.converters]
+        row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fixed)
+        self.nbytes = sum(source.sizes) * row_bytes + (source.object_bytes if None in fixed else 0)
 
-    def __call__(self, blocks: list[int], outs: list[list[Array]]) -> None:
-        for block, arrays in zip(blocks, outs, strict=True):
-            try:
-                self._decode(block, self.packing.views(arrays))
-            except (pa.ArrowException, UnicodeDecodeError) as error:
-                raise DataError(
-                    f"{self._storage.paths[block]!r} is damaged or cannot be decoded in "
-                    f"{self._samples(block)}: {str(error)[:300]!r}."
-                ) from None
-            except DataError as error:
-                error.add_note(f"This concerns {self._samples(block)}.")
-                raise
+    def decode(self, block: int, out: dict[str, Array]) -> None:
+        samples = f"the block of samples {self._bounds[block]} to {self._bounds[block + 1] - 1}"
+        try:
+            self._decode(block, list(out.values()))
+        except (pa.ArrowException, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{self.source.paths[block]!r} is damaged or cannot be decoded in "
+                f"{samples}: {str(error)[:300]!r}."
+            ) from None
+        except DataError as error:
+            error.add_note(f"This concerns {samples}.")
+            raise
 
-    def _samples(self, block: int) -> str:
-        return f"the block of samples {self._bounds[block]} to {self._bounds[block + 1] - 1}"
+    def path(self, index: int) -> str:
+        """The file that holds a sample."""
+        return self.source.paths[int(self._bounds.searchsorted(index, "right")) - 1]
 
     def _decode(self, block: int, outs: list[Array]) -> None:
-        columns, rows = self._storage.read(block), self._storage.sizes[block]
+        columns, rows = self.source.read(block), self.source.sizes[block]
         if any(len(column) != rows for column in columns):
             raise pa.ArrowInvalid(f"a column does not have {rows} rows")
-        for tile in self.packing.tiles(rows):
-            for converter, column, out in zip(self._converters, columns, outs, strict=True):
+        # Where the cache interleaves the fields, write all of them for a run of rows at a time.
+        stride = max((out.strides[0] for out in outs if not out.flags.c_contiguous), default=0)
+        step = max(1024, _TILE_BYTES // stride) if stride else rows
+        for first in range(0, rows, step):
+            tile = slice(first, min(first + step, rows))
+            for converter, column, out in zip(self.converters, columns, outs, strict=True):
                 try:
                     converter.write(column[tile], out[tile])
                 except NullFound as found:
-                    raise self.null_error(
-                        converter.name, block, tile.start + found.args[0]
-                    ) from None
+                    raise self._null_error(converter.name, block, first + found.args[0]) from None
 
-    def null_error(self, name: str, block: int, row: int) -> DataError:
+    def _null_error(self, name: str, block: int, row: int) -> DataError:
         return DataError(
-            f"Column {name!r} lacks a number in {self._storage.place(block, row)} (sample "
+            f"Column {name!r} lacks a number in {self.source.place(block, row)} (sample "
             f"{self._bounds[block] + row}). Say what stands for a null with "
             f"fill_null={{{name!r}: value}}, or leave the column out with columns=."
         )
-
-
-class Records:
-    """The readers of a `TableFormat`, through a bounded cache of its blocks."""
-
-    def __init__(self, storage: TableFormat, fill_null: Any) -> None:
-        self._storage, self._names = storage, list(storage.types)
-        if isinstance(fill_null, Mapping):
-            check_known("fill_null", fill_null, self._names)
-        self._converters = [Converter(*column, fill_null) for column in storage.types.items()]
-        self._bounds = np.cumsum([0, *storage.sizes], dtype=np.int64)
-        self.length = int(self._bounds[-1])
-        decoder = _Decoder(storage, self._converters, self._bounds)
-        for converter in self._converters:
-            if converter.refuses_nulls and converter.name in storage.first_nulls:
-                raise decoder.null_error(converter.name, *storage.first_nulls[converter.name])
-        fields = [converter.field for converter in self._converters]
-        row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fields)
-        nbytes = self.length * row_bytes + (storage.object_bytes if None in fields else 0)
-        self._packing = decoder.packing
-        self._cache = BlockCache(self._bounds, self._packing.stored, decoder, nbytes=nbytes)
-
-    def readers(self) -> Readers:
-        numeric = all(converter.is_numeric for converter in self._converters)
-        # What a batch of lists and dicts looks like is for the loader's collate step to say.
-        collates = not any(converter.is_nested for converter in self._converters)
-        return Readers(
-            read_into=self._read_into if numeric else None,
-            schema={c.name: c.field for c in self._converters} if numeric else None,
-            get_batch=self.batch if collates else None,
-            get_items=self._rows,
-            rowwise=numeric,
-            blocks=self._cache.blocks,
-            locate=self._locate,
-            release=self._release,
-        )
-
-    def details(self) -> list[str]:
-        files = list(dict.fromkeys(self._storage.paths))
-        return [
-            f"{{{', '.join(map(repr, self._converters))}}}",
-            repr(files[0]) if len(files) == 1 else f"{len(files)} files",
-            f"{len(self._storage.sizes)} blocks",
-        ]
-
-    def _read_into(self, indices: Array, out: Any) -> None:
-        self._packing.read_into(self._cache, indices, [out[name] for name in self._names])
-
-    def batch(self, indices: Array) -> dict[str, Any]:
-        count = len(indices)
-        outs = [
-            np.empty(count, object) if f is None else np.empty((count, *f.shape), f.dtype)
-            for f in (converter.field for converter in self._converters)
-        ]
-        self._packing.read_into(self._cache, indices, outs)
-        return {c.name: c.values(out) for c, out in zip(self._converters, outs, strict=True)}
-
-    def _rows(self, indices: list[int]) -> list[dict[str, Any]]:
-        columns = self.batch(np.array(indices, np.int64)).values()
-        return [dict(zip(self._names, row, strict=True)) for row in zip(*columns, strict=True)]
-
-    def _locate(self, index: int) -> str:
-        return self._storage.paths[int(self._bounds.searchsorted(index, "right")) - 1]
-
-    def _release(self) -> list[Thread]:
-        self._cache.release()
-        self._storage.release()
-        return []

@@ -5,7 +5,6 @@ import functools
 import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,12 @@ import numpy as np
 from asyncloader._util import checks, filenames
 from asyncloader._util.cores import usable_cores
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._blocks._cache import BlockCache
-from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.tar import index as _tar_index
 from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter
 from asyncloader.datasets._io import _compressed, opening
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._readers import Readers
+from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 _REMOTE_THREADS = 16
@@ -28,7 +26,7 @@ _GAP_BYTES = 4096  # for each field: copying this much costs less than another r
 _OBJECT_BYTES = 48  # a bytes object's own, and the pointer to it
 
 
-class TarDataset(CheckedDataset):
+class TarDataset(RowDataset):
     """The samples of WebDataset shards, as dicts of `"__key__"` and each field's bytes.
 
     Members of a shard whose names agree up to the file name's first dot make a sample, and the
@@ -45,6 +43,8 @@ class TarDataset(CheckedDataset):
         cache: A folder that keeps what was fetched from URLs.
         cache_bytes: The cap on that folder's size.
     """
+
+    _al_collates = True
 
     def __init__(
         self,
@@ -74,26 +74,65 @@ class TarDataset(CheckedDataset):
         finally:
             for file in files:
                 file.release()
-        self._reader = _Reader(files, self._index)
-        self._length = len(self._index.spans)
+        self._files, self._unpacked = files, _UnpackedShards(files, self._index)
+        self._threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
+        self._is_compressed = np.array([codec is not None for codec in self._index.codecs])
+        sample = dict.fromkeys((KEY, *self._index.fields), Field((), object))
+        super().__init__(len(self._unpacked), sample, files=files, blocks=self._unpacked.blocks)
 
     @property
     def fields(self) -> tuple[str, ...]:
         """What each sample has besides `"__key__"`."""
         return self._index.fields
 
-    def _al_readers(self, plain: bool) -> Readers:
-        reader = self._reader
-        return Readers(
-            get_batch=reader.batch,
-            get_items=reader.samples,
-            get_item=lambda index: reader.samples([index])[0],
-            locate=reader.locate,
-            release=reader.release,
-            blocks=reader.cache.blocks,
-        )
+    def read_rows(self, indices: Array, out: Any) -> None:
+        index = self._index
+        columns = np.empty((len(index.fields), len(indices)), object)
+        shards = index.shards(indices)
+        cached = self._is_compressed[shards]
+        if len(places := np.flatnonzero(cached)):
+            unpacked = np.empty((len(columns), len(places)), object)
+            self._unpacked.read_rows(indices[places], tuple(unpacked))
+            columns[:, places] = unpacked
+        if len(places := np.flatnonzero(~cached)):
+            places = places[shards[places].argsort(kind="stable")]
+            members = self._read_in_place(indices[places], shards[places])
+            columns[:, places] = np.array(members, object).reshape(len(places), -1).T
+        out[KEY][:] = np.array(index.keys(indices), object)
+        for name, column in zip(index.fields, columns, strict=True):
+            out[name][:] = column
 
-    def _details(self) -> list[str]:
+    def _read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
+        """Each field of each sample in turn. `shards` is sorted."""
+        spans = self._index.spans[indices]
+        starts, sizes = spans[..., 0], spans[..., 1]
+        width = starts.shape[1]
+        lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
+        step = width  # members in one read
+        if (highs - lows > sizes.sum(1, keepdims=True) + _GAP_BYTES * width).any():
+            lows, highs, step = starts, starts + sizes, 1
+        firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()
+        begins, ends = (starts - lows).ravel().tolist(), (starts - lows + sizes).ravel().tolist()
+
+        def read(rows: tuple[int, int]) -> list[bytes]:
+            """Cutting each shard's pieces at once lets the next shard reuse their memory."""
+            first, stop = rows[0] * width, rows[1] * width
+            part = slice(first // step, stop // step)
+            pieces = self._files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
+            return [
+                bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
+            ]
+
+        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
+        runs = _map(read, list(itertools.pairwise(cuts)), self._threads)
+        return [member for run in runs for member in run]
+
+    def locate(self, index: int) -> str:
+        indices = np.array([index])
+        path = self._files[self._index.shards(indices)[0]].path
+        return f"{path}, key {self._index.keys(indices)[0]!r}"
+
+    def _al_details(self) -> list[str]:
         codecs = self._index.codecs
         kinds = sorted({codec or "plain" for codec in codecs})
         shards = f"{len(codecs)} {' and '.join(kinds)} shard{'s' * (len(codecs) > 1)}"
@@ -135,80 +174,23 @@ def _map(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-class _Reader:
+class _UnpackedShards(BlockDataset):
+    """Each shard as a block that holds its samples' fields. Only compressed ones are read so."""
+
+    _al_immutable = (object,)  # It holds only bytes.
+
     def __init__(self, files: list[File], index: Index) -> None:
         self._files, self._index = files, index
-        self._threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
-        self._is_compressed = np.array([codec is not None for codec in index.codecs])
         sizes = index.spans[..., 1]
         nbytes = int(sizes.sum()) + _OBJECT_BYTES * sizes.size if any(index.codecs) else 0
-        load = functools.partial(_load, files, index)
-        self.cache = BlockCache(index.bounds, [None] * len(index.fields), load, nbytes=nbytes)
+        fields = (Field((), object),) * len(index.fields)
+        super().__init__(np.diff(index.bounds), fields, nbytes=nbytes)
 
-    def batch(self, indices: Array) -> dict[str, list[Any]]:
+    def read_block(self, block: int, out: Any) -> None:
         index = self._index
-        columns = np.empty((len(index.fields), len(indices)), object)
-        shards = index.shards(indices)
-        cached = self._is_compressed[shards]
-        if len(places := np.flatnonzero(cached)):
-            outs = np.empty((len(columns), len(places)), object)
-            self.cache.read_into(indices[places], list(outs))
-            columns[:, places] = outs
-        if len(places := np.flatnonzero(~cached)):
-            places = places[shards[places].argsort(kind="stable")]
-            members = self._read_in_place(indices[places], shards[places])
-            columns[:, places] = np.array(members, object).reshape(len(places), -1).T
-        return dict(
-            zip((KEY, *index.fields), (index.keys(indices), *columns.tolist()), strict=True)
-        )
-
-    def samples(self, indices: list[int]) -> list[dict[str, Any]]:
-        batch = self.batch(np.array(indices, np.int64))
-        return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
-
-    def _read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
-        """Each field of each sample in turn. `shards` is sorted."""
-        spans = self._index.spans[indices]
-        starts, sizes = spans[..., 0], spans[..., 1]
-        width = starts.shape[1]
-        lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
-        step = width  # members in one read
-        if (highs - lows > sizes.sum(1, keepdims=True) + _GAP_BYTES * width).any():
-            lows, highs, step = starts, starts + sizes, 1
-        firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()
-        begins, ends = (starts - lows).ravel().tolist(), (starts - lows + sizes).ravel().tolist()
-
-        def read(rows: tuple[int, int]) -> list[bytes]:
-            """Cutting each shard's pieces at once lets the next shard reuse their memory."""
-            first, stop = rows[0] * width, rows[1] * width
-            part = slice(first // step, stop // step)
-            pieces = self._files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
-            return [
-                bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
-            ]
-
-        cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        runs = _map(read, list(itertools.pairwise(cuts)), self._threads)
-        return [member for run in runs for member in run]
-
-    def locate(self, index: int) -> str:
-        indices = np.array([index])
-        path = self._files[self._index.shards(indices)[0]].path
-        return f"{path}, key {self._index.keys(indices)[0]!r}"
-
-    def release(self) -> list[Thread]:
-        self.cache.release()
-        for file in self._files:
-            file.release()
-        return []
-
-
-def _load(files: list[File], index: Index, shards: list[int], outs: list[list[Array]]) -> None:
-    """Unpack each shard, and keep only the members that are fields."""
-    for shard, columns in zip(shards, outs, strict=True):
-        file, codec = files[shard], index.codecs[shard]
+        file, codec = self._files[block], index.codecs[block]
         assert codec is not None
-        spans = index.spans[index.bounds[shard] : index.bounds[shard + 1]].reshape(-1, 2)
+        spans = index.spans[index.bounds[block] : index.bounds[block + 1]].reshape(-1, 2)
         # In stored order, and once however many hard links there are to a member.
         _, firsts, members = np.unique(spans[:, 0], return_index=True, return_inverse=True)
         file.read_ranges([0], [1])  # raises if the file has changed, which a stream need not
@@ -224,6 +206,6 @@ def _load(files: list[File], index: Index, shards: list[int], outs: list[list[Ar
             except _compressed.Damaged as error:
                 raise DataError(f"{file.path!r} can no longer be read: {error}.") from None
         file.read_ranges([0], [1])
-        rows = np.array(contents, object)[members].reshape(-1, len(columns))
-        for number, column in enumerate(columns):
+        rows = np.array(contents, object)[members].reshape(-1, len(out))
+        for number, column in enumerate(out):
             column[:] = rows[:, number]

@@ -16,12 +16,9 @@ class RingBuffer:
     `blank` and `copy`, for which the caller has pinned the blocks.
     """
 
-    def __init__(self, bounds: Array, fields: Sequence[Field | None], capacity: int) -> None:
+    def __init__(self, bounds: Array, fields: Sequence[Field], capacity: int) -> None:
         self._bounds, self._capacity = bounds, capacity
-        self._columns = [
-            np.empty(capacity, object) if f is None else np.empty((capacity, *f.shape), f.dtype)
-            for f in fields
-        ]
+        self._columns = [np.empty((capacity, *field.shape), field.dtype) for field in fields]
         self._objects = [column for column in self._columns if column.dtype == object]
         self._holds_all = capacity >= bounds[-1]
         self._unfilled = int(np.count_nonzero(np.diff(bounds)))
