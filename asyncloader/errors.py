@@ -1,9 +1,10 @@
-"""Our errors. Each derives from `LoaderError` and from the built-in that callers would catch."""
+"""Every error that asyncloader raises. Each is a `LoaderError`, and also a built-in error."""
 
 __all__ = [
     "BatchTimeoutError",
     "CastError",
     "CollateError",
+    "ContractError",
     "DataError",
     "DeviceError",
     "DownloadError",
@@ -87,3 +88,7 @@ class WorkerError(LoaderError, RuntimeError):
 
 class Overloaded(LoaderError, RuntimeError):
     """A batcher's queue is full, so the request was not accepted."""
+
+
+class ContractError(LoaderError, AssertionError):
+    """A class of yours breaks a rule that `al.testing` checks."""

@@ -19,7 +19,10 @@ from asyncloader._steps.skip_policy import Skipped
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.memory._tracked import MemoryStats
 
-MODULES = (al, al.datasets, al.samplers, al.collate, al.transforms, al.memory, al.testing)
+MODULES = (
+    *(al, al.datasets, al.samplers, al.collate),
+    *(al.transforms, al.memory, al.testing, al.errors),
+)
 # Users get these from public calls. They cannot import them, but they do read their members.
 RETURNED = (
     *(CheckedDataset, BatchIterator, Options),

@@ -1,4 +1,4 @@
-"""Dealing a model's result out to the requests of its batch."""
+"""Splitting a model's result among the requests of its batch."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def split_result(result: Any, count: int) -> list[Any]:
-    """Each request's part, copied, since models reuse their output buffers."""
+    """Return a copy of each request's part, since models reuse their output buffers."""
     if type(result) is np.ndarray and result.ndim and len(result) == count:
         return _entries(result)
     leaves, structure = trees.flatten(result)

@@ -9,7 +9,7 @@ from typing import Any
 # The user's key, and what our collate needs to be equal.
 GroupKey = tuple[Hashable, Hashable]
 
-_MARGIN = 1.5  # times the usual time in the model: a request with less left is served last
+_MARGIN = 1.5  # a request with less than this many usual batch times left is served last
 
 
 class Request:
@@ -36,7 +36,7 @@ class Group:
     def __init__(self, key: GroupKey) -> None:
         self.key = key
         self.waiting: dict[int, Request] = {}  # oldest first
-        # Negated priority and number. It may still list requests that have left.
+        # Entries are a negated priority and a number. Some may be of requests that have left.
         self.heap: list[tuple[float, int]] = []
         self.cost = 0.0
 
@@ -50,7 +50,7 @@ class Group:
 
 
 class RequestQueue:
-    """Higher priority first, and the oldest among equals, over all groups: none starves."""
+    """Serves the highest priority first, then the oldest, over all groups, so none starves."""
 
     def __init__(self, max_size: int, max_cost: float, max_delay: float) -> None:
         self.length = 0
@@ -75,7 +75,7 @@ class RequestQueue:
         """Take a request out, if it is still waiting."""
         if (group := request.group) is None:
             return
-        self._unlist(request, group)
+        self._take_out(request, group)
         if len(group.heap) > 2 * len(group.waiting) + 64:
             group.heap = sorted(entry for entry in group.heap if entry[1] in group.waiting)
 
@@ -97,11 +97,11 @@ class RequestQueue:
         return min(groups, key=Group.best, default=None)
 
     def take(self, group: Group, now: float, usual: float) -> list[Request]:
-        """Remove a batch from the group. It is empty if all had been given up.
+        """Remove a batch from the group. It is empty if all its requests had ended or expired.
 
-        A batch takes `usual` seconds. A request with little more than that left gets only a spare
-        place, and one with less goes only when no other can. Without that, an overloaded queue
-        serves nothing but requests that expire in the model.
+        A batch takes `usual` seconds. A request with little more time left only fills spare room,
+        and one with less is taken only when no other can be. Otherwise an overloaded queue would
+        serve nothing but requests that expire in the model.
         """
         batch: list[Request] = []
         late: list[tuple[float, int]] = []
@@ -115,18 +115,18 @@ class RequestQueue:
             if request is None:
                 continue
             if request.future.done() or request.deadline <= now:
-                self._unlist(request, group)  # its own timer or its caller deals with it
+                self._take_out(request, group)  # its own timer or its caller deals with it
             elif request.deadline < safe:
                 late.append(entry)
             else:
-                self._unlist(request, group)
+                self._take_out(request, group)
                 batch.append(request)
                 room -= request.cost
         for entry in late:
             request = waiting[entry[1]]
             fits = len(batch) < self._max_size and request.cost <= room
             if fits and request.deadline >= now + usual:
-                self._unlist(request, group)
+                self._take_out(request, group)
                 batch.append(request)
                 room -= request.cost
             else:
@@ -140,7 +140,7 @@ class RequestQueue:
             len(g.waiting) for g in self._groups.values() if g is not group and g.key[0] in key
         )
 
-    def _unlist(self, request: Request, group: Group) -> None:
+    def _take_out(self, request: Request, group: Group) -> None:
         request.group = None
         del group.waiting[request.number]
         group.cost -= request.cost

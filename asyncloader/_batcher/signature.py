@@ -10,7 +10,7 @@ from asyncloader.collate import _stacking
 
 
 def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
-    """The structure and each array's dtype and shape. Of a padded array, only its rank."""
+    """The structure, and each array's dtype and shape. If `padded`, the rank replaces the shape."""
     kind: type = type(sample)
     if kind is np.ndarray:
         return kind, sample.dtype, sample.ndim if padded else sample.shape

@@ -25,13 +25,13 @@ class Affine:
         self.inner = math.prod(tail)  # elements in a row that share one channel's constants
         self._shifts = bool(self.shift.any())
         self._shift, self._scale = (
-            self._spread(values, field.shape, axis) for values in (self.shift, self.scale)
+            self._broadcast(values, field.shape, axis) for values in (self.shift, self.scale)
         )
         row = math.prod(field.shape[1:]) * self.work.itemsize
         by_rows = field.shape and (shift.size == 1 or axis > 0)
         self._rows = max(1, _CACHE_BYTES // max(1, row)) if by_rows else None
 
-    def _spread(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
+    def _broadcast(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
         if values.size == 1:
             return values.reshape(())
         shaped = values.reshape(-1, *[1] * (len(shape) - axis - 1))

@@ -1,1 +1,1 @@
-"""Which samples make each batch, and how a pass starts from a saved place."""
+"""Which samples make each batch, and how an epoch resumes from a saved position."""

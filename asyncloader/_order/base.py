@@ -1,4 +1,4 @@
-"""What every kind of order offers to the loader."""
+"""The interface between the loader and every kind of order."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 from asyncloader._engine.job import ExecutorKind, StageName
 from asyncloader.samplers._substitutes import Substitutes
 
-# What resuming needs beside the position: {"crc": ...}, {"state": ...} and so on.
-# docs/order-and-resume.md lists the keys. Only a mark with "state" outlives its epoch.
+# What resuming needs besides the position, such as {"crc": ...} or {"state": ...}. It is saved as
+# "mark", whose keys docs/order-and-resume.md lists. Only one with "state" outlives its epoch.
 SourceState = dict[str, Any] | None
 
 
 class Position(NamedTuple):
-    """Where a pass begins."""
+    """Where a pass over the data begins."""
 
     epoch: int
-    position: int = 0  # samples of the global order that lie behind
+    position: int = 0  # samples of the global order that were delivered
     batches: int = 0
     source_state: SourceState = None  # set only if it came from a saved state
     done: frozenset[int] = frozenset()  # later steps that were delivered out of order
@@ -25,7 +25,7 @@ class Position(NamedTuple):
 
 
 class BatchItems(NamedTuple):
-    """This rank's part of one step."""
+    """This rank's part of one step. In a step, every rank takes one batch."""
 
     items: Any  # an int64 array of indices, or a list of a stream's samples
     position: int  # of the first item in the global order
@@ -45,26 +45,26 @@ class Request(NamedTuple):
 
 
 class OrderIterator(ABC):
-    """One pass. Steps count from its start, and one thread at a time asks for them."""
+    """One pass over an order. Steps count from its start. One thread at a time may call it."""
 
     final_state: SourceState = None  # known once the end has been reached
 
     @abstractmethod
     def get(self, step: int) -> BatchItems | None:
-        """A step, or None past the end. A step can be asked for until it is forgotten."""
+        """Return a step, or None past the end. A step stays available until `forget`."""
 
     async def fill(self, step: int) -> None:  # noqa: B027
-        """In the async lane: wait until `get` can answer for the steps up to this one."""
+        """For an async source: wait until `get` can return every step up to this one."""
 
     def forget(self, step: int) -> None:  # noqa: B027
-        """The step was delivered."""
+        """Drop a step that was delivered."""
 
 
 class Order(ABC):
     stage: StageName = "sampler"
     runs_on: ExecutorKind = "inline"
-    per_rank = False  # whether a place in it means something to one rank only
-    per_world = False  # whether it means something to one number of ranks only
+    per_rank = False  # whether a saved position is valid on one rank only
+    per_world = False  # whether it is valid for one number of ranks only
     typical_size = 1  # of a batch, for sizing defaults
 
     @abstractmethod
@@ -73,17 +73,17 @@ class Order(ABC):
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """What a saved state must share with this order."""
+        """The values that a saved state must match to be loaded."""
 
     @abstractmethod
     def iterator(self, start: Position) -> OrderIterator:
-        """A pass from `start`. It does no work until it is asked for a step."""
+        """Begin a pass at `start`. It does no work until it is asked for a step."""
 
     @property
     def substitutes(self) -> Substitutes | None:
-        """Draws replacements for bad samples; picklable. None where samples have no indices.
+        """A picklable chooser of replacements for bad samples. None if samples have no indices.
 
-        Take it once an epoch, since a dataset may grow.
+        Read it again in each epoch, since a dataset may grow.
         """
         return None
 
@@ -91,13 +91,13 @@ class Order(ABC):
         """Raise `StateError` if a pass cannot begin there."""
 
     def release(self) -> list[threading.Thread]:
-        """Let threads of its own end. Returns them for joining."""
+        """Tell its threads to end, and return them for joining."""
         return []
 
     def state_at_start(self, epoch: int) -> SourceState:
-        """What takes the source back to the start of this epoch, if that is known."""
+        """The state that takes the source back to the start of this epoch, if it is known."""
         return None
 
     def user_position(self) -> tuple[int, int] | None:
-        """The epoch and position that the user has moved the sampler itself to since last asked."""
+        """The epoch and position that the user set on the sampler since the last call, if any."""
         return None

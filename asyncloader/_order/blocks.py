@@ -11,11 +11,11 @@ from asyncloader._util.dtypes import Array
 from asyncloader.errors import StateError
 from asyncloader.samplers._block_shuffle import BlockShuffle
 
-_AHEAD = 8192  # positions computed at a time
+_CACHED = 8192  # positions computed at a time
 
 
 class BlockOrder(IndexOrder):
-    """Each rank takes an equal run of the shuffled blocks, cut inside a block where need be.
+    """Each rank takes an equal range of the shuffled blocks, even if that splits a block.
 
     A rank's i-th sample has the global position `i * world_size + rank`, at any batch size.
     """
@@ -28,7 +28,7 @@ class BlockOrder(IndexOrder):
         return _BlockIterator(self, start)
 
     def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
-        """The order of this rank's run of the epoch."""
+        """The order of this rank's range of the epoch."""
         return self.sampler._part(self.seed, epoch, begin, end)
 
     def check_resumable(self, start: Position) -> None:
@@ -58,8 +58,8 @@ class _BlockIterator(OrderIterator):
         # With fewer samples than ranks, a rank that has none pads with one of another's.
         self._begin = self._rank * each + min(self._rank, extra) if each else self._rank
         self._length = max(1, each + (self._rank < extra))
-        self._ahead: Array = np.empty(0, np.int64)
-        self._ahead_at = 0
+        self._cache: Array = np.empty(0, np.int64)
+        self._cache_at = 0
 
     @cached_property
     def _take(self) -> Callable[[int, int], Array]:
@@ -79,9 +79,9 @@ class _BlockIterator(OrderIterator):
             padding = self._take(self._length - 1, self._length)
             indices = np.concatenate([self._take(first, self._length), padding])
         else:
-            if first < self._ahead_at or stop > self._ahead_at + len(self._ahead):
-                self._ahead_at, self._ahead = first, self._take(first, max(stop, first + _AHEAD))
-            indices = self._ahead[first - self._ahead_at : stop - self._ahead_at]
+            if first < self._cache_at or stop > self._cache_at + len(self._cache):
+                self._cache_at, self._cache = first, self._take(first, max(stop, first + _CACHED))
+            indices = self._cache[first - self._cache_at : stop - self._cache_at]
         after = begin + splitter.per_step
         last = splitter.share(self._total - after) is None
         return BatchItems(indices, begin + self._rank, self._ranks, after, last)

@@ -1,6 +1,6 @@
-"""The order of a `ChunkDataset`: chunks read ahead, joined into windows and shuffled.
+"""The order of a `ChunkDataset`: chunks are read ahead, joined into windows and shuffled.
 
-The two permutations and the mark are part of the state format.
+The two permutations and the saved window position are part of the state format.
 """
 
 import asyncio
@@ -25,9 +25,9 @@ from asyncloader.datasets._readers import is_async
 from asyncloader.errors import DataError, StateError
 from asyncloader.samplers._shard import ShardSplitter
 
-_BLOCK = 4096  # chunk numbers that are computed at once
-# The window in use, how many of its samples are behind, and how many it has (0 if none is behind).
-_PLACE = ("window", "offset", "size")
+_CACHED = 4096  # chunk numbers that are computed at once
+# The saved window, how many of its samples were delivered, and its size (0 if none was delivered).
+_STATE_KEYS = ("window", "offset", "size")
 
 
 class ChunkOrder(StreamOrder):
@@ -61,9 +61,10 @@ class ChunkOrder(StreamOrder):
     def check_resumable(self, start: Position) -> None:
         if not (start.position or start.source_state):
             return
-        window, offset, size = place = [(start.source_state or {}).get(key, -1) for key in _PLACE]
+        saved = start.source_state or {}
+        window, offset, size = values = [saved.get(key, -1) for key in _STATE_KEYS]
         windows = -(-len(self.source.reader) // self.source.window)
-        if set(map(type, place)) != {int} or not (
+        if set(map(type, values)) != {int} or not (
             0 <= window <= windows and 0 <= offset < max(size, 1)
         ):
             raise StateError(f"The state is damaged: its mark is {start.source_state!r}.")
@@ -79,16 +80,15 @@ class _ChunkIterator(StreamIterator):
         super().__init__(order, start)
         self.looks_ahead = True
         self._dataset = order.source
-        self._window, self._offset, self._size = (
-            (start.source_state or {}).get(k, 0) for k in _PLACE
-        )
+        saved = start.source_state or {}
+        self._window, self._offset, self._size = (saved.get(key, 0) for key in _STATE_KEYS)
 
     def units(self) -> Any:
         return self._samples_async() if self.order.runs_on == "async" else self._samples()
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
-        mark = dict(zip(_PLACE, (self._window, self._offset, self._size), strict=True))
-        return super().cut(chunk, share)._replace(source_state=mark)
+        state = dict(zip(_STATE_KEYS, (self._window, self._offset, self._size), strict=True))
+        return super().cut(chunk, share)._replace(source_state=state)
 
     def _samples(self) -> Iterator[Any]:
         order, count = self.order, len(self._dataset.reader)
@@ -98,10 +98,10 @@ class _ChunkIterator(StreamIterator):
 
         def take() -> tuple[int, list[Any]]:
             if not order.preload:
-                number = self._awaits(next(numbers))
+                number = self._waiting_for(next(numbers))
                 return number, self._read(number)
             cache.extend(islice(reads, self._dataset.cache_chunks - len(cache)))
-            self._awaits(cache[0][0])
+            self._waiting_for(cache[0][0])
             samples = cache[0][1].result()
             number = cache.popleft()[0]
             cache.extend(islice(reads, 1))
@@ -109,22 +109,22 @@ class _ChunkIterator(StreamIterator):
 
         try:
             while wanted := self._chunks_in_window(count):
-                yield from self._rest(self._arrange([take() for _ in range(wanted)]))
+                yield from self._remaining(self._arrange([take() for _ in range(wanted)]))
         finally:
             for _, read in cache:
                 read.cancel()
 
     async def _samples_async(self) -> AsyncIterator[Any]:
-        count, slots = len(self._dataset.reader), asyncio.Semaphore(self._dataset.preloaders)
+        count, limit = len(self._dataset.reader), asyncio.Semaphore(self._dataset.preloaders)
         reads = (
-            (i, asyncio.create_task(self._read_async(i, slots), name="asyncloader.preload"))
+            (i, asyncio.create_task(self._read_async(i, limit), name="asyncloader.preload"))
             for i in self._chunk_numbers(count)
         )
         cache = deque(islice(reads, self._dataset.cache_chunks))
         arrange = self.order.offload.wrap(self._arrange)
 
         async def take() -> tuple[int, list[Any]]:
-            self._awaits(cache[0][0])
+            self._waiting_for(cache[0][0])
             samples = await cache[0][1]
             number = cache.popleft()[0]
             cache.extend(islice(reads, 1))
@@ -133,7 +133,7 @@ class _ChunkIterator(StreamIterator):
         try:
             while wanted := self._chunks_in_window(count):
                 chunks = [await take() for _ in range(wanted)]
-                rest = self._rest(
+                rest = self._remaining(
                     await arrange(chunks) if self.order.preload else self._arrange(chunks)
                 )
                 del chunks
@@ -151,14 +151,14 @@ class _ChunkIterator(StreamIterator):
             yield from range(first, count)
             return
         permutation = Permutation(count, self.order.seed, self.start.epoch)
-        for begin in range(first, count, _BLOCK):
-            yield from permutation.take(begin, begin + _BLOCK).tolist()
+        for begin in range(first, count, _CACHED):
+            yield from permutation.take(begin, begin + _CACHED).tolist()
 
     def _chunks_in_window(self, count: int) -> int:
         width = self._dataset.window
         return max(0, min(width, count - self._window * width))
 
-    def _awaits(self, number: int) -> int:
+    def _waiting_for(self, number: int) -> int:
         self.activity = f"reading chunk {number}"
         return number
 
@@ -166,13 +166,13 @@ class _ChunkIterator(StreamIterator):
         with self.order.read_lock:
             return self._call(self._dataset.reader.read_chunk, number, "read_chunk", 0, number)
 
-    async def _read_async(self, number: int, slots: asyncio.Semaphore) -> list[Any]:
+    async def _read_async(self, number: int, limit: asyncio.Semaphore) -> list[Any]:
         current_scope.set(self._scope(0, number))
-        async with slots:
-            return _listed(await self._dataset.reader.read_chunk(number), "read_chunk")
+        async with limit:
+            return _as_list(await self._dataset.reader.read_chunk(number), "read_chunk")
 
     def _arrange(self, chunks: list[tuple[int, list[Any]]]) -> list[Any]:
-        """The present window's samples in their final order."""
+        """Shuffle and preprocess the samples of the current window."""
         numbers = ", ".join(str(number) for number, _ in chunks)
         self.activity = f"preparing the window of chunk{'s' * (len(chunks) > 1)} {numbers}"
         samples = [sample for _, chunk in chunks for sample in chunk]
@@ -189,8 +189,8 @@ class _ChunkIterator(StreamIterator):
             )
         return samples
 
-    def _rest(self, samples: list[Any]) -> Iterator[Any]:
-        """The window from the present place on. The place is past a sample once that is given."""
+    def _remaining(self, samples: list[Any]) -> Iterator[Any]:
+        """Yield the rest of the window. The position passes each sample before it is yielded."""
         self._size = len(samples)
         for sample in samples[self._offset : -1]:
             self._offset += 1
@@ -206,13 +206,13 @@ class _ChunkIterator(StreamIterator):
     ) -> list[Any]:
         token = current_scope.set(self._scope(stream, position))
         try:
-            return _listed(function(argument), name)
+            return _as_list(function(argument), name)
         finally:
             current_scope.reset(token)
 
 
-def _listed(result: Any, function: str) -> list[Any]:
-    """Iterating over columns, or over a frame, would quietly give something other than samples."""
+def _as_list(result: Any, function: str) -> list[Any]:
+    """Refuse columns and data frames, since iterating over them does not give samples."""
     if inspect.iscoroutine(result):
         result.close()
         raise DataError(f"{function} returned a coroutine, but is not `async def` itself.")

@@ -13,10 +13,10 @@ from asyncloader.samplers._base import BatchSampler, IndexSampler
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
-_BLOCK = 8192  # positions computed at a time
+_CACHED = 8192  # positions computed at a time
 
 
-class _Computed(Order):
+class _ComputedOrder(Order):
     def __init__(
         self, sampler: Any, splitter: ShardSplitter, seed: int, length: Callable[[], int]
     ) -> None:
@@ -24,7 +24,7 @@ class _Computed(Order):
         self.splitter = splitter
         self.seed = seed if sampler._seed is None else sampler._seed
         self.length = length
-        self._seen = (0, 0)
+        self._last_seen = (0, 0)
         self.check_size()
 
     def __len__(self) -> int:
@@ -35,12 +35,12 @@ class _Computed(Order):
 
     @property
     def substitutes(self) -> Substitutes:
-        self._follow()
+        self._sync_size()
         substitutes: Substitutes = self.sampler._substitutes()
         return substitutes
 
-    def _follow(self) -> None:
-        """Take up the dataset's present length, if the sampler is meant to."""
+    def _sync_size(self) -> None:
+        """Resize the sampler to the dataset's current length, if it follows the dataset."""
 
     def check_size(self) -> None:
         if self.sampler._size > self.length():
@@ -50,14 +50,14 @@ class _Computed(Order):
             )
 
     def user_position(self) -> tuple[int, int] | None:
-        place = (self.sampler.epoch, self.sampler.position)
-        if place == self._seen:
+        position = (self.sampler.epoch, self.sampler.position)
+        if position == self._last_seen:
             return None
-        self._seen = place
-        return place
+        self._last_seen = position
+        return position
 
 
-class IndexOrder(_Computed):
+class IndexOrder(_ComputedOrder):
     sampler: IndexSampler
 
     def __init__(
@@ -69,26 +69,26 @@ class IndexOrder(_Computed):
         *,
         follows_dataset: bool,
     ) -> None:
-        """`follows_dataset`: the loader made the sampler, which grows with a growing dataset."""
+        """With `follows_dataset`, the sampler is the loader's own and grows with the dataset."""
         self._follows_dataset = follows_dataset
         super().__init__(sampler, splitter, seed, length)
         self.runs_on = "inline" if sampler._instant else "threads"
         self.typical_size = splitter.per_rank
 
-    def _follow(self) -> None:
+    def _sync_size(self) -> None:
         if self._follows_dataset and self.sampler._size != self.length():
             self.sampler.reset(self.length())  # type: ignore[call-arg]
 
     def __len__(self) -> int:
-        self._follow()
+        self._sync_size()
         return super().__len__()
 
     def identity(self) -> dict[str, Any]:
-        self._follow()
+        self._sync_size()
         return super().identity()
 
     def iterator(self, start: Position) -> OrderIterator:
-        self._follow()
+        self._sync_size()
         self.check_size()
         return _IndexIterator(self, start)
 
@@ -107,10 +107,10 @@ class _IndexIterator(OrderIterator):
         self._share = order.splitter.share
         self._per_step = order.splitter.per_step
         self._total = len(order.sampler)
-        # With many ranks a block would be nearly all theirs.
-        self._block_size = _BLOCK if order.splitter.shard.world_size <= 8 else 0
-        self._block: Array = np.empty(0, np.int64)
-        self._block_at = 0
+        # With many ranks, nearly all cached positions would belong to the others.
+        self._cache_size = _CACHED if order.splitter.shard.world_size <= 8 else 0
+        self._cache: Array = np.empty(0, np.int64)
+        self._cache_at = 0
 
     @cached_property
     def _take(self) -> Callable[[int, int], Array]:
@@ -128,15 +128,15 @@ class _IndexIterator(OrderIterator):
             head = self._take(0, int(padding.max()) + 1)[padding]
             indices = np.concatenate([self._take(min(first, self._total), self._total), head])
         else:
-            if first < self._block_at or stop > self._block_at + len(self._block):
-                self._block_at = first
-                self._block = self._take(first, max(stop, first + self._block_size))
-            indices = self._block[first - self._block_at : stop - self._block_at]
+            if first < self._cache_at or stop > self._cache_at + len(self._cache):
+                self._cache_at = first
+                self._cache = self._take(first, max(stop, first + self._cache_size))
+            indices = self._cache[first - self._cache_at : stop - self._cache_at]
         last = self._share(left - self._per_step) is None
         return BatchItems(indices, first, 1, begin + self._per_step, last)
 
 
-class BatchOrder(_Computed):
+class BatchOrder(_ComputedOrder):
     sampler: BatchSampler
     runs_on = "threads"
 
@@ -151,10 +151,10 @@ class BatchOrder(_Computed):
         return _BatchSamplerIterator(self, start)
 
     def user_position(self) -> tuple[int, int] | None:
-        place = super().user_position()
-        if place is None or place[1] == 0:
-            return place
-        epoch, batches = place
+        position = super().user_position()
+        if position is None or position[1] == 0:
+            return position
+        epoch, batches = position
         return epoch, int(self.sampler._batches(self.seed, epoch)[1][batches])
 
 
@@ -169,9 +169,9 @@ class _BatchSamplerIterator(OrderIterator):
         return indices, bounds, int(np.searchsorted(bounds, self._start.position))
 
     def get(self, step: int) -> BatchItems | None:
-        indices, bounds, behind = self._epoch
+        indices, bounds, delivered = self._epoch
         splitter, total = self._order.splitter, len(bounds) - 1
-        begin = behind + step * splitter.per_step
+        begin = delivered + step * splitter.per_step
         share = splitter.share(total - begin)
         if share is None:
             return None

@@ -1,6 +1,7 @@
-"""One pass over a user's iterable, keeping the steps that were drawn but not yet delivered.
+"""One pass over a user's iterable, which keeps the steps that were read but not delivered.
 
-So `peek` can look at a step without taking it from the loop that follows.
+That lets `peek` look at a step without taking it from the loop that follows. A unit is whatever the
+iterable yields: a sample, an index or a list of indices.
 """
 
 import asyncio
@@ -36,14 +37,12 @@ class IterableOrder(Order):
         self.from_epoch = third_party.starts_from_epoch(source)
         self.one_shot = isinstance(source, Iterator | AsyncIterator)
         self.has_yielded = False
-        self.label: dict[str, int] = {}  # goes into every mark
-        self._opening: dict[int, SourceState] = {}  # of the latest passes, by their epochs
-        self.resting: SourceState = (
-            None  # where the latest pass left the source, if it was not broken off
-        )
+        self.rank_info: dict[str, int] = {}  # is saved with every source state
+        self._start_states: dict[int, SourceState] = {}  # of the latest passes, by their epochs
+        self.end_state: SourceState = None  # after the latest pass, unless that was broken off
         self.source_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.stream_tasks: set[asyncio.Task[None]] = set()  # those that run an async source
-        self.counters = Counters()  # are told how long those hold the loop
+        self.counters = Counters()  # record how long those tasks block the loop
 
     def __len__(self) -> int:
         if not isinstance(self.source, Sized):
@@ -59,23 +58,25 @@ class IterableOrder(Order):
     def state_at_start(self, epoch: int) -> SourceState:
         if self.from_epoch:
             return None
-        if self.stateful and not self._opening:
+        if self.stateful and not self._start_states:
             return self._snapshot()
-        # Within a pass, read-ahead has moved the source to a place that means nothing.
-        return self._opening.get(epoch, self.resting)
+        # During a pass the source has been read ahead, so its current state is of no use.
+        return self._start_states.get(epoch, self.end_state)
 
-    def note_opening(self, start: Position) -> None:
-        """A pass is about to begin. Remember how the source stands."""
-        before = {epoch: mark for epoch, mark in self._opening.items() if epoch == start.epoch - 1}
+    def begin_pass(self, start: Position) -> None:
+        """Remember the source's state before a pass begins."""
+        before = {
+            epoch: saved for epoch, saved in self._start_states.items() if epoch == start.epoch - 1
+        }
         if start.position or start.source_state:
-            opening = None if start.position else start.source_state
+            at_start = None if start.position else start.source_state
         else:
-            opening = self.resting if self._opening else self.state_at_start(start.epoch)
-        self._opening, self.resting = before | {start.epoch: opening}, None
+            at_start = self.end_state if self._start_states else self.state_at_start(start.epoch)
+        self._start_states, self.end_state = before | {start.epoch: at_start}, None
 
-    def saved_with_state(self, mark: dict[str, Any]) -> bool:
-        """Whether the mark comes from a source with state methods, not just from its iterator."""
-        return mark.get("state") is not None if "iterator" in mark else "state" in mark
+    def saved_with_state(self, saved: dict[str, Any]) -> bool:
+        """Whether the source itself gave the saved state, and not only its iterator."""
+        return saved.get("state") is not None if "iterator" in saved else "state" in saved
 
     def _snapshot(self) -> SourceState:
         try:
@@ -85,7 +86,7 @@ class IterableOrder(Order):
 
 
 class BufferedIterator(OrderIterator):
-    looks_ahead = True  # by one step, to know the last batch when it is delivered
+    looks_ahead = True  # by one step, so that the last batch is known to be the last
     activity = ""  # for messages, if it can say more than a sample's position
 
     def __init__(self, order: IterableOrder, start: Position) -> None:
@@ -96,8 +97,8 @@ class BufferedIterator(OrderIterator):
         self.stream_task: StreamTask | None = None  # once an async pass has begun
         self.scope: RngScope | None = None
         self._iterator: Any = None
-        self._draws: dict[int, BatchItems] = {}
-        self._drawn = 0
+        self._batches: dict[int, BatchItems] = {}
+        self._pulled = 0
         self._ended = False
         self._error: BaseException | None = None
         self._length: int | None = None
@@ -107,14 +108,14 @@ class BufferedIterator(OrderIterator):
 
     @abstractmethod
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
-        """This rank's share of one step's units. Moves `position`."""
+        """Take this rank's share of one step's units, and advance `position`."""
 
     def units(self) -> Any:
         """What this pass iterates over."""
         return self.order.source
 
     def skip(self, iterator: Iterator[Any]) -> None:
-        """Bring a new iterator over an object without state methods to `start`."""
+        """Advance a new iterator to `start`, for a source that has no state methods."""
 
     def begin_chunk(self) -> RngScope | None:
         """The scope of `al.rng()` while the next step's units are pulled."""
@@ -123,8 +124,8 @@ class BufferedIterator(OrderIterator):
     def keep(self, chunk: list[Any], unit: Any) -> None:
         chunk.append(unit)
 
-    def units_behind(self) -> int | None:
-        """How many of the source's units are behind, if that is known."""
+    def units_read(self) -> int | None:
+        """How many units have been read from the source, if that is known."""
         return self.position
 
     @property
@@ -136,12 +137,12 @@ class BufferedIterator(OrderIterator):
             while self._wants(step):
                 with self.order.source_lock:
                     self._pull()
-        draw = self._draws.get(step)
-        if draw is None and self._error is not None:
+        batch = self._batches.get(step)
+        if batch is None and self._error is not None:
             raise self._error
-        if draw and self._ended and self._error is None and step == self._drawn - 1:
-            return draw._replace(last=True, source_state=self.final_state)
-        return draw
+        if batch and self._ended and self._error is None and step == self._pulled - 1:
+            return batch._replace(last=True, source_state=self.final_state)
+        return batch
 
     async def fill(self, step: int) -> None:
         while self._wants(step):
@@ -154,16 +155,16 @@ class BufferedIterator(OrderIterator):
                     self.order.counters,
                 )
             elif self.stream_task.task.done():
-                raise asyncio.CancelledError  # as the task was, before it had begun
+                raise asyncio.CancelledError  # the task was cancelled before it began
             await self.stream_task.ask(step)
 
     def forget(self, step: int) -> None:
-        self._draws.pop(step, None)
+        self._batches.pop(step, None)
 
     def close(self) -> None:
-        """Run the `finally` blocks of a generator that we made. An async one is only told to."""
+        """Close a generator that we made. For an async one, this does not wait."""
         iterator, self._ended = self._iterator, True
-        self._draws.clear()
+        self._batches.clear()
         if self.stream_task:
             self.stream_task.stop()
         else:
@@ -175,7 +176,7 @@ class BufferedIterator(OrderIterator):
             await asyncio.wait([self.stream_task.task])
 
     async def _finish(self, cancellation: asyncio.CancelledError | None) -> None:
-        """The pump's last call. A cancellation that is not ours comes from the stream's scopes."""
+        """The stream task's last call. A cancellation that is not ours is the stream's error."""
         iterator = self._iterator
         error = await closing.aclose(iterator, self.order.source)
         if not self._ended:
@@ -184,44 +185,44 @@ class BufferedIterator(OrderIterator):
             closing.report(error)
 
     def _wants(self, step: int) -> bool:
-        if self._ended or self._drawn > step + 1:
+        if self._ended or self._pulled > step + 1:
             return False
-        if self._drawn <= step:
+        if self._pulled <= step:
             return True
-        behind = self.units_behind()
-        if self._drawn == self.limit:
+        read = self.units_read()
+        if self._pulled == self.limit:
             return False
-        if self._length is None or behind is None:
+        if self._length is None or read is None:
             return self.looks_ahead or self._iterator_has_state
-        return self._length - behind < self.order.splitter.per_step
+        return self._length - read < self.order.splitter.per_step
 
     def _open(self, iterate: Callable[[Any], Any]) -> None:
         """Make the iterator, at `start`. `iterate` is `iter` or `aiter`."""
         source = self.order.source
         self._length = len(source) if isinstance(source, Sized) else None
-        self.order.note_opening(self.start)
+        self.order.begin_pass(self.start)
         third_party.set_epoch(source, self.start.epoch)
-        between = self.start.position == 0  # then the mark is that of the pass before
-        mark = (
+        at_epoch_start = self.start.position == 0  # then the state is from the pass before
+        saved = (
             {}
-            if between and self.order.from_epoch
+            if at_epoch_start and self.order.from_epoch
             else copy.deepcopy(self.start.source_state or {})
         )
-        if self.order.stateful and mark:
-            source.load_state_dict(mark["state"])
-            self._may_restart = between
-            if between and hasattr(source, "set_epoch"):
+        if self.order.stateful and saved:
+            source.load_state_dict(saved["state"])
+            self._may_restart = at_epoch_start
+            if at_epoch_start and hasattr(source, "set_epoch"):
                 third_party.set_epoch(source, self.start.epoch)
         self._iterator = iterate(self.units())
-        self._iterator_has_state = third_party.holds_a_place(source, self._iterator)
-        if "iterator" in mark:
+        self._iterator_has_state = third_party.iterator_has_state(source, self._iterator)
+        if "iterator" in saved:
             if not self._iterator_has_state:
                 raise StateError(
                     f"The state holds the place of the {self.order.name}'s iterator, but that of "
                     f"{type(source).__name__} has no state_dict and load_state_dict."
                 )
-            self._iterator.load_state_dict(mark["iterator"])
-            if between:  # loading has put back what the iterators share, such as a generator
+            self._iterator.load_state_dict(saved["iterator"])
+            if at_epoch_start:  # loading restored what iterators share, such as a generator
                 self._iterator = iterate(self.units())
         elif not self.order.stateful:
             self.skip(self._iterator)
@@ -289,14 +290,14 @@ class BufferedIterator(OrderIterator):
         order.has_yielded |= bool(chunk)
         state = self._state()
         if (share := order.splitter.share(len(chunk))) is not None:
-            draw = self.cut(chunk, share)
-            self._draws[self._drawn] = draw._replace(source_state=state) if state else draw
-            self._drawn += 1
+            batch = self.cut(chunk, share)
+            self._batches[self._pulled] = batch._replace(source_state=state) if state else batch
+            self._pulled += 1
         if len(chunk) < order.splitter.per_step:
             self.final_state: SourceState = None if order.from_epoch else state
             self._ended = True
-        if len(chunk) < order.splitter.per_step or self._drawn == self.limit:
-            order.resting = state
+        if len(chunk) < order.splitter.per_step or self._pulled == self.limit:
+            order.end_state = state
 
     def _state(self) -> SourceState:
         order = self.order
@@ -305,4 +306,4 @@ class BufferedIterator(OrderIterator):
         state = {"state": order.source.state_dict() if order.stateful else None}
         if self._iterator_has_state:
             state["iterator"] = self._iterator.state_dict()
-        return copy.deepcopy(state) | order.label
+        return copy.deepcopy(state) | order.rank_info

@@ -21,7 +21,7 @@ class _MixedBlockOrder(BlockOrder):
     sampler: Mixed  # type: ignore[assignment]
 
     def identity(self) -> dict[str, Any]:
-        # Laps run across epochs, so not even an epoch's start suits another number of ranks.
+        # Passes over a source span epochs, so even an epoch's start depends on the world size.
         return {**super().identity(), "world_size": self.splitter.shard.world_size}
 
     def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:

@@ -1,4 +1,4 @@
-"""The stored form of a loader's place. docs/order-and-resume.md describes it."""
+"""The stored form of a loader's position. docs/order-and-resume.md describes it."""
 
 import copy
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _MAX_DONE = 10_000_000
 
 
 def dump(start: Position, identity: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
-    """`identity` must always match on loading, and `layout` within an epoch."""
+    """Make a state. To load it, `identity` must match, and within an epoch so must `layout`."""
     state = {
         "version": VERSION,
         **identity,
@@ -33,7 +33,7 @@ def dump(start: Position, identity: dict[str, Any], layout: dict[str, Any]) -> d
 
 
 def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Position:
-    """The place that `state` holds, if it belongs to such a loader."""
+    """Return the position in `state`, after checking that it belongs to such a loader."""
     if not isinstance(state, Mapping):
         raise StateError(f"A state is the dict from state_dict(), not a {type(state).__name__}.")
     if state.get("version", VERSION) != VERSION:
@@ -62,9 +62,11 @@ def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Positi
         )
     if state.get("done") and "in_order" not in layout:
         raise StateError("The state was saved with in_order=False, but here in_order=True.")
-    mark = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
+    source_state = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
     epoch, position, batches = (state[key] for key in numbers)
-    return Position(epoch, position, batches, mark, _steps(state), state.get("skipped", 0))
+    return Position(
+        epoch, position, batches, source_state, _done_steps(state), state.get("skipped", 0)
+    )
 
 
 def _compare(saved: Mapping[str, Any], own: dict[str, Any], owner: str, prefix: str = "") -> None:
@@ -88,13 +90,13 @@ def _ranges(steps: frozenset[int]) -> list[list[int]]:
     return ranges
 
 
-def _steps(state: Mapping[str, Any]) -> frozenset[int]:
+def _done_steps(state: Mapping[str, Any]) -> frozenset[int]:
     try:
         ranges = [range(first, stop) for first, stop in state.get("done", ())]
-        sound = all(0 < r.start < r.stop for r in ranges)
-        sound = sound and sum(map(len, ranges)) <= min(state["batches"], _MAX_DONE)
+        valid = all(0 < r.start < r.stop for r in ranges)
+        valid = valid and sum(map(len, ranges)) <= min(state["batches"], _MAX_DONE)
     except (TypeError, ValueError, OverflowError):
-        sound = False
-    if not sound:
+        valid = False
+    if not valid:
         raise StateError(f"The state is damaged: its done is {state['done']!r}.")
     return frozenset(step for steps in ranges for step in steps)

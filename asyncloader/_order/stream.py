@@ -18,9 +18,9 @@ class StreamOrder(IterableOrder):
 
     def __init__(self, stream: Any, splitter: ShardSplitter, seed: int, *, is_async: bool) -> None:
         self.seed = seed
-        self.own = Shard(0, 1)  # the part that the stream selects by itself
+        self.own_shard = Shard(0, 1)  # the part that the stream selects by itself
         if splitter.shard.world_size > 1 and third_party.shards_itself(stream, splitter.shard):
-            self.own = splitter.shard
+            self.own_shard = splitter.shard
             stream = _own_shard(stream, splitter.shard)
             splitter = ShardSplitter(Shard(0, 1), splitter.per_rank, splitter.drop_last)
         super().__init__(stream, splitter)
@@ -31,15 +31,15 @@ class StreamOrder(IterableOrder):
         return StreamIterator(self, start)
 
     def check_resumable(self, start: Position) -> None:
-        kind, mark = type(self.source).__name__, start.source_state or {}
-        if "iterator" in mark and self.saved_with_state(mark) == self.stateful:
+        kind, saved = type(self.source).__name__, start.source_state or {}
+        if "iterator" in saved and self.saved_with_state(saved) == self.stateful:
             return  # its iterator is checked once there is one
         if (start.position or start.done or start.source_state) and not self.stateful:
             raise StateError(
                 f"The state was saved within a pass over a stream, and {kind} has no "
                 "state_dict and load_state_dict to go back there with."
             )
-        if (start.position or start.source_state) and not self.saved_with_state(mark):
+        if (start.position or start.source_state) and not self.saved_with_state(saved):
             raise StateError(f"The state holds no place in the stream for {kind} to load.")
 
 
@@ -56,7 +56,7 @@ class StreamIterator(BufferedIterator):
 
     def __init__(self, order: StreamOrder, start: Position) -> None:
         super().__init__(order, start)
-        # A live source must not have a full batch held back until the next one is there.
+        # Looking ahead in a live source would hold a full batch back until the next one came.
         self.looks_ahead = order.stateful
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._latest: Any = None
@@ -64,17 +64,17 @@ class StreamIterator(BufferedIterator):
             self.keep = list.append  # type: ignore[assignment]
 
     def begin_chunk(self) -> RngScope:
-        own = self.order.own
-        first = self.position * own.world_size + own.rank
-        return RngScope(self.order.seed, self.start.epoch, (READ, 0), first, own.world_size)
+        own_shard = self.order.own_shard
+        first = self.position * own_shard.world_size + own_shard.rank
+        return RngScope(self.order.seed, self.start.epoch, (READ, 0), first, own_shard.world_size)
 
     def keep(self, chunk: list[Any], unit: Any) -> None:
         chunk.append(unit if len(chunk) % self._ranks == self._rank else None)
         self._latest = unit
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
-        own, count = self.order.own, share[1] - share[0]
+        own_shard, count = self.order.own_shard, share[1] - share[0]
         samples = [*chunk[self._rank :: self._ranks], self._latest][:count]
-        first = (self.position + self._rank) * own.world_size + own.rank
+        first = (self.position + self._rank) * own_shard.world_size + own_shard.rank
         self.position += len(chunk)
-        return BatchItems(samples, first, self._ranks * own.world_size, self.position)
+        return BatchItems(samples, first, self._ranks * own_shard.world_size, self.position)

@@ -39,7 +39,7 @@ def set_epoch(source: Any, epoch: int) -> None:
 
 
 def epoch_chosen(source: Any) -> int | None:
-    """The epoch that the user has given torch's DistributedSampler since last asked."""
+    """The epoch that the user set on torch's DistributedSampler since the last call, if any."""
     if not _is(sampler := _unbatched(source), "torch.utils.data", "DistributedSampler"):
         return None
     with _epochs_lock:
@@ -60,22 +60,22 @@ def starts_from_epoch(source: Any) -> bool:
 
 
 def forget_loaded_state(source: Any) -> None:
-    """Hugging Face's streams would begin every later pass of the same epoch there."""
+    """Stop a Hugging Face stream from starting every later pass at the loaded state."""
     if _is_hugging_face(source):
         source.load_state_dict({})
 
 
-def holds_a_place(source: Any, iterator: Any) -> bool:
+def iterator_has_state(source: Any, iterator: Any) -> bool:
     """Whether the iterator has a state of its own, as torchdata's protocol allows."""
     if iterator is source or not has_state(iterator):
         return False
-    # Around a sampler without a state, this one only counts, and would not notice another order.
-    counts = _is(source, "torchdata.stateful_dataloader.sampler", "BatchSampler")
-    return not counts or len(iterator.state_dict()) > 1
+    # Around a stateless sampler, this one only counts, and would not notice a changed order.
+    only_counts = _is(source, "torchdata.stateful_dataloader.sampler", "BatchSampler")
+    return not only_counts or len(iterator.state_dict()) > 1
 
 
 def replica(sampler: Any, *, batches: bool) -> dict[str, int]:
-    """The rank of torch's DistributedSampler, whose ranks all stand at the same place; or {}."""
+    """The rank and size of a torch DistributedSampler, whose ranks move in step. Or else {}."""
     inner = _unbatched(sampler)
     if batches == (inner is sampler) or not _is(inner, "torch.utils.data", "DistributedSampler"):
         return {}
@@ -83,7 +83,7 @@ def replica(sampler: Any, *, batches: bool) -> dict[str, int]:
 
 
 def shards_itself(stream: Any, shard: Shard) -> bool:
-    """Hugging Face deals out whole files, which may leave a rank with fewer steps, or none."""
+    """Hugging Face shards by whole files, which may leave a rank with fewer steps, or none."""
     if not _is_hugging_face(stream):
         return callable(getattr(stream, "shard", None))
     each, extra = divmod(stream.num_shards, shard.world_size)

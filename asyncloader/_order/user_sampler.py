@@ -14,11 +14,11 @@ from asyncloader._order.iterable import BufferedIterator, IterableOrder
 from asyncloader._util.dtypes import Array
 from asyncloader.errors import OptionError, OptionTypeError, SampleIndexError, StateError
 from asyncloader.samplers._shard import ShardSplitter
-from asyncloader.samplers._substitutes import Among, Substitutes, Uniform
+from asyncloader.samplers._substitutes import FromIndices, Substitutes, Uniform
 
 
 class SamplerOrder(IterableOrder):
-    """Without state methods it resumes by drawing again, and a checksum shows the draws agree."""
+    """A sampler without state methods is replayed to resume, and a checksum verifies that."""
 
     def __init__(
         self,
@@ -29,14 +29,14 @@ class SamplerOrder(IterableOrder):
         batches: bool,
         keys: bool,
     ) -> None:
-        """`batches`: it is a batch sampler. `keys`: a list that it yields is one sample's key."""
+        """`batches` is for a batch sampler. With `keys`, a yielded list is one sample's key."""
         super().__init__(sampler, splitter)
         self.length = length
         self.batches = batches
         self.keys = keys
         self.name = "batch_sampler" if batches else "sampler"
-        self.label = third_party.replica(sampler, batches=batches)
-        self.first_step = (-1, 0)  # the epoch of the latest pass from a start, and a checksum
+        self.rank_info = third_party.replica(sampler, batches=batches)
+        self.first_step = (-1, 0)  # the latest epoch begun, and its first step's checksum
         if batches:
             size = getattr(sampler, "batch_size", None)
             self.typical_size = size if isinstance(size, int) else 32
@@ -50,10 +50,12 @@ class SamplerOrder(IterableOrder):
         inner = getattr(self.source, "sampler", self.source)
         listed = getattr(inner, "indices", inner)
         if isinstance(listed, range):
-            return Among(listed)
+            return FromIndices(listed)
         if isinstance(listed, list | tuple) or hasattr(listed, "shape"):
             nested = inner is self.source and (self.batches or self.keys)
-            return Among(np.hstack(listed) if nested and len(listed) else np.array(list(listed)))
+            return FromIndices(
+                np.hstack(listed) if nested and len(listed) else np.array(list(listed))
+            )
         return Uniform(self.length())
 
     def user_position(self) -> tuple[int, int] | None:
@@ -61,23 +63,23 @@ class SamplerOrder(IterableOrder):
         return None if epoch is None else (epoch, 0)
 
     def state_at_start(self, epoch: int) -> SourceState:
-        # Out of order, later steps may be delivered while there is nothing behind to check.
-        mark, (begun, crc) = super().state_at_start(epoch), self.first_step
+        # With in_order=False, later steps may be delivered before there is a position to check.
+        state, (begun, crc) = super().state_at_start(epoch), self.first_step
         if self.stateful or begun != epoch:
-            return mark
-        return {**(mark or {"crc": 0}), "first": crc, **self.label}
+            return state
+        return {**(state or {"crc": 0}), "first": crc, **self.rank_info}
 
     def check_resumable(self, start: Position) -> None:
-        mark = start.source_state or {}
-        saved, own = mark.get("num_replicas"), self.label.get("num_replicas")
+        state = start.source_state or {}
+        saved, own = state.get("num_replicas"), self.rank_info.get("num_replicas")
         if (start.position or start.done) and saved is not None and saved != own:
             raise StateError(
                 f"The state belongs to another {self.name}: num_replicas is {saved!r} there and "
                 f"{own!r} here. To resume on any number of ranks, use shard=al.Shard.from_env()."
             )
-        if not (start.position or mark):
+        if not (start.position or state):
             return
-        if self.saved_with_state(mark) != self.stateful or not mark.keys() & {"state", "crc"}:
+        if self.saved_with_state(state) != self.stateful or not state.keys() & {"state", "crc"}:
             raise StateError(
                 f"The state was saved with a {self.name} that "
                 f"{'had no' if self.stateful else 'had'} state_dict and load_state_dict, "
@@ -92,7 +94,7 @@ class _SamplerIterator(BufferedIterator):
         super().__init__(order, start)
         self._crc = 0
 
-    def units_behind(self) -> int | None:
+    def units_read(self) -> int | None:
         return None if self.order.batches else self.position
 
     def skip(self, iterator: Iterator[Any]) -> None:
@@ -102,12 +104,12 @@ class _SamplerIterator(BufferedIterator):
             if not (chunk := list(islice(iterator, count))):
                 break
             left -= sum(map(len, self._convert(chunk)))
-        mark, own = self.start.source_state or {}, self.order.label.get("rank")
-        ours = mark.get("rank", own) == own  # or else the rank that saved it does the checking
-        if self.start.position and (left or (ours and self._crc != mark.get("crc"))):
-            raise self._another_order()
+        state, own = self.start.source_state or {}, self.order.rank_info.get("rank")
+        ours = state.get("rank", own) == own  # or else the rank that saved it does the checking
+        if self.start.position and (left or (ours and self._crc != state.get("crc"))):
+            raise self._order_changed()
 
-    def _another_order(self) -> StateError:
+    def _order_changed(self) -> StateError:
         return StateError(
             f"The {self.order.name} gives another order than when the state was saved, so "
             "resuming would repeat some samples and miss others. Seed it from its epoch, give "
@@ -121,7 +123,7 @@ class _SamplerIterator(BufferedIterator):
                 self.start.done
                 and (self.start.source_state or {}).get("first", self._crc) != self._crc
             ):
-                raise self._another_order()
+                raise self._order_changed()
             self.order.first_step = self.start.epoch, self._crc
         self.position += sum(map(len, arrays))
         first, stop = share
@@ -133,11 +135,15 @@ class _SamplerIterator(BufferedIterator):
             position = begin + first
             indices = arrays[0].take(np.arange(first, stop), mode="wrap")
         return BatchItems(
-            indices, position, 1, self.position, source_state={"crc": self._crc, **self.order.label}
+            indices,
+            position,
+            1,
+            self.position,
+            source_state={"crc": self._crc, **self.order.rank_info},
         )
 
     def _convert(self, chunk: list[Any]) -> list[Array]:
-        """One array for each batch or key, or one for a chunk of indices. Feeds the checksum."""
+        """Make an array of each batch or key, or one of all the indices. Updates the checksum."""
         if self.order.batches:
             arrays = [self._batch(batch) for batch in chunk]
         elif self.order.keys:

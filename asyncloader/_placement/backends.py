@@ -1,4 +1,4 @@
-"""What each framework can hold, and host arrays as its own."""
+"""Which dtypes each framework supports, and how to wrap a host array for it."""
 
 import functools
 import sys
@@ -19,7 +19,7 @@ def held_as(backend: str, dtype: DType, name: str) -> DType:
         jax = require("jax", purpose='backend="jax"', install="jax")
         try:
             canonical: DType = jax.dtypes.canonicalize_dtype(dtype)
-            _jax_holds(canonical)
+            _try_in_jax(canonical)
         except (TypeError, RuntimeError):
             raise OptionError(f'{name} is {dtype}, which backend="jax" does not have.') from None
         return canonical
@@ -31,21 +31,20 @@ def held_as(backend: str, dtype: DType, name: str) -> DType:
 
 
 @functools.cache
-def _jax_holds(dtype: DType) -> None:
-    """JAX lists dtypes that its runtime refuses, so only trying tells."""
+def _try_in_jax(dtype: DType) -> None:
+    """JAX lists dtypes that its runtime refuses, so the only test is to try one."""
     if dtypes.is_extended(dtype) or dtype.type in (np.longdouble, np.clongdouble):
         jax = sys.modules["jax"]
         _to_jax(jax, jax.local_devices(backend="cpu")[0], np.zeros(1, dtype))
 
 
-def jax_is_wide() -> bool:
-    """Whether JAX holds 64 bits at present."""
+def jax_x64_enabled() -> bool:
     config = getattr(sys.modules.get("jax"), "config", None)
     return config is not None and bool(config.jax_enable_x64)
 
 
 def on_host(backend: str) -> Callable[[Array], Any] | None:
-    """The function that makes a host array the backend's, without a copy. None for NumPy."""
+    """The function that wraps a host array for the backend, without a copy. None for NumPy."""
     if backend == "torch":
         return dtypes.to_tensor
     if backend == "jax":

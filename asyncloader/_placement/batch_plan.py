@@ -1,4 +1,4 @@
-"""The way of one kind of batch from its samples to the consumer, worked out once."""
+"""How to assemble, convert and place one kind of batch, worked out once for all such batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from asyncloader._util.trees import Structure
 from asyncloader.memory import Device, MemoryResource
 from asyncloader.memory._lease import SlabRing, is_leased, lease
 
-_NONE: Mapping[SlabCopy, Array] = {}
+_NO_SLABS: Mapping[SlabCopy, Array] = {}
 
 
 @dataclass
 class FieldPlan:
-    """What happens to one array."""
+    """How one array of a batch is converted, and where it goes."""
 
     leaf: int
     name: str
@@ -40,10 +40,10 @@ class FieldPlan:
         if changes and self.device.type == "cuda" and not self._checked and len(self.affines) < 2:
             self.on_device = _conversion(self.source, self.affines, self.dtype)
         self.on_host = changes and self.on_device is None
-        self.staged = self.source if self.on_device else Field(self.source.shape, self.dtype)
+        self.host_field = self.source if self.on_device else Field(self.source.shape, self.dtype)
 
     def convert(self, source: Array, out: Array) -> None:
-        """Write the values as the host slab holds them."""
+        """Write `source` into its host slab, converting it unless the GPU will."""
         if self.on_host:
             for affine in self.affines:
                 if affine is self.affines[-1] and not self._checked:
@@ -55,7 +55,7 @@ class FieldPlan:
         np.copyto(out, source, casting="unsafe")
 
     def writer(self) -> Callable[[Array, Array], None] | None:
-        """`convert` with its decisions made. None if it is a plain assignment."""
+        """A quicker equivalent of `convert`, or None if a plain assignment will do."""
         if self._checked or len(self.affines) > 1:
             return self.convert
         return self.affines[0].apply if self.affines else None
@@ -74,50 +74,52 @@ def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversio
 
 
 class HostBatch:
-    """A batch in host slabs. `leaves` has None for an array that is yet to be given a place."""
+    """A batch in host slabs. A slab is one allocation, which may hold several arrays."""
 
     __slots__ = ("leaves", "plan", "shells", "slabs")
 
     def __init__(self, plan: "BatchPlan", leaves: list[Any], slabs: list[Array]) -> None:
         self.plan = plan
         self.leaves = leaves
-        self.slabs = slabs  # one for each of the route's parcels
-        self.shells: list[Any] | None = None  # the branches of a batch that user code made
+        self.slabs = slabs  # one for each of the plan's `slab_copies`
+        self.shells: list[Any] | None = None  # the containers of a batch that user code made
 
 
 class BatchPlan:
-    """`host` and `pinned` serve fields that stay on the host and that go to a GPU."""
+    """Fields that stay on the CPU are put in `host`, and those bound for a GPU in `pinned`."""
 
     def __init__(
         self,
         structure: Structure,
-        moves: Sequence[FieldPlan],
+        field_plans: Sequence[FieldPlan],
         host: MemoryResource,
         pinned: MemoryResource | None,
         scratch: MemoryResource,
     ) -> None:
         self.structure = structure
-        self.moves = moves
+        self.field_plans = field_plans
         self.count = len(structure.paths())
         self._scratch = scratch
         self._host = host
         self._pinned = pinned
-        self._converted = [move for move in moves if move.on_host]
-        staying = [move for move in moves if move.device.type == "cpu"]
-        self._staying = staying
-        self._layouts = pack([(move.leaf, move.staged) for move in staying])
-        self._wraps: list[tuple[int, Callable[[Array], Any]]] = [
-            (move.leaf, wrap) for move in staying if (wrap := backends.on_host(move.backend))
+        self._converted = [plan for plan in field_plans if plan.on_host]
+        on_cpu = [plan for plan in field_plans if plan.device.type == "cpu"]
+        self._on_cpu = on_cpu
+        self._layouts = pack([(plan.leaf, plan.host_field) for plan in on_cpu])
+        self._wrappers: list[tuple[int, Callable[[Array], Any]]] = [
+            (plan.leaf, wrap) for plan in on_cpu if (wrap := backends.on_host(plan.backend))
         ]
-        self.slab_copies = _slab_copies([move for move in moves if move.device.type == "cuda"])
+        self.slab_copies = _slab_copies(
+            [plan for plan in field_plans if plan.device.type == "cuda"]
+        )
 
     def allocate(
         self,
         leaves: list[Any],
         layouts: list[SlabLayout] | None = None,
-        filled: Mapping[SlabCopy, Array] = _NONE,
+        filled: Mapping[SlabCopy, Array] = _NO_SLABS,
     ) -> HostBatch:
-        """Lease the slabs. `leaves` holds those that are no arrays, and is not changed."""
+        """Lease the slabs. `leaves` supplies the leaves that are not arrays, and is not changed."""
         leaves = leaves.copy()
         for layout in self._layouts if layouts is None else layouts:
             slab = lease(self._host, layout.nbytes)
@@ -126,51 +128,51 @@ class BatchPlan:
         slabs = []
         for slab_copy in self.slab_copies:
             assert self._pinned is not None
-            slab = (
-                filled[slab_copy] if slab_copy in filled else lease(self._pinned, slab_copy.nbytes)
-            )
+            if (slab := filled.get(slab_copy)) is None:
+                slab = lease(self._pinned, slab_copy.nbytes)
             slabs.append(slab)
             slab_copy.write_constants(slab)
             for leaf, field, offset in slab_copy.members:
                 leaves[leaf] = np.ndarray(field.shape, field.dtype, slab, offset)
         return HostBatch(self, leaves, slabs)
 
-    def inputs(self, staged: HostBatch) -> list[Any]:
-        """Where to write each field as it is stored: its slab, or scratch if it is converted."""
-        inputs = staged.leaves.copy()
-        for move in self._converted:
-            inputs[move.leaf] = empty(self._scratch, move.source)
+    def inputs(self, batch: HostBatch) -> list[Any]:
+        """Where to write each unconverted field: its slab, or scratch if it needs converting."""
+        inputs = batch.leaves.copy()
+        for plan in self._converted:
+            inputs[plan.leaf] = empty(self._scratch, plan.source)
         return inputs
 
-    def convert(self, inputs: list[Any], staged: HostBatch) -> None:
-        """Finish what was written to `inputs`."""
-        for move in self._converted:
-            move.convert(inputs[move.leaf], staged.leaves[move.leaf])
+    def convert(self, inputs: list[Any], batch: HostBatch) -> None:
+        """Convert what was written to the scratch arrays of `inputs` into the slabs."""
+        for plan in self._converted:
+            plan.convert(inputs[plan.leaf], batch.leaves[plan.leaf])
 
     def adopt(self, leaves: list[Any], ours: Mapping[int, Array] | None = None) -> HostBatch:
-        """Stage arrays that user code made. They are copied, since it may reuse its buffers.
+        """Copy arrays that user code made into slabs, since it may reuse its buffers.
 
-        `ours` says that nobody else has them, and gives the pinned slabs under them by address.
+        Passing `ours` says that nothing else holds the arrays, so they may be kept. It maps
+        addresses to the pinned slabs that they lie in.
         """
         kept = {
-            move.leaf
-            for move in self._staying
-            if not move.on_host
-            and (ours is not None or is_leased(leaves[move.leaf], self._host))
-            and leaves[move.leaf].flags.carray
+            plan.leaf
+            for plan in self._on_cpu
+            if not plan.on_host
+            and (ours is not None or is_leased(leaves[plan.leaf], self._host))
+            and leaves[plan.leaf].flags.carray
         }
-        others = [(move.leaf, move.staged) for move in self._staying if move.leaf not in kept]
+        others = [(plan.leaf, plan.host_field) for plan in self._on_cpu if plan.leaf not in kept]
         filled = self._in_place(leaves, ours) if ours else {}
-        staged = self.allocate(leaves, pack(others) if kept else None, filled)
+        batch = self.allocate(leaves, pack(others) if kept else None, filled)
         kept.update(slab_copy.members[0][0] for slab_copy in filled)
-        for move in self.moves:
-            if move.leaf not in kept:
-                move.convert(leaves[move.leaf], staged.leaves[move.leaf])
-        return staged
+        for plan in self.field_plans:
+            if plan.leaf not in kept:
+                plan.convert(leaves[plan.leaf], batch.leaves[plan.leaf])
+        return batch
 
     def _in_place(self, leaves: list[Any], pinned: Mapping[int, Array]) -> dict[SlabCopy, Array]:
-        """The parcels whose one field lies in a pinned slab of its own already."""
-        converted = {move.leaf for move in self._converted}
+        """Find the copies whose only field already lies in a pinned slab of its own."""
+        converted = {plan.leaf for plan in self._converted}
         filled = {}
         for slab_copy in self.slab_copies:
             leaf, field, _ = slab_copy.members[0]
@@ -181,9 +183,11 @@ class BatchPlan:
         return filled
 
     def finisher(self) -> Callable[[list[Any]], Any]:
-        """Makes batches, on one thread, of arrays that lie in our slabs and stay on the host."""
-        work = [(m.leaf, m.writer(), SlabRing(self._host, m.staged).take) for m in self._converted]
-        wraps, build = self._wraps, self.structure.builder()
+        """A function that converts and wraps CPU fields that lie in our slabs, for one thread."""
+        work = [
+            (p.leaf, p.writer(), SlabRing(self._host, p.host_field).take) for p in self._converted
+        ]
+        wrappers, build = self._wrappers, self.structure.builder()
 
         def finish(leaves: list[Any]) -> Any:
             for leaf, write, take in work:
@@ -193,18 +197,18 @@ class BatchPlan:
                     out[...] = source
                 else:
                     write(source, out)
-            for leaf, wrap in wraps:
+            for leaf, wrap in wrappers:
                 leaves[leaf] = wrap(leaves[leaf])
             return build(leaves)
 
         return finish
 
-    def finish(self, staged: HostBatch) -> Any:
-        """The batch, once every parcel has been shipped."""
-        leaves = staged.leaves
-        for leaf, wrap in self._wraps:
+    def finish(self, batch: HostBatch) -> Any:
+        """Build the batch, once every slab has been copied to its GPU."""
+        leaves = batch.leaves
+        for leaf, wrap in self._wrappers:
             leaves[leaf] = wrap(leaves[leaf])
-        return self.structure.build(leaves, staged.shells)
+        return self.structure.build(leaves, batch.shells)
 
 
 def empty(resource: MemoryResource, field: Field) -> Array:
@@ -212,10 +216,10 @@ def empty(resource: MemoryResource, field: Field) -> Array:
     return np.ndarray(field.shape, field.dtype, lease(resource, field.nbytes))
 
 
-def _slab_copies(moves: list[FieldPlan]) -> list[SlabCopy]:
+def _slab_copies(field_plans: list[FieldPlan]) -> list[SlabCopy]:
     groups: dict[tuple[Device, str, bool], dict[int, FieldPlan]] = {}
-    for move in moves:
-        groups.setdefault((move.device, move.backend, not move.on_device), {})[move.leaf] = move
+    for plan in field_plans:
+        groups.setdefault((plan.device, plan.backend, not plan.on_device), {})[plan.leaf] = plan
     return [
         SlabCopy(
             layout,
@@ -224,5 +228,5 @@ def _slab_copies(moves: list[FieldPlan]) -> list[SlabCopy]:
             {leaf: c for leaf, _, _ in layout.members if (c := group[leaf].on_device)},
         )
         for (device, backend, _), group in groups.items()
-        for layout in pack([(leaf, move.staged) for leaf, move in group.items()])
+        for layout in pack([(leaf, plan.host_field) for leaf, plan in group.items()])
     ]

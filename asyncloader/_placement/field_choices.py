@@ -1,7 +1,7 @@
-"""From the placement options to the dtype, the device and the backend of each array."""
+"""Choosing each array's dtype, device and backend from the placement options."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncloader._kernels.affine import Affine
 from asyncloader._placement import backends, specs
@@ -17,26 +17,18 @@ from asyncloader.transforms._normalize import Normalize
 
 CPU = Device("cpu")
 
-# An array as a route sees it: its field, and the backend that it came from. None for the rest.
+# An array's shape and dtype, and the backend that it came from. None for a leaf that is no array.
 Origin = tuple[Field, str] | None
 
 
-class Choices(NamedTuple):
-    """The three options, as `specs.parse` gives them."""
-
-    dtype: Any
-    device: Any
-    backend: Any
-
-
-def decide(
-    choices: Choices,
+def plan_fields(
+    options: dict[str, Any],
     normalizers: Sequence[Normalize],
     structure: Structure,
     origins: tuple[Origin, ...],
 ) -> list[FieldPlan]:
-    """What happens to each array of such a batch."""
-    on_gpu = any(device != CPU for device in specs.values(choices.device))
+    """Plan each array of such a batch. `options` has the parsed dtype, device and backend."""
+    on_gpu = any(device != CPU for device in specs.values(options["device"]))
     names = [field_name(path) for path in structure.paths()]
     affines: list[list[Affine]] = [[] for _ in origins]
     fields = [origin[0] if origin else None for origin in origins]
@@ -45,10 +37,10 @@ def decide(
             field = fields[leaf]
             affines[leaf].append(affine := normalize._affine(field, names[leaf]))
             fields[leaf] = field and Field(field.shape, affine.dtype)
-    chosen_dtypes = _choose_dtypes(choices.dtype, structure, fields, names)
-    devices = _spread("device", choices.device, structure, len(fields))
-    chosen_backends = _spread("backend", choices.backend, structure, len(fields))
-    moves = []
+    chosen_dtypes = _choose_dtypes(options["dtype"], structure, fields, names)
+    devices = _per_leaf("device", options["device"], structure, len(fields))
+    chosen_backends = _per_leaf("backend", options["backend"], structure, len(fields))
+    plans = []
     for leaf, (origin, dtype) in enumerate(zip(origins, chosen_dtypes, strict=True)):
         if origin is None or dtype is None:
             continue
@@ -57,26 +49,26 @@ def decide(
             device, backend = CPU, "numpy"
         elif chosen_backends[leaf] is None and backend == "numpy" and device != CPU:
             backend = "cupy"
-        elif backend == "cupy" and device == CPU and on_gpu and choices.backend == "cupy":
+        elif backend == "cupy" and device == CPU and on_gpu and options["backend"] == "cupy":
             backend = "numpy"  # one backend for a batch that is partly on the host
         check_pair(backend, device, names[leaf])
         dtype = backends.held_as(backend, dtype, names[leaf])
         if device != CPU:
             frameworks.check_sees(backend, device.index or 0)
             frameworks.check_holds(backend, dtype, names[leaf])
-        moves.append(FieldPlan(leaf, names[leaf], origin[0], affines[leaf], dtype, device, backend))
-    if on_gpu and all(move.device == CPU for move in moves):
+        plans.append(FieldPlan(leaf, names[leaf], origin[0], affines[leaf], dtype, device, backend))
+    if on_gpu and all(plan.device == CPU for plan in plans):
         raise OptionError(
             "device= names a GPU, but the batch has no numeric array to put there. Return "
             "arrays or tensors, in tuples, lists, mappings or dataclasses."
         )
-    return moves
+    return plans
 
 
 def _choose_dtypes(
     spec: Any, structure: Structure, fields: list[Field | None], names: list[str]
 ) -> list[DType | None]:
-    chosen_dtypes = [_native(field.dtype) if field else None for field in fields]
+    chosen_dtypes = [dtypes.native(field.dtype) if field else None for field in fields]
     kinds = [dtypes.category(field.dtype) if field else "other" for field in fields]
     for dtype, span, named in specs.assign("dtype", spec, structure):
         kind = dtypes.category(dtype)
@@ -98,11 +90,7 @@ def _choose_dtypes(
     return chosen_dtypes
 
 
-def _native(dtype: DType) -> DType:
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
-
-
-def _spread(option: str, spec: Any, structure: Structure, count: int) -> list[Any]:
+def _per_leaf(option: str, spec: Any, structure: Structure, count: int) -> list[Any]:
     values: list[Any] = [None] * count
     for value, span, _ in specs.assign(option, spec, structure):
         values[span.start : span.stop] = [value] * len(span)

@@ -1,4 +1,4 @@
-"""One loader's placement options, and the routes that follow from them."""
+"""One loader's dtype, device, backend and memory options, and the batch plans that they give."""
 
 import copy
 import threading
@@ -11,7 +11,7 @@ from asyncloader._placement import backends, copies, specs
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.copy_stream import CopyStream
-from asyncloader._placement.field_choices import CPU, Choices, Origin, check_pair, decide
+from asyncloader._placement.field_choices import CPU, Origin, check_pair, plan_fields
 from asyncloader._util import dtypes, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
@@ -22,7 +22,7 @@ from asyncloader.memory import HostMemory, MemoryResource, PinnedMemory, Pooled
 from asyncloader.memory._resolve import resolve_device
 from asyncloader.transforms._normalize import Normalize
 
-_MAX_ROUTES = 512
+_MAX_PLANS = 512
 
 
 class Placement:
@@ -39,9 +39,8 @@ class Placement:
         self.backend = specs.parse(backend, specs.parse_backend)
         self.device = specs.parse(device, resolve_device)
         self.gpus = sorted({d.index for d in specs.values(self.device) if d.type == "cuda"})
-        self.has_options = any(
-            specs.values(spec) for spec in (self.dtype, self.device, self.backend)
-        )
+        self._options = {"dtype": self.dtype, "device": self.device, "backend": self.backend}
+        self.has_options = bool(specs.values(self._options))
         self.backends = set(specs.values(self.backend))
         self._check(memory, device_memory)
         self.normalizers: Sequence[Normalize] = ()
@@ -54,8 +53,8 @@ class Placement:
         # A resource of the user's may run out, so batches must ask for it in their order.
         self.host_is_bounded = memory is not None
         self.device_is_bounded = device_memory is not None
-        self._routes: dict[tuple[Structure, tuple[Origin, ...]], BatchPlan] = {}
-        self._wide_jax = False
+        self._plans: dict[tuple[Structure, tuple[Origin, ...]], BatchPlan] = {}
+        self._jax_x64 = False
 
     def _check(self, memory: Any, device_memory: Any) -> None:
         for name, resource in (("memory", memory), ("device_memory", device_memory)):
@@ -90,17 +89,17 @@ class Placement:
     def with_normalizers(self, normalizers: Sequence[Normalize]) -> "Placement":
         """The same placement, which first applies these transforms."""
         other = copy.copy(self)
-        other.normalizers, other._routes = normalizers, {}
+        other.normalizers, other._plans = normalizers, {}
         return other
 
     def refresh(self) -> None:
-        """Forget routes that no longer hold. Call it before each epoch."""
-        if (wide := backends.jax_is_wide()) != self._wide_jax:
-            self._wide_jax = wide
-            self._routes.clear()
+        """Drop the plans if JAX's precision has changed. Call it before each epoch."""
+        if (x64 := backends.jax_x64_enabled()) != self._jax_x64:
+            self._jax_x64 = x64
+            self._plans.clear()
 
     def release(self) -> list[threading.Thread]:
-        """Give back idle memory. What waits for a GPU is done on the thread that is returned."""
+        """Free idle memory. Anything that waits for a GPU runs on the thread that is returned."""
         self.scratch.release()
         if not any(copy_stream.open for copy_stream in self.copy_streams.values()):
             return []
@@ -109,22 +108,21 @@ class Placement:
         return [thread]
 
     def abandon(self) -> None:
-        """From now on a batch on a GPU returns its memory by itself."""
+        """Close the copy streams. After this, a batch on a GPU frees its own memory."""
         for copy_stream in self.copy_streams.values():
             copy_stream.close()
         if not self.host_is_bounded and isinstance(self.pinned, Pooled):
             self.pinned.release()
 
     def batch_plan(self, structure: Structure, origins: tuple[Origin, ...]) -> BatchPlan:
-        route = self._routes.get((structure, origins))
-        if route is None:
-            if len(self._routes) >= _MAX_ROUTES:
-                self._routes.clear()
-            choices = Choices(self.dtype, self.device, self.backend)
-            moves = decide(choices, self.normalizers, structure, origins)
-            route = BatchPlan(structure, moves, self.host, self.pinned, self.scratch)
-            self._routes[structure, origins] = route
-        return route
+        plan = self._plans.get((structure, origins))
+        if plan is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            fields = plan_fields(self._options, self.normalizers, structure, origins)
+            plan = BatchPlan(structure, fields, self.host, self.pinned, self.scratch)
+            self._plans[structure, origins] = plan
+        return plan
 
     def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""
@@ -134,19 +132,19 @@ class Placement:
             return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
         origins = tuple((c.field, kind) if isinstance(c, Column) else None for c in leaves)
-        self._refuse_unreachable(leaves, structure)
-        route = self.batch_plan(structure, origins)
-        staged = route.allocate(leaves)
-        inputs = route.inputs(staged)
-        for move in route.moves:
-            leaves[move.leaf].write(inputs[move.leaf])
-        route.convert(inputs, staged)
-        return staged
+        self._refuse_foreign_arrays(leaves, structure)
+        plan = self.batch_plan(structure, origins)
+        host_batch = plan.allocate(leaves)
+        inputs = plan.inputs(host_batch)
+        for field_plan in plan.field_plans:
+            leaves[field_plan.leaf].write(inputs[field_plan.leaf])
+        plan.convert(inputs, host_batch)
+        return host_batch
 
     def adopt(
         self, batch: Any, *, numbers: bool = False, ours: Mapping[int, Array] | None = None
     ) -> HostBatch:
-        """Stage a batch that user code made. With `numbers`, plain numbers count as arrays.
+        """Put a batch from user code in slabs. With `numbers`, plain numbers count as arrays.
 
         `BatchPlan.adopt` describes `ours`.
         """
@@ -157,13 +155,13 @@ class Placement:
             array, kind = self._as_array(leaf, numbers)
             origins.append(None if array is None else (Field(array.shape, array.dtype), kind))
             leaves[number] = copies.detached(leaf) if array is None else array
-        self._refuse_unreachable(leaves, structure)
-        staged = self.batch_plan(structure, tuple(origins)).adopt(leaves, ours)
-        staged.shells = shells
-        return staged
+        self._refuse_foreign_arrays(leaves, structure)
+        host_batch = self.batch_plan(structure, tuple(origins)).adopt(leaves, ours)
+        host_batch.shells = shells
+        return host_batch
 
     def _as_array(self, leaf: Any, numbers: bool) -> tuple[Any, str]:
-        """A leaf that we place, as a NumPy array with its backend; None for one that we leave."""
+        """Return a leaf as a NumPy array, or None if it is left alone, and name its backend."""
         active = self.has_options or bool(self.normalizers)
         if isinstance(leaf, np.ndarray):
             return (np.asarray(leaf) if copies.is_plain_array(leaf) else None), "numpy"
@@ -177,13 +175,12 @@ class Placement:
             return (None if array.dtype.hasobject else array), "numpy"
         return None, ""
 
-    def _refuse_unreachable(self, leaves: list[Any], structure: Structure) -> None:
+    def _refuse_foreign_arrays(self, leaves: list[Any], structure: Structure) -> None:
         if not self.has_options:
             return
         for number, leaf in enumerate(leaves):
             if hasattr(leaf, "__dlpack__") and type(leaf) is not np.ndarray:
-                given = (("dtype", self.dtype), ("device", self.device), ("backend", self.backend))
-                for option, spec in given:
+                for option, spec in self._options.items():
                     if any(number in span for _, span, _ in specs.assign(option, spec, structure)):
                         raise OptionError(
                             f"{option}= applies to dense arrays in host memory, but "

@@ -39,7 +39,7 @@ def parse_backend(name: Any) -> str:
 
 
 def assign(option: str, spec: Any, structure: Structure) -> list[tuple[Any, range, bool]]:
-    """Each value, the numbers of the leaves that it covers, and whether it names that very leaf."""
+    """List each value, the leaves that it covers, and whether it was given for a single leaf."""
     found: list[tuple[Any, range, bool]] = []
 
     def walk(part: Any, node: Structure, path: Path, first: int) -> None:
@@ -79,7 +79,7 @@ def _by_key(option: str, part: Any, node: Structure, path: Path) -> dict[Any, An
 
 
 def example(structure: Structure, value: str) -> str:
-    """The per-field spelling that gives `value` to the first field."""
+    """Show, for a message, the option that gives `value` to the first field only."""
     if structure.kind is None or not structure.keys:
         return repr(value)
     first = example(structure.children[0], value)

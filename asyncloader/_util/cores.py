@@ -10,14 +10,14 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    """By the affinity mask and the cgroup quota; `os.cpu_count()` counts the whole host."""
+    """Respects the affinity mask and the cgroup quota, which `os.cpu_count()` ignores."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([cores, *_quotas()]))
 
 
 def own_cores() -> int:
-    """This rank's share of them."""
+    """This rank's share of the usable cores."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return max(1, usable_cores() // max(1, int(ranks) if ranks.isdecimal() else 1))
 

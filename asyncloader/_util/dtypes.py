@@ -57,7 +57,11 @@ def parse(value: Any) -> DType:
         ) from None
     if category(dtype) == "other":
         raise OptionError(f"dtype {value!r} is not a numeric type.")
-    return dtype.newbyteorder("=") if not dtype.isnative else dtype
+    return native(dtype)
+
+
+def native(dtype: DType) -> DType:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_extended(dtype: DType) -> bool:
@@ -124,8 +128,8 @@ def from_tensor(tensor: Any) -> Array:
         array: Array = tensor.numpy(force=True)
     except TypeError:
         dtype = parse(tensor.dtype)
-        carrier = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
-        array = tensor.detach().view(carrier).numpy().view(dtype)
+        integers = getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}")
+        array = tensor.detach().view(integers).numpy().view(dtype)
     return array
 
 
@@ -138,8 +142,8 @@ def to_tensor(array: Array) -> Any:
             return to_tensor(array)
     if not is_extended(array.dtype):
         return torch.from_numpy(array)
-    carrier = array.view(f"i{array.dtype.itemsize}")
-    return torch.from_numpy(carrier).view(getattr(torch, array.dtype.name))
+    integers = array.view(f"i{array.dtype.itemsize}")
+    return torch.from_numpy(integers).view(getattr(torch, array.dtype.name))
 
 
 def is_host_tensor(tensor: Any) -> bool:
@@ -161,7 +165,7 @@ def is_jax(value: object) -> bool:
 
 
 def holds_arrays(items: list[Any]) -> bool:
-    """Whether a list in a batch is a branch, as in `[images, labels]`, and not a column of text."""
+    """Whether a list in a batch holds fields, as `[images, labels]` does, and not plain values."""
     return any(
         (hasattr(kind, "__dlpack__") or issubclass(kind, list) or is_container(kind))
         for kind in set(map(type, items))

@@ -1,4 +1,4 @@
-"""The shapes of fields, and where they lie in slabs."""
+"""The shapes of fields, and their offsets in slabs. A slab is one allocation of a batch."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,10 @@ SHARED_BELOW = 1 << 20
 
 
 class Field:
-    """The `shape` and `dtype` of one field of a sample, whose value takes `nbytes` bytes.
+    """The `shape` and `dtype` of one field of a sample, such as `Field((28, 28), "uint8")`.
 
-    `dtype=object` holds any Python value.
+    A single number has the shape `()`. `Field((), object)` holds any Python value, such as text or
+    an array whose size varies. `nbytes` is the size of one value, or of a pointer for an object.
     """
 
     __slots__ = ("dtype", "nbytes", "shape")
@@ -78,10 +79,10 @@ class SlabLayout:
 
 
 def pack(fields: Sequence[tuple[int, Field]]) -> list[SlabLayout]:
-    """Deal numbered fields into slabs.
+    """Group numbered fields into slabs.
 
-    Keeping a field keeps its slab, so only small fields of about one size share: twenty columns
-    cost one allocation and one copy, and keeping the labels does not keep the images.
+    Keeping a field keeps its whole slab, so only small fields of similar size share one. Twenty
+    columns then cost one allocation and one copy, and keeping the labels does not keep the images.
     """
     slabs: dict[tuple[bool, int], SlabLayout] = {}
     for leaf, field in fields:

@@ -1,6 +1,6 @@
 """Keyed hashes and the shuffle order.
 
-Saved states name a place in these orders, so every constant and step here is a stored format
+Saved states hold a position in these orders, so every constant and step here is a stored format
 (version 1, the first word of each key). Only exact integer arithmetic and SHAKE-128 are used.
 """
 
@@ -108,7 +108,7 @@ class _Feistel:
 
     def __call__(self, positions: Words) -> Indices:
         values = self._scramble(positions)
-        # The few values beyond the size go round again until they land inside it.
+        # Cycle walking: the few values beyond the size are scrambled until they fall inside it.
         outside = (values >= self._size).nonzero()[0]
         while outside.size:
             if self._beyond is None:
@@ -137,7 +137,7 @@ class Permutation:
     """A shuffle of `range(size)` that can be read at any position, from any thread.
 
     Its start-up and memory are bounded whatever the size. `purpose` and `lap` select further
-    independent shuffles for the same seed and epoch.
+    independent shuffles for the same seed and epoch, such as one for each pass over the data.
     """
 
     def __init__(

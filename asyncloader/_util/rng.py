@@ -1,4 +1,4 @@
-"""Random draws that depend on where a sample stands in the epoch, never on who loads it."""
+"""Random numbers that depend on a sample's position in the epoch, never on who loads it."""
 
 import contextlib
 import struct
@@ -12,7 +12,7 @@ READ, TRANSFORM, COLLATE, BATCH_TRANSFORM, SUBSTITUTE, GLOBALS = range(6)
 
 
 class RngScope:
-    """The call of user code that is running now. The caller moves `offset` along the batch."""
+    """What seeds `rng()` in the running call of user code. The caller advances `offset`."""
 
     __slots__ = ("_at", "_generator", "epoch", "offset", "position", "seed", "stream", "stride")
 
@@ -38,7 +38,7 @@ class RngScope:
         return self._generator
 
 
-class _Part(RngScope):
+class _RowsScope(RngScope):
     """The scope of a call that reads only some rows of the batch."""
 
     __slots__ = ("offsets",)
@@ -50,20 +50,20 @@ current_scope: ContextVar[RngScope | None] = ContextVar("asyncloader.scope", def
 
 def narrowed(scope: RngScope, rows: Sequence[int]) -> RngScope:
     """The scope of a call that takes only these rows."""
-    part = _Part(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
-    if isinstance(scope, _Part):
-        part.offsets = [scope.offsets[row] for row in rows]
+    inner = _RowsScope(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
+    if isinstance(scope, _RowsScope):
+        inner.offsets = [scope.offsets[row] for row in rows]
     else:
-        part.offsets = [scope.offset + row for row in rows]
-    part.offset = part.offsets[0]
-    return part
+        inner.offsets = [scope.offset + row for row in rows]
+    inner.offset = inner.offsets[0]
+    return inner
 
 
 @contextlib.contextmanager
 def at_rows(rows: Sequence[int]) -> Iterator[None]:
-    """Inside, `rng()` is that of the first of these rows of the present call. It nests.
+    """Make `rng()` that of the first of these rows of the current call. Uses may be nested.
 
-    The outer scope is left as it is, since other tasks may be reading other rows under it.
+    The outer scope is not changed, since other tasks may be reading other rows under it.
     """
     scope = current_scope.get()
     if scope is None:

@@ -1,7 +1,7 @@
-"""Our own threads.
+"""A pool of daemon threads.
 
-`ThreadPoolExecutor` joins its threads at exit, so one stuck read would block Ctrl-C, and the
-loop's default executor is shared with the user's web server.
+`ThreadPoolExecutor` joins its threads at exit, so one stuck read would block Ctrl-C, and the loop's
+default executor is shared with the user's web server.
 """
 
 import atexit
@@ -53,10 +53,10 @@ class ThreadPool(Executor):
         self.name = name
         self.size = size
         self._lock = threading.RLock()
-        self._recruit()
+        self._new_group()
         _pools.add(self)
 
-    def _recruit(self) -> None:
+    def _new_group(self) -> None:
         self._group = _ThreadGroup()
         self._dismiss = weakref.finalize(self, self._group.dismiss)
 
@@ -75,7 +75,7 @@ class ThreadPool(Executor):
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         future: Future[_T] = Future()
-        self.post(functools.partial(_fulfil, future, functools.partial(fn, *args, **kwargs)))
+        self.post(functools.partial(_run_into, future, functools.partial(fn, *args, **kwargs)))
         return future
 
     def dismiss(self) -> list[threading.Thread]:
@@ -83,7 +83,7 @@ class ThreadPool(Executor):
         with self._lock:
             threads = self._group.threads
             self._dismiss()
-            self._recruit()
+            self._new_group()
         return threads
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -93,7 +93,7 @@ class ThreadPool(Executor):
                 thread.join()
 
 
-def _fulfil(future: Future[Any], call: Callable[[], object]) -> None:
+def _run_into(future: Future[Any], call: Callable[[], object]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(call())
@@ -113,7 +113,7 @@ def _forget_threads() -> None:
     """A forked child has none of the parent's threads, and would wait for them for ever."""
     for pool in list(_pools):
         pool._lock = threading.RLock()
-        pool._recruit()
+        pool._new_group()
 
 
 if hasattr(os, "register_at_fork"):
@@ -121,7 +121,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @atexit.register
-def _wind_down() -> None:
+def _stop_threads() -> None:
     # A daemon thread that is inside a C++ extension when the interpreter ends aborts the process.
     exiting.set()
     for pool in list(_pools):

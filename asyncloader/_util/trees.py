@@ -29,12 +29,13 @@ class Structure(NamedTuple):
     def build(self, leaves: Iterable[Any], shells: list[Any] | None = None) -> Any:
         """Make the tree that has these leaves, in the order that `flatten` gave them.
 
-        `shells`, also from `flatten`, are filled in place of new branches.
+        `shells` are shallow copies of the original containers, also from `flatten`. They are filled
+        instead of new containers, which keeps their other attributes.
         """
         return self._build(iter(leaves), iter(shells) if shells else None)
 
     def builder(self) -> Callable[[Sequence[Any]], Any]:
-        """`build`, made quicker for the usual flat trees. For a structure that is used often."""
+        """An equivalent of `build` that is quicker for a leaf, or a flat tuple or dict."""
         if self.kind is None:
             return operator.itemgetter(0)
         if all(child.kind is None for child in self.children):
@@ -131,7 +132,7 @@ def _fill(mapping: Any, items: dict[Any, Any]) -> Any:
 
 
 def _shell(node: Any) -> Any:
-    """A copy of a branch with its other attributes, if filling it cannot change the original."""
+    """A shallow copy of a container, or None if filling it could change the original."""
     if isinstance(node, dict | UserDict) or not isinstance(node, Mapping):
         with contextlib.suppress(Exception):
             return copy.copy(node)

@@ -20,7 +20,7 @@ from asyncloader.errors import BatchTimeoutError, CollateError, DataError
 SHUFFLES: dict[str, bool | Literal["blocks"]] = {"true": True, "false": False, "blocks": "blocks"}
 
 _FIRST_BATCH_SECONDS = 60.0  # it is awaited for this long, even in a shorter run
-_WEIGHING_SHARE = 0.02  # of the time; beyond it, a batch's bytes are not counted
+_SIZING_SHARE = 0.02  # the largest share of the time that may go to counting batches' bytes
 
 
 @dataclass(frozen=True)
@@ -49,14 +49,14 @@ def run(arguments: Namespace) -> int:
         warnings.warn(message, stacklevel=1)
         report = asyncio.run(_measure(dataset, arguments, collated=False))
     if arguments.json:
-        _output.say_json(report)
+        _output.print_json(report)
     else:
-        _output.say(*_lines(report))
+        _output.print_lines(*_lines(report))
     return 0
 
 
 async def _measure(dataset: Any, arguments: Namespace, *, collated: bool) -> _Report:
-    shuffle, meter = SHUFFLES[arguments.shuffle], _Meter()
+    shuffle, consumer = SHUFFLES[arguments.shuffle], _Consumer()
     async with DataLoader(
         dataset,
         arguments.batch_size,
@@ -64,37 +64,37 @@ async def _measure(dataset: Any, arguments: Namespace, *, collated: bool) -> _Re
         num_workers=arguments.num_workers,
         collate_fn=None if collated else list,
     ) as loader:
-        await meter.run(loader, arguments.seconds)
+        await consumer.run(loader, arguments.seconds)
         stats = _without_consumer(loader.stats())
-    speed = meter.samples / meter.seconds
+    speed = consumer.samples / consumer.seconds
     return _Report(
         type(dataset).__name__,
         len(dataset),
         arguments.batch_size,
         shuffle,
         collated,
-        meter.seconds,
-        meter.samples,
+        consumer.seconds,
+        consumer.samples,
         speed,
-        speed * meter.weighed_bytes / meter.weighed_samples,
-        meter.first_batch,
+        speed * consumer.sized_bytes / consumer.sized_samples,
+        consumer.first_batch,
         stats,
     )
 
 
-class _Meter:
+class _Consumer:
     """A consumer that does nothing but count."""
 
     def __init__(self) -> None:
-        self.samples = self.weighed_samples = self.weighed_bytes = 0
-        self.seconds = self.first_batch = self._weighing = 0.0
+        self.samples = self.sized_samples = self.sized_bytes = 0
+        self.seconds = self.first_batch = self._sizing_time = 0.0
 
     async def run(self, loader: DataLoader, seconds: float) -> None:
-        patience, start = max(seconds, _FIRST_BATCH_SECONDS), time.perf_counter()
+        timeout, start = max(seconds, _FIRST_BATCH_SECONDS), time.perf_counter()
         end = asyncio.get_running_loop().time() + seconds
         length, size = len(loader.dataset), loader.batch_size or 1
         try:
-            async with asyncio.timeout(patience) as limit:
+            async with asyncio.timeout(timeout) as limit:
                 while self.seconds < seconds:
                     left = length
                     async for batch in loader:
@@ -111,21 +111,21 @@ class _Meter:
                 raise
             if not self.samples:
                 raise BatchTimeoutError(
-                    f"No batch came in {patience:g} s. Raise --seconds, or lower --batch-size."
+                    f"No batch came in {timeout:g} s. Raise --seconds, or lower --batch-size."
                 ) from None
             self.seconds = time.perf_counter() - start
 
     def _count(self, batch: Any, samples: int) -> None:
         self.samples += samples
-        if self._weighing <= _WEIGHING_SHARE * self.seconds:
+        if self._sizing_time <= _SIZING_SHARE * self.seconds:
             start = time.perf_counter()
-            self.weighed_bytes += _nbytes(batch)
-            self.weighed_samples += samples
-            self._weighing += time.perf_counter() - start
+            self.sized_bytes += _nbytes(batch)
+            self.sized_samples += samples
+            self._sizing_time += time.perf_counter() - start
 
 
 def _nbytes(value: Any) -> int:
-    """Of arrays, bytes and text as UTF-8. Any other value counts as 8."""
+    """The size of arrays, bytes and UTF-8 text. Any other value counts as 8."""
     if isinstance(value, np.ndarray | np.generic):
         return value.nbytes
     if isinstance(value, str | bytes):
@@ -136,7 +136,7 @@ def _nbytes(value: Any) -> int:
 
 
 def _without_consumer(stats: Stats) -> Stats:
-    """A consumer that does no work is never what a user should speed up."""
+    """Name a stage as the bottleneck, since this consumer does no work to speed up."""
     if stats.bottleneck in stats.stages:
         return stats
     return dataclasses.replace(

@@ -13,21 +13,21 @@ def run(arguments: Namespace) -> int:
     name, length = type(dataset).__name__, len(dataset)
     faults: list[Fault] = []
     with (
-        _opening.readers(dataset) as reading,
+        _opening.open_readers(dataset) as readers,
         _output.progress(length) as advance,
-        contextlib.closing(_faults.scan(reading, length)) as runs,
+        contextlib.closing(_faults.scan(readers, length)) as runs,
     ):
         for count, found in runs:
             faults += found
             advance(count)
             if found and not arguments.json:
-                _output.say(*map(_line, found))
+                _output.print_lines(*map(_line, found))
     bad = sum(fault.count for fault in faults)
     if arguments.json:
-        _output.say_json({"dataset": name, "length": length, "bad_samples": bad, "bad": faults})
+        _output.print_json({"dataset": name, "length": length, "bad_samples": bad, "bad": faults})
     else:
         verdict = f"{bad:,} bad" if bad else "none bad"
-        _output.say(f"{name}: {counted(length, 'sample')}, {verdict}")
+        _output.print_lines(f"{name}: {counted(length, 'sample')}, {verdict}")
     return 1 if bad else 0
 
 

@@ -17,19 +17,19 @@ from asyncloader.datasets._combine import batch_reader, item_reader
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DownloadError
 
-# These say nothing about a sample, and would come again for each.
-NOT_THE_SAMPLE = (DownloadError, ImportError, MemoryError)
+# These errors are not the fault of a sample, and every other sample would raise them too.
+FATAL_ERRORS = (DownloadError, ImportError, MemoryError)
 
 _BATCH_BYTES = 4 << 20
-_MOST_ROWS = 1 << 16
+_MAX_ROWS = 1 << 16
 _FEW_ROWS = 32  # in a batch, where their size is unknown
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _DECODING_BYTES = 512 << 20  # of the blocks that all threads work on at once
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`count` samples from `index` on. More than one are a block that cannot be decoded."""
+    """`count` bad samples from `index` on. Several mean a block that cannot be decoded."""
 
     index: int
     count: int
@@ -37,24 +37,24 @@ class Fault:
     error: str
 
 
-def decoded_bounds(reading: Readers) -> Array | None:
+def decoded_bounds(readers: Readers) -> Array | None:
     """The edges of the blocks, if reading one row of a block means decoding all of it."""
-    blocks = reading.blocks
+    blocks = readers.blocks
     return np.unique(blocks.bounds) if blocks and blocks.nbytes else None
 
 
-def scan(reading: Readers, length: int) -> Generator[tuple[int, list[Fault]], None, None]:
+def scan(readers: Readers, length: int) -> Generator[tuple[int, list[Fault]], None, None]:
     """For each run of samples in turn, how many it has and its faults."""
-    search, threads = _Search(reading, length), _threads(reading, length)
+    bisector, threads = _Bisector(readers, length), _threads(readers, length)
     pool, window = ThreadPool("check", threads), 2 * threads
-    if reading.blocks and threads > 1:  # or they would push out each other's blocks
-        reading.blocks.reserve(window)
-    runs = search.runs()
+    if readers.blocks and threads > 1:  # or they would push out each other's blocks
+        readers.blocks.reserve(window)
+    runs = bisector.runs()
     pending: deque[tuple[int, Future[list[Fault]]]] = deque()
     try:
         while True:
             for start, stop in itertools.islice(runs, window - len(pending)):
-                pending.append((stop - start, pool.submit(search.faults, start, stop)))
+                pending.append((stop - start, pool.submit(bisector.faults, start, stop)))
             if not pending:
                 return
             count, future = pending.popleft()
@@ -65,36 +65,36 @@ def scan(reading: Readers, length: int) -> Generator[tuple[int, list[Fault]], No
         pool.shutdown(wait=not pending)
 
 
-def _threads(reading: Readers, length: int) -> int:
-    threads = min(usable_cores(), _MOST_THREADS)
-    if reading.blocks and reading.blocks.nbytes and length:
-        largest = reading.blocks.nbytes * int(np.diff(reading.blocks.bounds).max()) // length
+def _threads(readers: Readers, length: int) -> int:
+    threads = min(usable_cores(), _MAX_THREADS)
+    if readers.blocks and readers.blocks.nbytes and length:
+        largest = readers.blocks.nbytes * int(np.diff(readers.blocks.bounds).max()) // length
         threads = min(threads, _DECODING_BYTES // max(1, largest))
     return max(1, threads)
 
 
-def _batch_rows(reading: Readers, length: int) -> int:
-    if reading.rowwise:
-        row_bytes = sum(field.nbytes for field in trees.flatten(reading.schema)[0])
-    elif reading.blocks and reading.blocks.nbytes:
-        row_bytes = reading.blocks.nbytes // max(1, length)
+def _batch_rows(readers: Readers, length: int) -> int:
+    if readers.rowwise:
+        row_bytes = sum(field.nbytes for field in trees.flatten(readers.schema)[0])
+    elif readers.blocks and readers.blocks.nbytes:
+        row_bytes = readers.blocks.nbytes // max(1, length)
     else:
         return _FEW_ROWS
-    return min(_MOST_ROWS, max(1, _BATCH_BYTES // max(1, row_bytes)))
+    return min(_MAX_ROWS, max(1, _BATCH_BYTES // max(1, row_bytes)))
 
 
-class _Search:
+class _Bisector:
     """Reads by batch, and halves a batch that fails. Nothing is collated, so shapes may differ."""
 
-    def __init__(self, reading: Readers, length: int) -> None:
-        self._reading, self._length = reading, length
-        self._bounds, self._rows = decoded_bounds(reading), _batch_rows(reading, length)
-        self._one = item_reader(reading)
+    def __init__(self, readers: Readers, length: int) -> None:
+        self._reading, self._length = readers, length
+        self._bounds, self._rows = decoded_bounds(readers), _batch_rows(readers, length)
+        self._one = item_reader(readers)
         # Images are decoded one by one even in a batch, so a batch of them would save nothing.
-        self._batch = batch_reader(reading) if reading.rowwise or reading.get_batch else None
+        self._batch = batch_reader(readers) if readers.rowwise or readers.get_batch else None
 
     def runs(self) -> Iterator[tuple[int, int]]:
-        """Each about a batch long, or as much longer as it takes to end with a block."""
+        """Yield ranges of about a batch, each extended to the end of its last block."""
         start = 0
         while start < self._length:
             stop = min(start + self._rows, self._length)
@@ -132,7 +132,7 @@ class _Search:
         try:
             for first in range(start, stop, self._rows):
                 self._read(first, min(first + self._rows, stop))
-        except NOT_THE_SAMPLE:
+        except FATAL_ERRORS:
             raise
         except Exception as error:
             return _output.cause(error)

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Described:
+class FieldSummary:
     name: str
     """Its keys or positions with slashes between them. Empty where a sample is one value."""
     dtypes: list[str]
@@ -30,10 +30,10 @@ class Described:
     """How many of the samples read had it. None if it is from the schema."""
 
 
-def describe(reading: Readers, length: int) -> tuple[list[Described], int | None]:
+def describe(readers: Readers, length: int) -> tuple[list[FieldSummary], int | None]:
     """The fields, and how many samples they are from: None if the schema settles them."""
-    from_schema = reading.schema is not None
-    samples = [reading.schema] if from_schema else _some_samples(reading, length)
+    from_schema = readers.schema is not None
+    samples = [readers.schema] if from_schema else _some_samples(readers, length)
     found: dict[trees.Path, list[Any]] = {}
     for tree in samples:
         leaves, structure = trees.flatten(tree)
@@ -43,11 +43,11 @@ def describe(reading: Readers, length: int) -> tuple[list[Described], int | None
     return fields, None if from_schema else len(samples)
 
 
-def _merged(path: trees.Path, values: list[Any], from_schema: bool) -> Described:
+def _merged(path: trees.Path, values: list[Any], from_schema: bool) -> FieldSummary:
     dtypes = list(dict.fromkeys(map(_dtype, values)))
     shapes = {shape for value in values if (shape := _shape(value)) is not None}
     axes = list(zip(*shapes, strict=True)) if len(set(map(len, shapes))) == 1 else None
-    return Described(
+    return FieldSummary(
         "/".join(map(str, path)),
         dtypes,
         None if axes is None else tuple(map(min, axes)),
@@ -67,19 +67,19 @@ def _shape(value: Any) -> Shape | None:
     return value.shape if isinstance(value, Field | np.ndarray | np.generic) else None
 
 
-def _some_samples(reading: Readers, length: int) -> list[Any]:
+def _some_samples(readers: Readers, length: int) -> list[Any]:
     """Spread over the dataset, or over its first and last blocks where those must be decoded."""
-    bounds = _faults.decoded_bounds(reading)
+    bounds = _faults.decoded_bounds(readers)
     if bounds is None or length <= _SAMPLES:
         groups = [[index] for index in _spread(0, length, _SAMPLES)]
     else:
         ends = sorted({tuple(bounds[:2].tolist()), tuple(bounds[-2:].tolist())})
         groups = [_spread(start, stop, _SAMPLES // len(ends)) for start, stop in ends]
-    read, samples, failures = item_reader(reading), [], []
+    read, samples, failures = item_reader(readers), [], []
     for group in groups:
         try:
             samples += [read(index) for index in group]
-        except _faults.NOT_THE_SAMPLE:
+        except _faults.FATAL_ERRORS:
             raise
         except Exception as error:
             failures.append(error)

@@ -8,12 +8,12 @@ import numpy as np
 
 from asyncloader._steps.source import _MANY_REREADS
 from asyncloader.cli import _fields, _opening, _output
-from asyncloader.cli._fields import Described
+from asyncloader.cli._fields import FieldSummary
 from asyncloader.cli._output import counted
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.samplers import BlockShuffle
 
-BATCH_SIZE = 256  # that the advice is for
+BATCH_SIZE = 256  # the advice on shuffling assumes this size
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class _Storage:
 class _Report:
     dataset: str
     length: int
-    fields: list[Described]
+    fields: list[FieldSummary]
     samples_read: int | None
     blocks: _Storage | None
     shuffle: Literal[True, "blocks"]
@@ -39,9 +39,9 @@ class _Report:
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
     length = len(dataset)
-    with _opening.readers(dataset) as reading:
-        fields, samples_read = _fields.describe(reading, length)
-    blocks = reading.blocks if length else None
+    with _opening.open_readers(dataset) as readers:
+        fields, samples_read = _fields.describe(readers, length)
+    blocks = readers.blocks if length else None
     report = _Report(
         type(dataset).__name__,
         length,
@@ -52,9 +52,9 @@ def run(arguments: Namespace) -> int:
         _opening.python(arguments),
     )
     if arguments.json:
-        _output.say_json(report)
+        _output.print_json(report)
     else:
-        _output.say(*_lines(report))
+        _output.print_lines(*_lines(report))
     return 0
 
 
@@ -91,7 +91,7 @@ def _lines(report: _Report) -> list[str]:
     ]
 
 
-def _row(field: Described, samples_read: int | None) -> tuple[str, ...]:
+def _row(field: FieldSummary, samples_read: int | None) -> tuple[str, ...]:
     shape, notes = "", ["varies"] * field.varies
     if field.min_shape is not None and field.max_shape is not None:
         ends = zip(field.min_shape, field.max_shape, strict=True)

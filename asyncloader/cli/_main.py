@@ -19,13 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             code: int = arguments.run(arguments)
             return code
     except KeyboardInterrupt:
-        _output.complain("interrupted")
+        _output.print_error("interrupted")
         return _INTERRUPTED
     except BrokenPipeError:
-        _output.complain("the output was closed before its end")
+        _output.print_error("the output was closed before its end")
         return _CLOSED_PIPE
     except Exception as error:  # a traceback's exit code would be taken for a bad sample
-        _output.complain(f"error: {_explained(error)}")
+        _output.print_error(f"error: {_explained(error)}")
         return _FAILED
     finally:
         _drop_unwritable_output()

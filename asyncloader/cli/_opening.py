@@ -21,17 +21,17 @@ def dataset(arguments: Namespace) -> Any:
 
 
 @contextlib.contextmanager
-def readers(dataset: Any) -> Iterator[Readers]:
-    """Its blocking readers. Their files are closed afterwards."""
-    reading = readers_of(dataset, plain=True)
+def open_readers(dataset: Any) -> Iterator[Readers]:
+    """Give the dataset's blocking readers, and close their files afterwards."""
+    readers = readers_of(dataset, plain=True)
     try:
-        yield reading
+        yield readers
     finally:
-        threads.join(reading.release(), _CLOSING_SECONDS)
+        threads.join(readers.release(), _CLOSING_SECONDS)
 
 
 def python(arguments: Namespace) -> str:
-    """The call, without what may be secret: a URL's signature and the store's settings."""
+    """The call that opens the dataset, without secrets: a URL's signature, a store's settings."""
     paths = [filenames.shown(path) if filenames.is_url(path) else path for path in arguments.paths]
     options = [
         f"{name}={'...' if name == 'storage_options' else repr(value)}"
@@ -41,7 +41,7 @@ def python(arguments: Namespace) -> str:
 
 
 def flags_for(message: str) -> str:
-    """The datasets' errors name Python arguments. This sentence, if any, gives their flags."""
+    """A sentence that gives the flags for the Python arguments that an error names, if any."""
     classes = (getattr(datasets, name) for name in datasets.__all__)
     known = {name for kind in classes for name in inspect.signature(kind).parameters}
     mentions = re.findall(r"(?<= )(\w+)=|argument: '(\w+)'|\(paths, (\w+)\)", message)

@@ -1,4 +1,4 @@
-"""Everything that the commands print. Users' text passes through here, and comes out inert."""
+"""Everything that the commands print. Control characters in users' text are escaped here."""
 
 import contextlib
 import dataclasses
@@ -10,30 +10,26 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+from asyncloader._util.exceptions import printable
 from asyncloader.errors import LoaderError
 
 
-def inert(text: str) -> str:
-    """One line, with Python's escapes for control characters and for bytes that were not UTF-8."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
-def say(*lines: str) -> None:
+def print_lines(*lines: str) -> None:
     _write(sys.stdout, lines)
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     with contextlib.suppress(OSError):  # stderr may be the pipe that was closed
         _write(sys.stderr, [f"asyncloader: {message}"])
 
 
 def _write(stream: TextIO, lines: Sequence[str]) -> None:
-    text, encoding = "".join(f"{inert(line)}\n" for line in lines), stream.encoding or "utf-8"
+    text, encoding = "".join(f"{printable(line)}\n" for line in lines), stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()
 
 
-def say_json(document: Any) -> None:
+def print_json(document: Any) -> None:
     print(json.dumps(_plain(document), indent=2), flush=True)
 
 
@@ -51,7 +47,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Aligned lines. None is cut or wrapped, so each can be copied and searched for."""
     from rich.cells import cell_len, set_cell_size
 
-    cells = [list(map(inert, row)) for row in rows]
+    cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
 
@@ -79,7 +75,7 @@ def progress(total: int) -> Iterator[Callable[[int], None]]:
 
 class _LogLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(f"warning: {record.getMessage()}")
+        print_error(f"warning: {record.getMessage()}")
 
 
 @contextlib.contextmanager
@@ -89,7 +85,7 @@ def plain_warnings() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: print_error(f"warning: {message}")
             yield
     finally:
         log.removeHandler(handler)

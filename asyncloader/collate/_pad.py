@@ -120,10 +120,10 @@ class Pad:
         sizes = np.array([array.shape for array in arrays], np.int64)
         shape = sizes.max(axis=0).tolist()
         width = shape[axis] = -(-shape[axis] // self._multiple) * self._multiple
-        filling = _filling(fill, dtype, name)
+        fill_value = _fill_value(fill, dtype, name)
 
         def write(out: Array) -> None:
-            out[...] = filling
+            out[...] = fill_value
             for row, array in zip(out, arrays, strict=True):
                 where = [slice(size) for size in array.shape]
                 if self._left:
@@ -139,13 +139,13 @@ class Pad:
         return columns
 
 
-def _filling(value: Any, dtype: DType, name: str) -> Array:
+def _fill_value(value: Any, dtype: DType, name: str) -> Array:
     if dtypes.category(dtype) == "other":
         return np.zeros((), dtype)
     huge = isinstance(value, int) and not -(2**63) <= value < 2**64
     with np.errstate(all="ignore"):
-        filling = np.array(float(value) if huge else value).astype(dtype)
-    held = filling.item()
+        fill_value = np.array(float(value) if huge else value).astype(dtype)
+    held = fill_value.item()
     if dtypes.category(dtype) in ("integer", "boolean"):
         fits = held == value
     else:  # rounding is fine
@@ -155,4 +155,4 @@ def _filling(value: Any, dtype: DType, name: str) -> Array:
             f"Pad's value {value!r} does not fit {name}, which is {dtype}. "
             "Give each field its own, as in Pad({'labels': -100})."
         )
-    return filling
+    return fill_value

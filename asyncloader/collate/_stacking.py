@@ -15,7 +15,7 @@ from asyncloader._util.layout import Field
 from asyncloader._util.trees import Path, Structure, field_name
 from asyncloader.errors import CastError, CollateError, DataError
 
-# A sample as messages name it, from its offset in the batch.
+# Names a sample in a message, given its offset in the batch.
 NameOf = Callable[[int], str]
 
 _NUMBERS = (numbers.Number, np.bool_, np.number, np.datetime64, np.timedelta64)
@@ -23,7 +23,7 @@ _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 class Column:
-    """One field of a batch to come: `write(out)` fills an array of `field`'s shape and dtype."""
+    """A field that is yet to be stacked: `write(out)` fills an array that matches `field`."""
 
     __slots__ = ("field", "tensor", "write")
 
@@ -37,7 +37,7 @@ class Column:
         return cls(Field(array.shape, array.dtype), lambda out: np.copyto(out, array), tensor)
 
 
-# A batch to come. A leaf that is not a Column is final as it is.
+# A batch that is yet to be stacked. A leaf that is not a Column is already final.
 Columns = tuple[Structure, list[Any]]
 
 
@@ -52,7 +52,7 @@ def stack(samples: Sequence[Any], name_of: NameOf) -> Columns:
 
 
 def build(columns: Columns, allocate: Callable[[Field], Array]) -> Any:
-    """Make the batch. If any field came from tensors, all that can be are tensors."""
+    """Make the batch. If any field came from tensors, every field that can be is a tensor."""
     structure, leaves = columns
     tensors = any(isinstance(leaf, Column) and leaf.tensor for leaf in leaves)
     built = []
@@ -96,10 +96,10 @@ def _transpose(
 
 def _mismatch(values: Sequence[Any], path: Path, name_of: NameOf) -> CollateError:
     first = values[0]
-    offset = next(i for i, value in enumerate(values) if _outline(value) != _outline(first))
+    offset = next(i for i, value in enumerate(values) if _signature(value) != _signature(first))
     return CollateError(
-        f"{field_name(path) if path else 'The sample'} is {_sketch(first)} in {name_of(0)} "
-        f"but {_sketch(values[offset])} in {name_of(offset)}. Give all samples the same "
+        f"{field_name(path) if path else 'The sample'} is {_describe(first)} in {name_of(0)} "
+        f"but {_describe(values[offset])} in {name_of(offset)}. Give all samples the same "
         "fields, or pass a collate_fn."
     )
 
@@ -113,20 +113,20 @@ def _children(values: Sequence[Any], keys: Path, kind: type) -> list[Sequence[An
             return [list(map(itemgetter(key), values)) for key in keys]
     except (ValueError, KeyError):
         return None
-    outline = _outline(values[0])
-    if any(_outline(value) != outline for value in values):
+    expected = _signature(values[0])
+    if any(_signature(value) != expected for value in values):
         return None
     return list(zip(*(trees.values_of(value, keys) for value in values), strict=True))
 
 
-def _outline(value: Any) -> object:
+def _signature(value: Any) -> object:
     if not trees.is_container(type(value)):
         return None
     keys = trees.keys_of(value)
     return frozenset(keys) if isinstance(value, Mapping) else keys
 
 
-def _sketch(value: Any) -> str:
+def _describe(value: Any) -> str:
     kind = type(value).__name__
     if type(value) is tuple:
         return f"a tuple of {len(value)}"
@@ -230,7 +230,7 @@ def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array]
         other = next(i for i, array in enumerate(arrays) if array is None)
         raise CollateError(
             f"{field_name(path)} is numeric in {name_of(found[0])} but "
-            f"{_sketch(values[other])} in {name_of(other)}. Fill it in a transform, "
+            f"{_describe(values[other])} in {name_of(other)}. Fill it in a transform, "
             "or pass a collate_fn."
         )
     return None
@@ -238,10 +238,10 @@ def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array]
 
 def _adapt_empty(arrays: list[Array]) -> list[Array]:
     """`np.array([])` and `torch.tensor([])` are floats, which must not spread to integers."""
-    model = next((array for array in arrays if array.size), None)
-    if model is None:
+    filled = next((array for array in arrays if array.size), None)
+    if filled is None:
         return arrays
-    return [array if array.size else np.empty(array.shape, model.dtype) for array in arrays]
+    return [array if array.size else np.empty(array.shape, filled.dtype) for array in arrays]
 
 
 def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | None:

@@ -1,4 +1,4 @@
-"""The name of a place where memory lies."""
+"""The name of a CPU or a GPU."""
 
 from dataclasses import dataclass
 

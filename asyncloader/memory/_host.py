@@ -6,13 +6,13 @@ import numpy as np
 
 from asyncloader.errors import OutOfMemory
 from asyncloader.memory._device import Device
-from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
+from asyncloader.memory._resource import Buffer, OwnedMemory, check_request
 
 _HUGE_PAGE = 2 << 20
 _HUGE_FROM = 4 << 20  # where NumPy starts to ask Linux for huge pages
 
 
-class HostMemory(MemoryResource):
+class HostMemory(OwnedMemory):
     """Pageable memory from NumPy's allocator. Large blocks start on a huge page."""
 
     device = Device("cpu")
@@ -20,7 +20,7 @@ class HostMemory(MemoryResource):
     device_accessible = False
 
     def __init__(self) -> None:
-        self._live: set[Buffer] = set()
+        self._live = set()
 
     def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:
         nbytes, alignment = check_request(nbytes, alignment)
@@ -38,13 +38,6 @@ class HostMemory(MemoryResource):
         buffer = Buffer(start + -start % alignment, nbytes, block)
         self._live.add(buffer)
         return buffer
-
-    def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
-        try:
-            self._live.remove(buffer)
-        except KeyError:
-            raise not_allocated(self, buffer) from None
-        buffer.owner = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -1,4 +1,4 @@
-"""Slabs leased to batches: the memory goes back when the last view of it dies."""
+"""Slabs leased to batches: the memory is freed when the last view of it is dropped."""
 
 import ctypes
 import gc
@@ -15,13 +15,13 @@ from asyncloader._util.layout import ALIGNMENT, Field
 from asyncloader.errors import OutOfMemory, UsageError
 from asyncloader.memory._resource import Buffer, MemoryResource
 
-# A collection can run a lease's finalizer in the middle of a call to its own resource, whose lock
-# may not be re-entrant. For each thread that is in such a call: the returns that wait for its end.
+# Garbage collection can run a lease's finalizer during a call to its own resource, whose lock may
+# not be re-entrant. So each thread that is in such a call postpones its deallocations here.
 _postponed: dict[int, list[tuple[MemoryResource, Buffer, Any]]] = {}
 
 
 def borrow(resource: MemoryResource, nbytes: int, stream: Any = None) -> Buffer:
-    """Allocate a slab, and check that the resource kept its side of the contract."""
+    """Allocate a slab, and check the size and alignment of what the resource gave."""
     thread = get_ident()
     outer = thread not in _postponed
     if outer:
@@ -30,7 +30,7 @@ def borrow(resource: MemoryResource, nbytes: int, stream: Any = None) -> Buffer:
         buffer = resource.allocate(nbytes, alignment=ALIGNMENT, stream=stream)
     finally:
         if outer:
-            _catch_up(thread)
+            _run_postponed(thread)
     if buffer.nbytes < nbytes or buffer.ptr % ALIGNMENT or not buffer.ptr:
         give_back(resource, buffer, stream)
         raise UsageError(
@@ -50,10 +50,10 @@ def give_back(resource: MemoryResource, buffer: Buffer, stream: Any = None) -> N
     try:
         resource.deallocate(buffer, stream=stream)
     finally:
-        _catch_up(thread)
+        _run_postponed(thread)
 
 
-def _catch_up(thread: int) -> None:
+def _run_postponed(thread: int) -> None:
     for resource, buffer, stream in _postponed.pop(thread):
         give_back(resource, buffer, stream)
 
@@ -96,9 +96,9 @@ def lease(resource: MemoryResource, nbytes: int) -> Array:
 
 
 class SlabRing:
-    """Arrays of one shape, for one thread, at a fifth of the cost of a lease each.
+    """Gives one thread arrays of one shape, each at a fifth of the cost of a lease.
 
-    It holds on to a few slabs, and uses one again once the array that it last gave has died.
+    It keeps a few slabs, and reuses one once the array that was last made on it has been dropped.
     """
 
     _SLABS = 3
@@ -106,21 +106,20 @@ class SlabRing:
     def __init__(self, resource: MemoryResource, field: Field) -> None:
         self._resource = resource
         self._field = field
-        self._turns: deque[list[Any]] = deque(maxlen=self._SLABS)  # memory, weak reference
+        self._entries: deque[list[Any]] = deque(maxlen=self._SLABS)  # memory, weak reference
 
     def take(self) -> Array:
         field = self._field
-        for turn in self._turns:
-            if turn[1]() is None:
+        for entry in self._entries:
+            if entry[1]() is None:
                 break
         else:
-            # Views lead back to the array that we give only if its own base is not an array.
+            # NumPy makes our array the base of its views only if its own base is not an array.
             slab = lease(self._resource, field.nbytes)
-            self._turns.append(
-                turn := [(ctypes.c_char * field.nbytes).from_buffer(slab.data), None]
-            )
-        array: Array = np.ndarray(field.shape, field.dtype, turn[0])
-        turn[1] = weakref.ref(array)
+            entry = [(ctypes.c_char * field.nbytes).from_buffer(slab.data), None]
+            self._entries.append(entry)
+        array: Array = np.ndarray(field.shape, field.dtype, entry[0])
+        entry[1] = weakref.ref(array)
         return array
 
 

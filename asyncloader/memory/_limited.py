@@ -40,7 +40,7 @@ class Limited(Adaptor):
         try:
             buffer = self.upstream.allocate(nbytes, alignment=alignment, stream=stream)
         except BaseException:
-            self._refund(nbytes)
+            self._subtract(nbytes)
             raise
         self._live[buffer] = nbytes
         return buffer
@@ -52,9 +52,9 @@ class Limited(Adaptor):
         try:
             self.upstream.deallocate(buffer, stream=stream)
         finally:
-            self._refund(nbytes)
+            self._subtract(nbytes)
 
-    def _refund(self, nbytes: int) -> None:
+    def _subtract(self, nbytes: int) -> None:
         with self._lock:
             self._used -= nbytes
 

@@ -14,9 +14,9 @@ from asyncloader.memory._resource import (
     not_allocated,
 )
 
-# The idle blocks of one size class, oldest first: when each came back, its size, the block and
-# the stream that it came back with.
-_Shelf = deque[tuple[int, int, Buffer, Any]]
+# The idle blocks of one size class, oldest first. An entry has the time of its return, its size,
+# the block, and the stream that it was returned with.
+_FreeList = deque[tuple[int, int, Buffer, Any]]
 
 _SPARE_BYTES = 32 << 20  # room for ragged small batches, which spread over many classes
 _WINDOW = 1024  # a peak is forgotten after one to two windows of this many deallocations
@@ -31,7 +31,7 @@ class Pooled(Adaptor):
     `upstream` runs out of memory, on `release()`, and when the pool is dropped.
     """
 
-    _dropped = True  # until the constructor has succeeded
+    _finalized = True  # until the constructor has succeeded
 
     def __init__(self, upstream: MemoryResource, max_idle_bytes: int | None = None) -> None:
         super().__init__(upstream)
@@ -39,28 +39,28 @@ class Pooled(Adaptor):
             max_idle_bytes = checks.integer("max_idle_bytes", max_idle_bytes)
         self._max_idle = max_idle_bytes
         self._lock = threading.RLock()
-        self._shelves: dict[tuple[int, int], _Shelf] = {}
-        self._live: dict[Buffer, tuple[_Shelf | None, int, Buffer]] = {}
+        self._free_lists: dict[tuple[int, int], _FreeList] = {}
+        self._live: dict[Buffer, tuple[_FreeList | None, int, Buffer]] = {}
         self._idle = self._used = self._clock = 0
         self._peak = self._window_peak = 0  # over the last window and this one; over this one
-        self._dropped = False
+        self._finalized = False
 
     def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:
         nbytes, alignment = check_request(nbytes, alignment)
-        step = 1 << (nbytes.bit_length() - 4) if nbytes > 512 else 64  # eight classes an octave
+        step = 1 << (nbytes.bit_length() - 4) if nbytes > 512 else 64  # 8 classes per doubling
         size = (nbytes + step - 1) & -step
-        shelf = self._shelves.get((size, alignment))
-        if shelf is None:
-            shelf = self._shelves.setdefault((size, alignment), deque())
+        free = self._free_lists.get((size, alignment))
+        if free is None:
+            free = self._free_lists.setdefault((size, alignment), deque())
         try:
-            block = shelf.pop()[2]
+            block = free.pop()[2]
             reused = size
         except IndexError:
             block, reused = None, 0
         if block is None:
-            block, granted = self._fetch(size, nbytes, alignment, stream)
+            block, granted = self._allocate_upstream(size, nbytes, alignment, stream)
             if granted != size:
-                shelf, size = None, granted  # too small for its class, so never kept
+                free, size = None, granted  # too small for its class, so never kept
         with self._lock:
             self._idle -= reused
             self._used = used = self._used + size
@@ -69,41 +69,43 @@ class Pooled(Adaptor):
                 if used > self._peak:
                     self._peak = used
         buffer = Buffer(block.ptr, nbytes, block)
-        self._live[buffer] = (shelf, size, block)
+        self._live[buffer] = (free, size, block)
         return buffer
 
     def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
         try:
-            shelf, size, block = self._live.pop(buffer)
+            free, size, block = self._live.pop(buffer)
         except KeyError:
             raise not_allocated(self, buffer) from None
         buffer.owner = None
         bound = self._max_idle
         if bound is None:
             bound = self._peak + self._peak // 4 + _SPARE_BYTES
-        if size > bound or self._dropped:
-            shelf = None
+        if size > bound or self._finalized:
+            free = None
         with self._lock:
             self._used -= size
-            if shelf is not None:
+            if free is not None:
                 self._idle += size
             self._clock = now = self._clock + 1
             if not now % _WINDOW:
                 self._peak, self._window_peak = self._window_peak, self._used
-        if shelf is None:
+        if free is None:
             self.upstream.deallocate(block, stream=stream)
         else:
-            shelf.append((now, size, block, stream))
-        while self._idle > bound and self._evict_stalest():
+            free.append((now, size, block, stream))
+        while self._idle > bound and self._evict_oldest():
             pass
 
     def release(self) -> None:
         """Give every idle block back to `upstream`. Buffers in use stay valid."""
-        for shelf in self._shelves.copy().values():
-            for _ in range(len(shelf)):
-                self._evict(shelf)
+        for free in self._free_lists.copy().values():
+            for _ in range(len(free)):
+                self._evict(free)
 
-    def _fetch(self, size: int, nbytes: int, alignment: int, stream: Any) -> tuple[Buffer, int]:
+    def _allocate_upstream(
+        self, size: int, nbytes: int, alignment: int, stream: Any
+    ) -> tuple[Buffer, int]:
         """A new block and its size: `size` if at all possible, and otherwise `nbytes`."""
         for _ in range(2):
             try:
@@ -112,23 +114,23 @@ class Pooled(Adaptor):
                 self.release()
         return self.upstream.allocate(nbytes, alignment=alignment, stream=stream), nbytes
 
-    def _evict_stalest(self) -> bool:
+    def _evict_oldest(self) -> bool:
         """Give back the block that has been idle longest. False if there is none."""
-        stalest, oldest = None, 0
-        for shelf in filter(None, self._shelves.copy().values()):
+        chosen, oldest = None, 0
+        for free in filter(None, self._free_lists.copy().values()):
             try:
-                returned = shelf[0][0]
+                returned = free[0][0]
             except IndexError:  # emptied meanwhile
                 continue
-            if stalest is None or returned < oldest:
-                stalest, oldest = shelf, returned
-        if stalest is not None:
-            self._evict(stalest)
-        return stalest is not None
+            if chosen is None or returned < oldest:
+                chosen, oldest = free, returned
+        if chosen is not None:
+            self._evict(chosen)
+        return chosen is not None
 
-    def _evict(self, shelf: _Shelf) -> None:
+    def _evict(self, free: _FreeList) -> None:
         try:
-            _, size, block, stream = shelf.popleft()
+            _, size, block, stream = free.popleft()
         except IndexError:  # emptied meanwhile
             return
         with self._lock:
@@ -138,6 +140,6 @@ class Pooled(Adaptor):
     def __del__(self) -> None:
         # Finalizers in the same collection may still return blocks; the flag sends those upstream.
         # At exit a driver may be gone already, and the system takes everything back anyway.
-        if not self._dropped and not sys.is_finalizing():
-            self._dropped = True
+        if not self._finalized and not sys.is_finalizing():
+            self._finalized = True
             self.release()

@@ -1,4 +1,4 @@
-"""From any spelling of a device to one that exists."""
+"""Turning any way of naming a device into a `Device` that exists."""
 
 import numbers
 import re
@@ -11,7 +11,7 @@ from asyncloader.memory._driver import cuda, current_device
 
 def resolve_device(given: Any) -> Device:
     """A name, a GPU's number, or a device of ours, torch's, CuPy's or JAX's."""
-    kind, index = _spelling(given)
+    kind, index = _parse(given)
     if kind == "cpu":
         return Device("cpu")
     if kind not in ("cuda", "gpu"):
@@ -29,7 +29,7 @@ def resolve_device(given: Any) -> Device:
     return Device("cuda", index)
 
 
-def _spelling(given: Any) -> tuple[str, int | None]:
+def _parse(given: Any) -> tuple[str, int | None]:
     if isinstance(given, str):
         match = re.fullmatch(r"(\w+)(?::(-?\d{1,9}))?", given.strip().lower())
         return (match[1], int(match[2]) if match[2] else None) if match else ("", None)

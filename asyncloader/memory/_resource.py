@@ -1,9 +1,9 @@
 """The contract of a memory resource, and what our own resources share.
 
-`deallocate` runs in finalizers, so it can interrupt any other call on the same thread, or come
-from a thread that holds any lock. Our resources therefore change their containers only by single
-atomic calls, and hold their (re-entrant) locks only over integer arithmetic: no call, no new
-container, nothing that could start a collection or wait.
+`deallocate` runs in finalizers, so it can interrupt any other call on the same thread, or come from
+a thread that holds any lock. Our resources therefore change their containers only by single atomic
+calls. Under their re-entrant locks they do only integer arithmetic, because a call or a new
+container could start a garbage collection, or wait.
 """
 
 from abc import ABC, abstractmethod
@@ -71,6 +71,19 @@ class Adaptor(MemoryResource):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.upstream!r})"
+
+
+class OwnedMemory(MemoryResource):
+    """A resource whose buffers are freed by dropping their `owner`."""
+
+    _live: set[Buffer]
+
+    def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
+        try:
+            self._live.remove(buffer)
+        except KeyError:
+            raise not_allocated(self, buffer) from None
+        buffer.owner = None
 
 
 def check_request(nbytes: int, alignment: int) -> tuple[int, int]:

@@ -22,8 +22,8 @@ _REMEDIES = {
     errno.EFBIG: " The limit on a file's size (ulimit -f) applies to shared memory too.",
 }
 
-# Buffers that CUDA has locked stay mapped, even if nobody gives them back: it would go on copying
-# from their pages when something else had come to lie at the same address.
+# Pinned buffers stay mapped even if they are never deallocated. Otherwise CUDA would keep copying
+# from their old pages after something else was mapped at the same address.
 _locked: set[Buffer] = set()
 
 
@@ -47,24 +47,24 @@ class SharedMemory(MemoryResource):
             self._driver = cuda()
         self.device_accessible = self._gpu is not None
         self._live: dict[Buffer, tuple[SharedFile, Block]] = {}
-        # By process: a forked child inherits neither its parent's file nor a lock that was held.
+        # These are keyed by pid, so a forked child uses neither its parent's file nor a held lock.
         self._files: dict[int, weakref.ref[SharedFile]] = {}
         self._locks: dict[int, threading.Lock] = {}
         self._holds: list[SharedFile] = []
-        self._lent: SharedFile | None = None
+        self._exported: SharedFile | None = None
 
     def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:
         nbytes, alignment = check_request(nbytes, alignment)
         # Linux would not refuse such a reservation: it would kill processes to make room.
         if nbytes + alignment > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
-            raise self._exhausted(nbytes, "more than the machine has")
+            raise self._out_of_memory(nbytes, "more than the machine has")
         try:
             file = self._open()
             block, ptr = file.take(max(1, nbytes), alignment)
         except OSError as error:
             if error.errno not in _REMEDIES:
                 raise
-            raise self._exhausted(nbytes, error.strerror, _REMEDIES[error.errno]) from error
+            raise self._out_of_memory(nbytes, error.strerror, _REMEDIES[error.errno]) from error
         buffer = Buffer(ptr, nbytes, file)
         try:
             self._pin(buffer)
@@ -87,17 +87,17 @@ class SharedMemory(MemoryResource):
     def _descriptor(self) -> int:
         """A new descriptor of the file, for the caller to close.
 
-        If nobody holds the file yet, it stays the same one until somebody does.
+        If `_hold` has not been called yet, the file is kept until it is.
         """
         file = self._open()
         if not self._holds:
-            self._lent = file
+            self._exported = file
         return os.dup(file.descriptor)
 
     def _hold(self) -> None:
         """Keep to the same file until `_unhold`, even while no buffer is in use."""
         self._holds.append(self._open())
-        self._lent = None
+        self._exported = None
 
     def _unhold(self) -> None:
         """Undo one `_hold`. Safe in a finalizer."""
@@ -127,7 +127,7 @@ class SharedMemory(MemoryResource):
             with self._driver.on(self._gpu):
                 self._driver.register(buffer.ptr, max(1, buffer.nbytes))
         except OutOfMemory as error:
-            raise self._exhausted(buffer.nbytes, "CUDA cannot pin them") from error
+            raise self._out_of_memory(buffer.nbytes, "CUDA cannot pin them") from error
         _locked.add(buffer)
 
     def _unpin(self, buffer: Buffer) -> None:
@@ -138,7 +138,7 @@ class SharedMemory(MemoryResource):
             self._driver.unregister(buffer.ptr)
         _locked.discard(buffer)
 
-    def _exhausted(self, nbytes: int, reason: str | None, remedy: str = "") -> OutOfMemory:
+    def _out_of_memory(self, nbytes: int, reason: str | None, remedy: str = "") -> OutOfMemory:
         held = sum(buffer.nbytes for buffer in self._live.copy())
         return OutOfMemory(
             f"Cannot allocate {nbytes:,} bytes of shared memory ({reason}), with {held:,} in use "

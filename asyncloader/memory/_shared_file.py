@@ -1,4 +1,4 @@
-"""A nameless file that grows, and the blocks that are cut from it.
+"""An anonymous file that grows, and the blocks that are allocated in it.
 
 Giving a block back takes no lock, so a finalizer may do it at any moment.
 """
@@ -19,7 +19,7 @@ _MFD_CLOEXEC = 1
 
 
 class Extent(NamedTuple):
-    """A mapped part of the file. Each costs a descriptor, so each doubles the file at least."""
+    """A mapped part of the file. Each costs a descriptor, so each at least doubles the file."""
 
     pages: mmap.mmap
     address: int
@@ -38,12 +38,12 @@ class SharedFile:
     """Closed and unmapped when the last reference to it dies. Only reserved pages cost memory."""
 
     def __init__(self) -> None:
-        self.descriptor = open_nameless()
+        self.descriptor = open_anonymous()
         weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may outlast it
         self.pid = os.getpid()
         self._lock = threading.Lock()
         self._extents: list[Extent] = []
-        self._cut = 0  # where the last block ends
+        self._used = 0  # where the last block ends
         self._free: dict[int, list[Block]] = {}
 
     def take(self, nbytes: int, alignment: int) -> tuple[Block, int]:
@@ -55,7 +55,7 @@ class SharedFile:
         except IndexError:
             block = None
         if block is None:
-            block = self._cut_block(size)
+            block = self._new_block(size)
         start = block.start + -(block.extent.address + block.start) % alignment
         try:
             _reserve(self.descriptor, block.extent.offset + start, nbytes)
@@ -77,15 +77,15 @@ class SharedFile:
                 return offset + ptr - address
         return None
 
-    def _cut_block(self, size: int) -> Block:
+    def _new_block(self, size: int) -> Block:
         with self._lock:
             end = sum(len(extent.pages) for extent in self._extents)
-            if self._cut + size > end:
-                self._cut = end
+            if self._used + size > end:
+                self._used = end
                 self._grow(end, max(size, end, _FIRST_EXTENT))
             extent = self._extents[-1]
-            block = Block(extent, self._cut - extent.offset, size)
-            self._cut += size
+            block = Block(extent, self._used - extent.offset, size)
+            self._used += size
         return block
 
     def _grow(self, offset: int, length: int) -> None:
@@ -99,8 +99,8 @@ class SharedFile:
         self._extents.append(Extent(pages, address, offset))
 
 
-def open_nameless() -> int:
-    """A descriptor of an empty file that ends with its last user, in memory where that can be."""
+def open_anonymous() -> int:
+    """Open an empty file, in memory if possible, that is deleted when its last user closes it."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("asyncloader")
     # Conda's Python is built for an older C library than the one that it runs with.

@@ -6,10 +6,10 @@ from typing import Any
 from asyncloader._util.exceptions import require
 from asyncloader.errors import DeviceError, OutOfMemory
 from asyncloader.memory._resolve import resolve_device
-from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
+from asyncloader.memory._resource import Buffer, OwnedMemory, check_request
 
 
-class TorchMemory(MemoryResource):
+class TorchMemory(OwnedMemory):
     """Memory from torch's own allocator: the default for torch on a GPU.
 
     It shares one pool with the model, so it needs no `Pooled`.
@@ -22,7 +22,7 @@ class TorchMemory(MemoryResource):
         self.device_accessible = not self.host_accessible
         if self.device_accessible:
             check_torch_sees(self.device.index or 0)
-        self._live: set[Buffer] = set()
+        self._live = set()
 
     def allocate(self, nbytes: int, *, alignment: int = 256, stream: Any = None) -> Buffer:
         nbytes, alignment = check_request(nbytes, alignment)
@@ -46,13 +46,6 @@ class TorchMemory(MemoryResource):
         buffer = Buffer(base + -base % alignment, nbytes, tensor)
         self._live.add(buffer)
         return buffer
-
-    def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
-        try:
-            self._live.remove(buffer)
-        except KeyError:
-            raise not_allocated(self, buffer) from None
-        buffer.owner = None
 
     def __repr__(self) -> str:
         return f"TorchMemory('{self.device}')"

@@ -1,4 +1,4 @@
-"""What samplers share: epochs, position and saved state, and their face towards the loader."""
+"""What samplers share: epochs, a position, a saved state, and the methods that a loader calls."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ _BLOCK = 8192
 
 
 class Sampler(ABC, Generic[_Item]):
-    """An order for each epoch, and a place in it. A loader keeps a place of its own."""
+    """An order for each epoch, and a position in it. A loader keeps its own position."""
 
     _size: int  # indices lie in range(_size)
 
@@ -28,7 +28,7 @@ class Sampler(ABC, Generic[_Item]):
         self._seed = None if seed is None else checks.seed(seed)
         self._epoch = 0
         self._position = 0
-        self._loop: object | None = None  # marks the loop that is part of the way through
+        self._loop: object | None = None  # identifies the loop that is in progress
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -42,7 +42,7 @@ class Sampler(ABC, Generic[_Item]):
         """An epoch's items from position `start` on."""
 
     def _substitutes(self) -> Substitutes:
-        """Draws what stands in for a bad sample."""
+        """The chooser of replacements for bad samples."""
         return Uniform(self._size)
 
     @property
@@ -138,11 +138,11 @@ class Sampler(ABC, Generic[_Item]):
 class IndexSampler(Sampler[int]):
     """Yields one index at a time."""
 
-    _instant: bool = True  # neither `_order` nor its result does work that grows with the size
+    _instant: bool = True  # whether `_order` and its result are quick enough to run inline
 
     @abstractmethod
     def _order(self, seed: int, epoch: int) -> Take:
-        """A pure `take(start, stop)` over positions `0..len(self)`, cut off there like a slice."""
+        """Return a pure `take(start, stop)` that slices the epoch's `len(self)` indices."""
 
     def _items(self, seed: int, epoch: int, start: int) -> Iterator[int]:
         take = self._order(seed, epoch)

@@ -20,7 +20,7 @@ from asyncloader.samplers._substitutes import SameBlock, Substitutes
 _WINDOW_BYTES = 64 << 20
 _FEW_BLOCKS, _FEW_BLOCKS_BYTES = 8, 512 << 20  # large blocks get more room, so that some mix
 
-# These two choose a lane, never the order.
+# These two decide whether the sampler runs inline or on a thread. They never change the order.
 _INSTANT_BLOCKS = 1 << 20
 _INSTANT_WINDOW_ROWS = 64
 
@@ -53,7 +53,7 @@ class BlockShuffle(IndexSampler):
         self._digest = digest(np.concatenate([self._bounds, *scattered]))
         rows = self._size * self._window // count
         self._instant = count <= _INSTANT_BLOCKS and rows >= min(self._size, _INSTANT_WINDOW_ROWS)
-        # A read that is late with one window still needs it while the next is decoded.
+        # Reserve two windows: a slow read may still need one while the next is decoded.
         blocks.reserve(2 * self._window)
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class BlockShuffle(IndexSampler):
 
         @lru_cache(maxsize=1)
         def window(number: int) -> tuple[Permutation, BlockFinder, Indices]:
-            """Its shuffle, and the blocks and shifts of its rows, which count from its edge."""
+            """A window's shuffle, and the blocks and shifts of its rows, counted from its start."""
             edge, own = edges[number], slice(cuts[number], cuts[number + 1])
             shuffle = Permutation(edges[number + 1] - edge, seed, epoch, purpose=WINDOWS, lap=edge)
             return shuffle, BlockFinder(ends[own] - edge), shifts[own] + edge

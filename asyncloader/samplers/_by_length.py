@@ -11,7 +11,7 @@ from asyncloader._util.permutation import BATCHES, BUCKETS, MAX_SIZE, Indices, P
 from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.samplers._arguments import digest, per_sample, refuse
 from asyncloader.samplers._base import BatchSampler
-from asyncloader.samplers._substitutes import NoLonger, Substitutes
+from asyncloader.samplers._substitutes import AtMostAsLong, Substitutes
 
 _MAX_LENGTH = 2**53  # every whole number up to here is exact as a float
 
@@ -81,7 +81,7 @@ class ByLength(BatchSampler):
         }
 
     def _substitutes(self) -> Substitutes:
-        return NoLonger(self._lengths)
+        return AtMostAsLong(self._lengths)
 
     def _plan(self, negated: Indices) -> tuple[list[int], Indices]:
         """The sizes of the buckets and of the batches, given the negated lengths in rising order.

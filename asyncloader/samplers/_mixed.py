@@ -14,14 +14,14 @@ from asyncloader.samplers._substitutes import SameSource, Substitutes, Uniform
 
 _SHORT_LAP = 1024  # the laps of a source up to this size are shuffled many at a time
 _PERIOD = 2**62  # draws, after which the epochs repeat
-_INSTANT_SOURCES = 32  # chooses a lane, never the order
+_INSTANT_SOURCES = 32  # decides between inline and a thread, and never changes the order
 
 
 class Mixed(IndexSampler):
-    """Yields indices into the sources laid end to end.
+    """Yields indices into the concatenated sources.
 
-    The epochs are consecutive stretches of one endless sequence. In it, each source goes through
-    one lap after another, and a lap has each of its samples once.
+    The epochs are consecutive parts of one endless sequence, which passes over each source again
+    and again. One such pass is a lap, and has each sample of the source once.
     """
 
     def __init__(self, mixture: Mixture, length: int, shuffle: bool | str) -> None:
@@ -62,10 +62,10 @@ class Mixed(IndexSampler):
         """The epoch of a rank that mixes its own part of each lap of each source."""
         mixture = self._mixture
         length = max(1, (self._length - rank + ranks - 1) // ranks)
-        behind = epoch % max(1, _PERIOD // self._length) * length
+        earlier = epoch % max(1, _PERIOD // self._length) * length
 
         @cache
-        def walk(number: int) -> Take:
+        def source_order(number: int) -> Take:
             size = mixture.sizes[number]
             if not self._shuffle:
                 return lambda start, stop: np.arange(start, stop, dtype=np.int64) % size
@@ -80,8 +80,10 @@ class Mixed(IndexSampler):
             indices = np.empty(max(0, min(stop, length) - start), np.int64)
             for at in range(0, len(indices), MAX_RUN):
                 run = indices[at : at + MAX_RUN]
-                for number, first, places in mixture.run(behind + start + at, len(run)):
-                    run[places] = walk(number)(first, first + len(places)) + mixture.starts[number]
+                for number, first, places in mixture.run(earlier + start + at, len(run)):
+                    run[places] = (
+                        source_order(number)(first, first + len(places)) + mixture.starts[number]
+                    )
             return indices
 
         return take
@@ -104,9 +106,9 @@ def _short_laps(size: int, seed: int) -> Take:
 
 
 def _laps(size: int, rank: int, ranks: int, part: Callable[[int, int, int], Take]) -> Take:
-    """A rank's draws from a source. `part(lap, begin, end)` orders a run of one lap.
+    """A rank's draws from a source. `part(lap, begin, end)` orders a range of one lap.
 
-    The source's draws go to the ranks in turn, and those that a rank gets in one lap make one run.
+    The source's draws go to the ranks in turn, and those that a rank gets in one lap form a range.
     """
     each, extra = divmod(size, ranks)
 

@@ -87,9 +87,9 @@ class ShardSplitter:
         return self.per_rank * self.shard.world_size
 
     def share(self, left: int) -> tuple[int, int] | None:
-        """This rank's offsets in a step that starts with `left` units to go.
+        """This rank's start and stop offsets in a step that begins with `left` units remaining.
 
-        None when no rank takes the step. Offsets of `left` and more are padding.
+        Returns None if no rank takes the step. Offsets from `left` on are padding.
         """
         rank, ranks, uneven = self.shard.rank, self.shard.world_size, self.shard.uneven
         if left >= self.per_rank * ranks:

@@ -15,8 +15,8 @@ class Substitutes(Protocol):
     def __call__(self, index: int, generator: np.random.Generator) -> int:
         """An index to read in place of `index`. It depends on nothing but the arguments.
 
-        Call it again with the same generator if that sample is bad too. A draw by chance
-        may be `index` itself.
+        Call it again with the same generator if that sample is bad too. It may happen to return
+        `index` itself.
         """
 
 
@@ -33,7 +33,7 @@ class Uniform:
 
 
 @dataclass(frozen=True, eq=False)
-class Among:
+class FromIndices:
     """One of `indices`, so that a sample which the sampler leaves out stays out."""
 
     indices: Indices | range
@@ -53,8 +53,8 @@ class ByWeight:
 
 
 @dataclass(frozen=True, eq=False)
-class NoLonger:
-    """A sample that is no longer, if there is one, so that its batch keeps to a token budget."""
+class AtMostAsLong:
+    """A sample that is at most as long, if any is, so that the batch keeps its token budget."""
 
     lengths: Indices
 
@@ -63,12 +63,12 @@ class NoLonger:
         fits[index] = False
         if not fits.any():
             return Uniform(len(fits))(index, generator)
-        return Among(np.flatnonzero(fits))(index, generator)
+        return FromIndices(np.flatnonzero(fits))(index, generator)
 
 
 @dataclass(frozen=True, eq=False)
 class SameBlock:
-    """A sample of the block that is decoded already, or as often of any: all of it may be bad."""
+    """Half the time a sample of the same decoded block, else any, as the block may be all bad."""
 
     bounds: Indices
     samples: Indices | None  # the index at each place, if not the place itself

@@ -10,7 +10,7 @@ from asyncloader._util.permutation import MAX_SIZE, WEIGHTED, Indices, KeyedHash
 from asyncloader.errors import OptionError
 from asyncloader.samplers._arguments import digest, per_sample
 from asyncloader.samplers._base import IndexSampler, Take
-from asyncloader.samplers._substitutes import Among, ByWeight, Substitutes
+from asyncloader.samplers._substitutes import ByWeight, FromIndices, Substitutes
 
 _QUICK_UP_TO = 2**18  # in a larger table, a block of searches would stall the event loop
 
@@ -68,12 +68,12 @@ class Weighted(IndexSampler):
         }
 
     def _substitutes(self) -> Substitutes:
-        return ByWeight(self._cumulative) if self._replacement else Among(self._drawable)
+        return ByWeight(self._cumulative) if self._replacement else FromIndices(self._drawable)
 
     def _order(self, seed: int, epoch: int) -> Take:
         draws = KeyedHash(self._size, seed, epoch, WEIGHTED)
         if not self._replacement:
-            # A race: each sample arrives after an exponential time whose rate is its weight.
+            # Sort the samples by exponential random times whose rates are their weights.
             keys = self._weights / _log(draws.fractions(0, len(self._weights)))
             order = self._drawable[np.argsort(keys, kind="stable")[: self._num_samples]]
             return lambda start, stop: order[start:stop].copy()

@@ -29,7 +29,7 @@ def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -
     """
     samples = checks.integer("samples", samples, minimum=2)
     concurrent = checks.flag("concurrent", concurrent)
-    is_maker = callable(dataset) and not (
+    is_factory = callable(dataset) and not (
         is_indexed(dataset) or isinstance(dataset, Iterable | AsyncIterable)
     )
     if isinstance(dataset, Iterator | AsyncIterator):
@@ -37,13 +37,11 @@ def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -
             f"This {type(dataset).__name__} is an iterator, which can be read only once. "
             "Pass a function that makes it."
         )
-    make = dataset if is_maker else lambda: dataset
+    make = dataset if is_factory else lambda: dataset
     first = make()
     if mixture_of(first):
         raise OptionError("A Mix only draws from other datasets. Check each of mix.datasets.")
-    is_stream = (
-        DataLoader(first, shard=Shard(0, 1)).sampler is None
-    )  # it refuses what is no dataset
+    is_stream = DataLoader(first, shard=Shard(0, 1)).sampler is None  # refuses a non-dataset
     with start_blocking_portal() as portal:
         if is_stream:
             check_stream(first, make, portal, samples)

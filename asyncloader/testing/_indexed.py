@@ -17,7 +17,15 @@ from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader._util.threads import join
 from asyncloader.datasets._readers import readers_of
 from asyncloader.testing import _fixes, _rules
-from asyncloader.testing._rules import THREADS, Violation, blaming, in_threads, require, rule, stuck
+from asyncloader.testing._rules import (
+    THREADS,
+    Violation,
+    in_threads,
+    reporting,
+    require,
+    rule,
+    timed_out,
+)
 from asyncloader.testing._snapshot import Snapshot
 
 _METHODS = {
@@ -36,7 +44,7 @@ def check_indexed(
     with rule(name, "reading"):
         require((length := len(first)) > 0, "it has no samples")
     count = min(samples, length)
-    indices = [turn * (length - 1) // max(1, count - 1) for turn in range(count)]
+    indices = [i * (length - 1) // max(1, count - 1) for i in range(count)]
     readers = readers_of(first)
     kinds = [kind for kind in _METHODS if getattr(readers, kind)]
     if readers.get_items and readers.get_item:  # a loader that makes batches never calls the second
@@ -54,8 +62,8 @@ def check_indexed(
             with contextlib.closing(_Reader(make(), kind, portal)) as reader:
                 fix = _fixes.COROUTINES if reader.readers.is_async else _fixes.THREADS
                 with rule(name, "concurrent use", fix):
-                    for turn in range(count):
-                        group = [indices[(turn + step) % count] for step in range(THREADS)]
+                    for i in range(count):
+                        group = [indices[(i + step) % count] for step in range(THREADS)]
                         reader.compare(group, expected, f"with {THREADS} calls at once")
 
 
@@ -97,12 +105,15 @@ class _Reader:
         results: list[Any] = [None] * len(indices)
         start = threading.Barrier(len(indices))
 
-        def work(slot: int) -> None:
+        def work(number: int) -> None:
             start.wait()
-            with self._about(indices[slot]), _switching(_SWITCHES if len(indices) > 1 else 0):
-                results[slot] = self._unwrap(self._call(indices[slot]))
+            with (
+                self._reading(indices[number]),
+                _forced_switches(_SWITCHES if len(indices) > 1 else 0),
+            ):
+                results[number] = self._unwrap(self._call(indices[number]))
 
-        in_threads(*(functools.partial(work, slot) for slot in range(len(indices))), what=what)
+        in_threads(*(functools.partial(work, number) for number in range(len(indices))), what=what)
         return results
 
     def close(self) -> None:
@@ -110,19 +121,18 @@ class _Reader:
 
     async def _gather(self, indices: list[int], what: str) -> list[Any]:
         async def work(index: int) -> Any:
-            with self._about(index):
+            with self._reading(index):
                 return self._unwrap(await self._call(index))
 
         try:
             return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.PATIENCE)
         except TimeoutError:
-            raise stuck(what) from None
+            raise timed_out(what) from None
 
-    def _about(self, index: int) -> contextlib.AbstractContextManager[None]:
-        current_scope.set(
-            RngScope(0, 0, (READ, 0), index)
-        )  # the thread or the task ends with the call
-        return blaming(f"reading {self.name(index)}")
+    def _reading(self, index: int) -> contextlib.AbstractContextManager[None]:
+        # The scope needs no reset, since the thread or the task ends with the call.
+        current_scope.set(RngScope(0, 0, (READ, 0), index))
+        return reporting(f"reading {self.name(index)}")
 
     def _unwrap(self, result: Any) -> Any:
         if self.kind == "get_items":
@@ -144,8 +154,8 @@ class _Reader:
 
 
 @contextlib.contextmanager
-def _switching(times: int) -> Iterator[None]:
-    """Let other threads run at each line and around each call, so that a rare race is the rule."""
+def _forced_switches(times: int) -> Iterator[None]:
+    """Yield to other threads at each line and each call, so that a rare race becomes likely."""
 
     def switch(*_: object) -> Any:
         nonlocal times

@@ -34,10 +34,10 @@ def check_memory_resource(resource: MemoryResource) -> None:
         )
     with rule(repr(resource), "attributes"):
         _check_attributes(resource)
-    subject = _Subject(resource)
+    harness = _Harness(resource)
     for name, check in _RULES.items():
         with rule(repr(resource), name):
-            check(subject)
+            check(harness)
 
 
 @functools.cache
@@ -47,13 +47,13 @@ def _stream(driver: Driver, device: int) -> Any:
         return driver.stream()
 
 
-class _Subject:
-    """A resource, called as a loader calls it, and the ways to reach its memory."""
+class _Harness:
+    """Calls a resource as a loader does, and reads and writes its memory."""
 
     def __init__(self, resource: MemoryResource) -> None:
         self.resource = resource
-        self.routes: dict[str, tuple[Callable[[Buffer, bytes], None], Callable[[Buffer], bytes]]]
-        self.routes = {"the host": (_host_write, _host_read)} if resource.host_accessible else {}
+        self.accessors: dict[str, tuple[Callable[[Buffer, bytes], None], Callable[[Buffer], bytes]]]
+        self.accessors = {"the host": (_host_write, _host_read)} if resource.host_accessible else {}
         self.on_gpu: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self.stream: Any = None  # a loader names a stream only for device memory
         if resource.device_accessible:
@@ -63,10 +63,10 @@ class _Subject:
             gpu = driver.current_device() if gpu is None else gpu
             self._copies = _stream(driver, gpu)
             self.on_gpu = functools.partial(driver.on, gpu)
-            self.routes["the GPU"] = (self._gpu_write, self._gpu_read)
+            self.accessors["the GPU"] = (self._gpu_write, self._gpu_read)
             if resource.device.type == "cuda":
                 self.stream = self._copies
-        self.write, self.read = next(iter(self.routes.values()))
+        self.write, self.read = next(iter(self.accessors.values()))
 
     def allocate(self, nbytes: int, alignment: int = ALIGNMENT) -> Buffer:
         with self.on_gpu():
@@ -133,7 +133,7 @@ def _pattern(buffer: Buffer, seed: int) -> bytes:
     return np.random.default_rng(seed).bytes(buffer.nbytes)
 
 
-def _require_apart(buffers: list[Buffer]) -> None:
+def _require_disjoint(buffers: list[Buffer]) -> None:
     for low, high in itertools.pairwise(sorted(buffers, key=lambda buffer: buffer.ptr)):
         require(low.ptr + low.nbytes <= high.ptr, f"{low!r} and {high!r} are in use, and overlap")
 
@@ -148,15 +148,15 @@ def _check_attributes(resource: MemoryResource) -> None:
     require(getattr(resource, name), f"memory on {device} must be {name}")
 
 
-def _check_size(subject: _Subject) -> None:
+def _check_size(harness: _Harness) -> None:
     for nbytes in _SIZES:
-        with subject.holding(nbytes):
+        with harness.holding(nbytes):
             pass
 
 
-def _check_alignment(subject: _Subject) -> None:
+def _check_alignment(harness: _Harness) -> None:
     for alignment in (1, 64, ALIGNMENT, 4096):
-        with subject.holding(*_SIZES, alignment=alignment) as buffers:
+        with harness.holding(*_SIZES, alignment=alignment) as buffers:
             for buffer in buffers:
                 require(
                     buffer.ptr % alignment == 0,
@@ -164,52 +164,52 @@ def _check_alignment(subject: _Subject) -> None:
                 )
 
 
-def _check_zero_bytes(subject: _Subject) -> None:
-    with subject.holding(0, 0, 1):
+def _check_zero_bytes(harness: _Harness) -> None:
+    with harness.holding(0, 0, 1):
         pass
 
 
-def _check_no_overlap(subject: _Subject) -> None:
-    with subject.holding(*_SIZES) as buffers:
-        _require_apart(buffers)
+def _check_no_overlap(harness: _Harness) -> None:
+    with harness.holding(*_SIZES) as buffers:
+        _require_disjoint(buffers)
         for nbytes in reversed(_SIZES):
-            subject.deallocate(buffers.pop(len(buffers) // 2))
-            buffers.append(subject.allocate(nbytes))
-            _require_apart(buffers)
+            harness.deallocate(buffers.pop(len(buffers) // 2))
+            buffers.append(harness.allocate(nbytes))
+            _require_disjoint(buffers)
 
 
-def _check_access(subject: _Subject) -> None:
-    pairs = itertools.product(subject.routes.items(), repeat=2)
+def _check_access(harness: _Harness) -> None:
+    pairs = itertools.product(harness.accessors.items(), repeat=2)
     for seed, ((writer, (write, _)), (reader, (_, read))) in enumerate(pairs):
-        with subject.holding(_SIZES[-1]) as (buffer,):
+        with harness.holding(_SIZES[-1]) as (buffer,):
             write(buffer, data := _pattern(buffer, seed))
             require(read(buffer) == data, f"{reader} does not read what {writer} wrote")
 
 
-def _check_contents(subject: _Subject) -> None:
-    with subject.holding(*_SIZES) as buffers:
+def _check_contents(harness: _Harness) -> None:
+    with harness.holding(*_SIZES) as buffers:
         written = {buffer: _pattern(buffer, seed) for seed, buffer in enumerate(buffers)}
         for buffer, data in written.items():
-            subject.write(buffer, data)
+            harness.write(buffer, data)
         while buffers:
-            with subject.holding(3000) as (other,):
-                subject.write(other, _pattern(other, len(_SIZES)))
+            with harness.holding(3000) as (other,):
+                harness.write(other, _pattern(other, len(_SIZES)))
             for buffer in buffers:
                 require(
-                    subject.read(buffer) == written[buffer],
+                    harness.read(buffer) == written[buffer],
                     f"{buffer!r} changed while other buffers came and went",
                 )
-            subject.deallocate(buffers.pop(len(buffers) // 2))
+            harness.deallocate(buffers.pop(len(buffers) // 2))
 
 
-def _check_other_threads(subject: _Subject) -> None:
+def _check_other_threads(harness: _Harness) -> None:
     theirs: list[Buffer] = []
-    in_threads(functools.partial(subject.deallocate, subject.allocate(1000)))
-    in_threads(lambda: theirs.append(subject.allocate(1000)))
-    subject.deallocate(theirs[0])
+    in_threads(functools.partial(harness.deallocate, harness.allocate(1000)))
+    in_threads(lambda: theirs.append(harness.allocate(1000)))
+    harness.deallocate(theirs[0])
 
 
-def _check_concurrent_use(subject: _Subject) -> None:
+def _check_concurrent_use(harness: _Harness) -> None:
     barrier = threading.Barrier(THREADS)
     held: dict[int, list[Buffer]] = {}
 
@@ -217,9 +217,9 @@ def _check_concurrent_use(subject: _Subject) -> None:
         try:
             for turn in range(_ROUNDS):
                 barrier.wait()
-                with subject.holding(1000, 500 + 300 * (turn % 5)) as held[number]:
+                with harness.holding(1000, 500 + 300 * (turn % 5)) as held[number]:
                     barrier.wait()
-                    _require_apart([buffer for buffers in held.values() for buffer in buffers])
+                    _require_disjoint([buffer for buffers in held.values() for buffer in buffers])
                     barrier.wait()
         except threading.BrokenBarrierError:
             pass  # another thread has the error to report

@@ -5,18 +5,14 @@ import threading
 from collections.abc import Callable, Iterator
 
 from asyncloader._util.threads import join
-from asyncloader.errors import LoaderError
+from asyncloader.errors import ContractError
 
 THREADS = 4
 PATIENCE = 60.0  # seconds before a call counts as deadlocked
 
 
-class ContractError(LoaderError, AssertionError):
-    """A class breaks a rule of its contract."""
-
-
 class Violation(Exception):
-    """What was found. `rule` adds the subject and the rule."""
+    """What a check found. `rule` turns it into a `ContractError` that names the rule."""
 
 
 def require(condition: bool, finding: str) -> None:
@@ -29,8 +25,8 @@ def rule(subject: str, name: str, fix: str = "") -> Iterator[None]:
     start = f'{subject} breaks the rule "{name}"'
     try:
         yield
-    except Violation as breach:
-        raise ContractError(f"{start}: {breach}. {fix}".rstrip()) from breach.__cause__
+    except Violation as violation:
+        raise ContractError(f"{start}: {violation}. {fix}".rstrip()) from violation.__cause__
     except Exception as error:
         notes = "".join(f" ({note})" for note in getattr(error, "__notes__", ()))
         raise ContractError(f"{start}: it raised {error!r}{notes}. {fix}".rstrip()) from error
@@ -53,16 +49,16 @@ def in_threads(*calls: Callable[[], object], what: str = "a call") -> None:
     if errors:
         raise errors[0]
     if any(thread.is_alive() for thread in threads):
-        raise stuck(what)
+        raise timed_out(what)
 
 
-def stuck(what: str) -> Violation:
+def timed_out(what: str) -> Violation:
     return Violation(f"{what} has not returned after {PATIENCE:g} s")
 
 
 @contextlib.contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """An error inside is a breach by `what`."""
+def reporting(what: str) -> Iterator[None]:
+    """Turn an error inside into a `Violation` that says that `what` raised it."""
     try:
         yield
     except Exception as error:

@@ -33,7 +33,7 @@ class Snapshot:
         return None
 
 
-class _Values(pickle.Pickler):
+class _ValuePickler(pickle.Pickler):
     """Writes arrays and tensors as their values alone, wherever and however those are stored."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -46,8 +46,8 @@ class _Values(pickle.Pickler):
 
 
 def _digest(leaf: Any) -> object:
-    pickler = _Values(stream := io.BytesIO())
-    pickler.fast = True  # no memo, which would tell one object twice from two equal ones
+    pickler = _ValuePickler(stream := io.BytesIO())
+    pickler.fast = True  # no memo, so that a repeated object pickles like two equal ones
     try:
         pickler.dump(bytes(leaf) if isinstance(leaf, memoryview) else leaf)
     except Exception:  # an open file, say: it has no value to compare

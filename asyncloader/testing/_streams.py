@@ -1,4 +1,4 @@
-"""The rules of a stream. Its passes and its resume are those of a real loader."""
+"""The rules of a stream, which a real loader reads and resumes."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from asyncloader._loader.loader import DataLoader
 from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader.samplers._shard import Shard
 from asyncloader.testing import _fixes, _rules
-from asyncloader.testing._rules import Violation, blaming, in_threads, require, rule, stuck
+from asyncloader.testing._rules import Violation, in_threads, reporting, require, rule, timed_out
 from asyncloader.testing._snapshot import Snapshot
 
 _END = object()
@@ -28,7 +28,7 @@ def check_stream(first: Any, make: Callable[[], Any], portal: BlockingPortal, sa
     held = []
     if isinstance(first, Iterable | AsyncIterable):  # a ChunkDataset is neither
         with rule(name, "reading", _fixes.READING):
-            held = _hold(first, portal, samples)
+            held = _read_directly(first, portal, samples)
         with rule(name, "own samples", _fixes.OWN_SAMPLES):
             for number, (sample, snapshot) in enumerate(held):
                 if change := snapshot.change_to(Snapshot(sample)):
@@ -54,13 +54,13 @@ def check_stream(first: Any, make: Callable[[], Any], portal: BlockingPortal, sa
 
 
 def _compare(expected: list[Snapshot], found: list[Snapshot], start: int, how: str) -> None:
-    for number, (due, got) in enumerate(itertools.zip_longest(expected[start:], found), start):
+    for number, (wanted, got) in enumerate(itertools.zip_longest(expected[start:], found), start):
         require(got is not None, f"{how}, it ended where sample {number} was due")
-        require(due is not None, f"{how}, it went on after its last sample, {number - 1}")
-        if change := due.change_to(got):
-            twins = [n for n, sample in enumerate(expected) if not sample.change_to(got)]
-            if len(twins) == 1:
-                raise Violation(f"{how}, it gave sample {twins[0]} where sample {number} was due")
+        require(wanted is not None, f"{how}, it went on after its last sample, {number - 1}")
+        if change := wanted.change_to(got):
+            matches = [n for n, sample in enumerate(expected) if not sample.change_to(got)]
+            if len(matches) == 1:
+                raise Violation(f"{how}, it gave sample {matches[0]} where sample {number} was due")
             raise Violation(f"{how}, sample {number} differs: {change}")
 
 
@@ -83,8 +83,8 @@ async def _load(stream: Any, count: int, state: dict[str, Any] | None = None) ->
     return found
 
 
-def _hold(stream: Any, portal: BlockingPortal, count: int) -> list[tuple[Any, Snapshot]]:
-    """The first samples, each with what it held when it was yielded. A loader would read ahead."""
+def _read_directly(stream: Any, portal: BlockingPortal, count: int) -> list[tuple[Any, Snapshot]]:
+    """Read the first samples, and snapshot each as it is yielded. A loader would read ahead."""
     held: list[tuple[Any, Snapshot]] = []
 
     def begin() -> str:
@@ -97,27 +97,27 @@ def _hold(stream: Any, portal: BlockingPortal, count: int) -> list[tuple[Any, Sn
         return sample is not _END and len(held) < count
 
     def read() -> None:
-        with blaming(begin()):
+        with reporting(begin()):
             iterator = iter(stream)
         try:
             while True:
-                with blaming(begin()):
+                with reporting(begin()):
                     if not keep(next(iterator, _END)):
                         break
         finally:
             closing.close(iterator, stream)
 
     async def read_async() -> None:
-        with blaming(begin()):
+        with reporting(begin()):
             iterator = aiter(stream)
         try:
             async with asyncio.timeout(_rules.PATIENCE):
                 while True:
-                    with blaming(begin()):
+                    with reporting(begin()):
                         if not keep(await anext(iterator, _END)):
                             break
         except TimeoutError:
-            raise stuck(what) from None
+            raise timed_out(what) from None
         finally:
             await closing.aclose(iterator, stream)
 

@@ -1,46 +1,30 @@
 """Transforms of the images in a sample."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import numpy as np
 
-from asyncloader._codecs.images.decoder import (
-    MAX_PIXELS,
-    Crop,
-    Decoder,
-    Layout,
-    Undecodable,
-    check_layout,
-)
-from asyncloader._util import dtypes, trees
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
+from asyncloader._util import checks, dtypes
 from asyncloader._util.rng import BATCH_TRANSFORM, current_scope, rng
 from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.transforms._fields import map_fields
 
 Fields = Hashable | list[Hashable]
 Mode = Literal["rgb", "mask"]
 
 
-def _listed(field: Fields) -> list[Hashable]:
+def _as_list(field: Fields) -> list[Hashable]:
     if isinstance(field, list) and not field:
         raise OptionError("field is an empty list. Name at least one field.")
     return list(field) if isinstance(field, list) else [field]
 
 
-def _changed(
-    sample: Any, owner: str, fields: list[Hashable], change: Callable[[int, Any, str], Any]
-) -> Any:
-    """The sample with `change(place in fields, leaf, its name)` for each chosen leaf."""
+def _refuse_batches(owner: str) -> None:
     scope = current_scope.get()
     if scope is not None and scope.stream[0] == BATCH_TRANSFORM:
         raise OptionError(f"{owner} takes one sample. Pass it in transform=, not batch_transform=.")
-    shells: list[Any] = []
-    leaves, structure = trees.flatten(sample, open_list=dtypes.holds_arrays, shells=shells)
-    paths = structure.paths()
-    for place, field in enumerate(fields):
-        for number in trees.select(structure, field, f"{owner}(field=)"):
-            leaves[number] = change(place, leaves[number], trees.field_name(paths[number]))
-    return structure.build(leaves, shells)
 
 
 class DecodeImage:
@@ -65,7 +49,7 @@ class DecodeImage:
         max_pixels: int = MAX_PIXELS,
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
-        self._fields = _listed(field)
+        self._fields = _as_list(field)
         self._modes = list(mode) if isinstance(mode, list) else [mode] * len(self._fields)
         if len(self._modes) != len(self._fields) or any(
             each not in ("rgb", "mask") for each in self._modes
@@ -76,22 +60,23 @@ class DecodeImage:
 
     def __call__(self, sample: Any) -> Any:
         """A sample like this one, with images in place of the bytes."""
-        decoder, draws = self._decoder, self._decoder.draw()
+        decoder, randoms = self._decoder, self._decoder.draw()
 
-        def decode(place: int, leaf: Any, name: str) -> Any:
+        def decode(index: int, leaf: Any, name: str) -> Any:
             is_flat = isinstance(leaf, np.ndarray) and (leaf.dtype, leaf.ndim) == (np.uint8, 1)
             if not (is_flat or isinstance(leaf, bytes | bytearray | memoryview)):
                 raise OptionTypeError(
                     f"DecodeImage needs the bytes of an image file, but {name} is of type "
                     f"{type(leaf).__name__}. Choose them with field=."
                 )
-            read = decoder.mask if self._modes[place] == "mask" else decoder.image
+            read = decoder.mask if self._modes[index] == "mask" else decoder.image
             try:
-                return read(bytes(leaf), draws)
+                return read(bytes(leaf), randoms)
             except Undecodable as error:
                 raise DataError(f"Cannot decode {name}: {error}.") from error.__cause__
 
-        return _changed(sample, "DecodeImage", self._fields, decode)
+        _refuse_batches("DecodeImage")
+        return map_fields(sample, "DecodeImage", self._fields, decode)
 
     def __repr__(self) -> str:
         details = ", ".join(self._decoder.details())
@@ -111,20 +96,22 @@ class RandomFlip:
         if isinstance(p, bool) or not isinstance(p, int | float | np.floating) or not 0 <= p <= 1:
             raise OptionError(f"p must be a probability from 0 to 1, not {p!r}.")
         self._p = float(p)
-        self._fields = _listed(field)
-        self._layout = check_layout(layout)
+        self._fields = _as_list(field)
+        checks.layout(layout)
+        self._layout = layout
 
     def __call__(self, sample: Any) -> Any:
         """A sample like this one, with all the fields mirrored or none."""
         flips = rng().random() < self._p
 
-        def flip(place: int, leaf: Any, name: str) -> Any:
+        def flip(_: int, leaf: Any, name: str) -> Any:
             axis = self._width_axis(tuple(getattr(leaf, "shape", ())), name)
             if not flips:
                 return leaf
             return leaf.flip(axis) if dtypes.is_tensor(leaf) else np.flip(leaf, axis).copy()
 
-        return _changed(sample, "RandomFlip", self._fields, flip)
+        _refuse_batches("RandomFlip")
+        return map_fields(sample, "RandomFlip", self._fields, flip)
 
     def _width_axis(self, shape: tuple[int, ...], name: str) -> int:
         if len(shape) < 2:

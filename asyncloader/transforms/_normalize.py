@@ -1,6 +1,5 @@
 """Scaling and standardising one field of a batch."""
 
-import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,6 +11,7 @@ from asyncloader._util import checks, dtypes, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.errors import OptionError
+from asyncloader.transforms._fields import map_arrays
 
 
 class Normalize:
@@ -48,23 +48,12 @@ class Normalize:
 
     def __call__(self, batch: Any) -> Any:
         """A batch like this one, with the field normalised in a new array."""
-        shells: list[Any] = []
-        leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
-        for number in self._leaves(structure):
-            name = trees.field_name(structure.paths()[number])
-            leaves[number] = self._apply(leaves[number], name)
-        return structure.build(leaves, shells)
+        return map_arrays(batch, "Normalize", self._field, self._dtype, self._apply)
 
-    def _apply(self, leaf: Any, name: str) -> Any:
-        tensor = dtypes.is_tensor(leaf)
-        if tensor and not dtypes.in_torch(self._dtype):
-            raise OptionError(f"{name} is a tensor, and torch does not have {self._dtype}.")
-        source = dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
+    def _apply(self, source: Array, name: str) -> Array:
         out = np.empty(source.shape, self._dtype)
         self._affine(Field(source.shape, source.dtype), name).apply(source, out)
-        if tensor:
-            return dtypes.to_tensor(out).to(leaf.device)
-        return sys.modules["jax"].numpy.asarray(out) if dtypes.is_jax(leaf) else out
+        return out
 
     def _leaves(self, structure: trees.Structure) -> list[int]:
         return trees.select(structure, self._field, "Normalize(field=)")

@@ -1,13 +1,14 @@
 """Class numbers as one-hot rows."""
 
-import sys
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from asyncloader._util import checks, dtypes, trees
+from asyncloader._util import checks, dtypes
+from asyncloader._util.dtypes import Array
 from asyncloader.errors import DataError, OptionError
+from asyncloader.transforms._fields import map_arrays
 
 
 class OneHot:
@@ -27,18 +28,9 @@ class OneHot:
 
     def __call__(self, batch: Any) -> Any:
         """A batch or a sample like this one, with the field encoded in a new array."""
-        shells: list[Any] = []
-        leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
-        paths = structure.paths()
-        for number in trees.select(structure, self._field, "OneHot(field=)"):
-            leaves[number] = self._apply(leaves[number], trees.field_name(paths[number]))
-        return structure.build(leaves, shells)
+        return map_arrays(batch, "OneHot", self._field, self._dtype, self._encode)
 
-    def _apply(self, leaf: Any, name: str) -> Any:
-        tensor = dtypes.is_tensor(leaf)
-        if tensor and not dtypes.in_torch(self._dtype):
-            raise OptionError(f"{name} is a tensor, and torch does not have {self._dtype}.")
-        labels = dtypes.from_tensor(leaf) if tensor else np.asarray(leaf)
+    def _encode(self, labels: Array, name: str) -> Array:
         if labels.size and labels.dtype.kind not in "iub":
             raise OptionError(
                 f"OneHot needs integer class numbers, but {name} is {labels.dtype}. "
@@ -52,10 +44,7 @@ class OneHot:
             )
         rows = np.zeros((flat.size, self._classes), self._dtype)
         rows[np.arange(flat.size), flat.astype(np.intp)] = 1
-        out = rows.reshape(*labels.shape, self._classes)
-        if tensor:
-            return dtypes.to_tensor(out).to(leaf.device)
-        return sys.modules["jax"].numpy.asarray(out) if dtypes.is_jax(leaf) else out
+        return rows.reshape(*labels.shape, self._classes)
 
     def __repr__(self) -> str:
         return f"OneHot({self._classes}, field={self._field!r})"

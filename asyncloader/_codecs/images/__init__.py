@@ -1,1 +1,1 @@
-"""Image decoding. `decoder` and `transforms` import the `images` extra only when they are used."""
+"""Image decoding. `decoder` imports the `images` extra only when it is used."""

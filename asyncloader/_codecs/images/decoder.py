@@ -22,17 +22,12 @@ MAX_PIXELS = 89_000_000  # under the count at which Pillow warns
 
 @functools.cache
 def _codecs() -> SimpleNamespace:
-    """The modules that import the extra."""
+    """Import the modules that need the `images` extra."""
     for module in ("PIL", "simplejpeg", "cv2"):
         require(module, purpose="Decoding images", install='"asyncloader[images]"')
     from asyncloader._codecs.images import colour, jpeg, pillow, resample
 
     return SimpleNamespace(colour=colour, jpeg=jpeg, pillow=pillow, resample=resample)
-
-
-def check_layout(layout: Layout) -> Layout:
-    checks.layout(layout)
-    return layout
 
 
 def _check_size(size: Any) -> tuple[int, int]:
@@ -43,7 +38,7 @@ def _check_size(size: Any) -> tuple[int, int]:
 
 
 class Undecodable(DataError):
-    """Says why, in a clause. The caller adds which image it was."""
+    """Its message is a clause. Callers catch it, and raise a `DataError` that names the image."""
 
 
 class Decoder:
@@ -59,7 +54,8 @@ class Decoder:
             raise OptionError(f"crop={crop!r} needs size=(height, width) as well.")
         self.crop = crop
         self.antialias = checks.flag("antialias", antialias)
-        self.layout = check_layout(layout)
+        checks.layout(layout)
+        self.layout = layout
         self.max_pixels = checks.integer("max_pixels", max_pixels, minimum=1)
         _codecs()
 
@@ -67,20 +63,20 @@ class Decoder:
         return (3, height, width) if self.layout == "CHW" else (height, width, 3)
 
     def draw(self) -> list[float]:
-        """The numbers that choose the present sample's crop."""
+        """Draw the random numbers that choose the current sample's crop."""
         return rng().random(geometry.DRAWS).tolist() if self.crop == "random" else []
 
-    def image(self, data: bytes, draws: Sequence[float], out: Array | None = None) -> Array:
-        """uint8 sRGB, in `out` if it is given."""
+    def image(self, data: bytes, randoms: Sequence[float], out: Array | None = None) -> Array:
+        """Decode to uint8 sRGB, into `out` if it is given."""
         codecs = _codecs()
-        picture, pixels = self._cropped(data, draws, mask=False)
-        # Turning and colour conversion come last, when there are the fewest pixels.
-        pixels = geometry.as_stored(pixels, picture.orientation)
+        header, pixels = self._cropped(data, randoms, mask=False)
+        # Rotation and colour conversion come last, when there are the fewest pixels.
+        pixels = geometry.as_stored(pixels, header.orientation)
         if self.size:
-            size = self.size[::-1] if geometry.is_sideways(picture.orientation) else self.size
+            size = self.size[::-1] if geometry.is_sideways(header.orientation) else self.size
             pixels = codecs.resample.smooth(pixels, *size, antialias=self.antialias)
-        pixels = codecs.colour.to_srgb(pixels, picture.profile)
-        pixels = geometry.upright(pixels, picture.orientation)
+        pixels = codecs.colour.to_srgb(pixels, header.profile)
+        pixels = geometry.upright(pixels, header.orientation)
         if out is None:
             out = np.empty(self.shape(*pixels.shape[:2]), np.uint8)
         if self.layout == "CHW":
@@ -89,15 +85,15 @@ class Decoder:
             out[...] = pixels
         return out
 
-    def mask(self, data: bytes, draws: Sequence[float]) -> Array:
-        """The stored numbers, as (H, W). Resizing never makes a new one."""
-        pixels = self._cropped(data, draws, mask=True)[1]
+    def mask(self, data: bytes, randoms: Sequence[float]) -> Array:
+        """Decode the stored numbers as (H, W). Resizing never blends them."""
+        pixels = self._cropped(data, randoms, mask=True)[1]
         return np.array(
             _codecs().resample.nearest(pixels, *self.size) if self.size else pixels, order="C"
         )
 
     def _cropped(
-        self, data: bytes, draws: Sequence[float], *, mask: bool
+        self, data: bytes, randoms: Sequence[float], *, mask: bool
     ) -> tuple[formats.ImageHeader, Array]:
         """The header, and an upright view of the part that is wanted."""
         codecs, kind = _codecs(), formats.format_of(data)
@@ -105,13 +101,13 @@ class Decoder:
             start = f"it starts with {data[:16]!r}, and no {formats.NAMES} file does"
             raise Undecodable(start if data else "it is empty")
         try:
-            picture: formats.ImageHeader = (
+            header: formats.ImageHeader = (
                 codecs.jpeg.read(data)
                 if kind == "Jpeg"
                 else codecs.pillow.read(data, kind, mask=mask)
             )
-            box, shrink = self._plan(picture, draws)
-            pixels = picture.pixels(1 if mask else shrink)
+            box, shrink = self._plan(header, randoms)
+            pixels = header.pixels(1 if mask else shrink)
         except (Undecodable, MemoryError):
             raise
         except Exception as error:  # Pillow's parsers raise many types
@@ -119,13 +115,13 @@ class Decoder:
             raise Undecodable(f"it is truncated, corrupt or unsupported ({reason})") from error
         if mask and pixels.ndim == 3:
             raise Undecodable("a mask must be a palette or grey image, and this one has colours")
-        return picture, box.of(geometry.upright(pixels, picture.orientation))
+        return header, box.of(geometry.upright(pixels, header.orientation))
 
     def _plan(
-        self, picture: formats.ImageHeader, draws: Sequence[float]
+        self, header: formats.ImageHeader, randoms: Sequence[float]
     ) -> tuple[geometry.Box, float]:
         """The crop, and how many times larger it is than the target."""
-        height, width = picture.height, picture.width
+        height, width = header.height, header.width
         if height * width > self.max_pixels:
             raise Undecodable(
                 f"it has {height} by {width} pixels, and max_pixels is {self.max_pixels:,}. "
@@ -136,13 +132,13 @@ class Decoder:
         box = geometry.Box()
         if self.size is None:
             return box, 1
-        if geometry.is_sideways(picture.orientation):
+        if geometry.is_sideways(header.orientation):
             height, width = width, height
         down, across = height / self.size[0], width / self.size[1]
         if self.crop == "center":
             box = geometry.centred(down / across)
         elif self.crop == "random":
-            box = geometry.random_resized(down / across, draws)
+            box = geometry.random_resized(down / across, randoms)
         return box, min(down * box.height, across * box.width)
 
     def details(self) -> list[str]:

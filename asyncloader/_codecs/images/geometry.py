@@ -8,7 +8,7 @@ from asyncloader._util.dtypes import Array
 
 _TRIES = 10
 DRAWS = 2 + 2 * _TRIES  # uniform numbers for one random crop
-_LEAST_AREA, _MOST_STRETCH = 0.08, 4 / 3
+_MIN_AREA, _MAX_STRETCH = 0.08, 4 / 3
 
 
 class Box(NamedTuple):
@@ -39,8 +39,8 @@ def centred(aspect: float) -> Box:
 def random_resized(aspect: float, draws: Sequence[float]) -> Box:
     """The crop of Inception's training: the first try that fits, else the centre."""
     for area_draw, stretch_draw in zip(draws[2::2], draws[3::2], strict=True):
-        area = _LEAST_AREA + (1 - _LEAST_AREA) * area_draw
-        shape = aspect * _MOST_STRETCH ** (2 * stretch_draw - 1)
+        area = _MIN_AREA + (1 - _MIN_AREA) * area_draw
+        shape = aspect * _MAX_STRETCH ** (2 * stretch_draw - 1)
         height, width = math.sqrt(area / shape), math.sqrt(area * shape)
         if height <= 1 and width <= 1:
             return Box(draws[0] * (1 - height), draws[1] * (1 - width), height, width)

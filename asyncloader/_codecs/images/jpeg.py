@@ -1,4 +1,4 @@
-"""JPEG through libjpeg-turbo, which reports damage that Pillow and OpenCV paint over."""
+"""JPEG through libjpeg-turbo, which reports damage that Pillow and OpenCV hide."""
 
 import io
 import re
@@ -22,9 +22,9 @@ _END = b"\xff\xd9"
 
 
 def read(data: bytes) -> ImageHeader:
-    """Walk the header, and keep of it only what the pixels need.
+    """Parse the header, and keep only the segments that decoding needs.
 
-    libjpeg stops at its first complaint, so the harmless ones must not arise: stray bytes between
+    libjpeg stops at its first warning, so the harmless causes are removed: stray bytes between
     segments, an unknown JFIF version, and the wrong scan parameters that some phones write.
     """
     kept, profile, exif, frame, sequential, at = [data[:2]], [], b"", b"", False, 2
@@ -82,7 +82,7 @@ def _decode(stream: bytes, colours: str, **options: int) -> Array:
     return ~array if colours == "CMYK" else array  # stored inverted, as Photoshop does
 
 
-def _is_padded(stream: bytes, complaint: str) -> bool:
+def _is_padded(stream: bytes, message: str) -> bool:
     """Whether all that is wrong is zeros after the last pixel. Other left-overs mean damage."""
-    match = _LEFT_OVER.search(complaint)
+    match = _LEFT_OVER.search(message)
     return match is not None and bytes(int(match[1])) + _END in stream

@@ -56,7 +56,7 @@ def _check_deflate(tiff: Any, data: bytes) -> None:
 
 
 def _end_of_pixels(image: Any, kind: str) -> int:
-    """Finds a cut before libtiff prints it, or LOAD_TRUNCATED_IMAGES, if it is set, hides it."""
+    """Used to find truncation before libtiff prints it or LOAD_TRUNCATED_IMAGES hides it."""
     if kind == "Bmp" and image.tile[0].codec_name == "raw":
         tile = image.tile[0]
         return int(tile.offset + tile.args[1] * image.height - 3)  # a row has padding
@@ -76,7 +76,7 @@ def _colours(image: Any) -> Array:
     if image.mode in ("I", "F"):
         raise ValueError("its pixels are signed, 32-bit or floating-point, with no set white")
     if image.mode.startswith("I;16"):
-        return _deep_grey(image)
+        return _from_16_bit_grey(image)
     flat = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
         layer = image.convert("RGBA")
@@ -85,7 +85,7 @@ def _colours(image: Any) -> Array:
     return np.asarray(image if image.mode == flat else image.convert(flat))
 
 
-def _deep_grey(image: Any) -> Array:
+def _from_16_bit_grey(image: Any) -> Array:
     """Pillow's own conversion clips at 255 instead of scaling."""
     tiff = getattr(image, "tag_v2", {})
     white = 2 ** tiff.get(_BITS, (16,))[0] - 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncloader._util.dtypes import Array
 
-_MOST_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide blur
+_MAX_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide blur
 
 
 def smooth(pixels: Array, height: int, width: int, *, antialias: bool) -> Array:
@@ -15,7 +15,7 @@ def smooth(pixels: Array, height: int, width: int, *, antialias: bool) -> Array:
     if pixels.shape[:2] == (height, width):
         return pixels
     down, across = pixels.shape[0] / height, pixels.shape[1] / width
-    if antialias and max(down, across) > _MOST_BLURRED:
+    if antialias and max(down, across) > _MAX_BLURRED:
         # INTER_AREA averages only if neither side grows.
         fewer = min(width, pixels.shape[1]), min(height, pixels.shape[0])
         pixels = cv2.resize(pixels, fewer, interpolation=cv2.INTER_AREA)

@@ -10,13 +10,12 @@ from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.leases import DeviceLease, DeviceSlab, Reclaimer, tell_torch
 from asyncloader._placement.cuda.slab_copy import SlabCopy
 from asyncloader._util.dtypes import Array
-from asyncloader._util.layout import SlabLayout
 from asyncloader.errors import DeviceError, LoaderError, OutOfMemory
 from asyncloader.memory import Buffer, DeviceMemory, MemoryResource, Pooled, TorchMemory
 from asyncloader.memory._driver import Driver, cuda
 from asyncloader.memory._lease import borrow, give_back
 
-Load = tuple[SlabCopy, Array]
+_Copy = tuple[SlabCopy, Array]
 
 _BATCHES_AHEAD = 2  # dropped batches whose kernels may be unfinished before a copy waits for them
 
@@ -27,8 +26,8 @@ _spare_streams: dict[tuple[Driver, int], list[Any]] = {}
 _poisoned: list[object] = []
 
 
-class _Slabs:
-    """One parcel's device memory: where it arrives, and where its fields are delivered from."""
+class _Transfer:
+    """The device buffers of one slab copy: its outputs, then any input of a conversion."""
 
     def __init__(self, slab_copy: SlabCopy, host: Array, resource: MemoryResource) -> None:
         self.slab_copy = slab_copy
@@ -41,7 +40,7 @@ class _Slabs:
         return [*outputs, self.slab_copy.nbytes] if self.slab_copy.conversions else outputs
 
     @property
-    def arrival(self) -> int:
+    def destination(self) -> int:
         return self.buffers[-1].ptr
 
 
@@ -55,57 +54,58 @@ class CopyStream:
         self._defaults: dict[bool, MemoryResource] = {}
         self._lock = threading.Lock()
         self._stream: Any = None
-        self._returns: Reclaimer | None = None
+        self._reclaimer: Reclaimer | None = None
 
     @property
     def open(self) -> bool:
-        return self._returns is not None and self._returns.attended
+        return self._reclaimer is not None and self._reclaimer.active
 
     def close(self) -> None:
         """Free what was dropped. A batch that is still held frees its own memory later."""
-        if self._returns is not None:
-            self._returns.attended = False
-            self._returns.drain()
+        if self._reclaimer is not None:
+            self._reclaimer.active = False
+            self._reclaimer.drain()
         for resource in self._defaults.values():
             if isinstance(resource, Pooled):
                 resource.release()
 
-    def transfer(self, loads: Sequence[Load], arrays: dict[int, Any]) -> Callable[[], None]:
-        """Copy and convert, and put the device arrays in `arrays`.
+    def transfer(self, copies: Sequence[_Copy], arrays: dict[int, Any]) -> Callable[[], None]:
+        """Copy the slabs, convert them, and put the device arrays in `arrays`.
 
-        Returns only when the GPU has finished, so the calling thread owns the host slabs for the
-        whole copy, whatever is cancelled meanwhile. The result is to be called at the hand-over.
+        This returns only when the GPU has finished, so the calling thread owns the host slabs for
+        the whole copy, even if it is cancelled. Call the result when the batch is delivered.
         """
         driver = self._driver
-        slabs = [
-            _Slabs(slab_copy, host, self._resource(slab_copy.backend)) for slab_copy, host in loads
+        transfers = [
+            _Transfer(slab_copy, host, self._resource(slab_copy.backend))
+            for slab_copy, host in copies
         ]
         try:
             with driver.on(self._device):
-                returns = self._attend()
+                reclaimer = self._activate()
                 kernels = {
                     leaf: driver.load(conversion.code, self._device)
-                    for slab_copy, _ in loads
+                    for slab_copy, _ in copies
                     for leaf, conversion in slab_copy.conversions.items()
                 }
-                returns.collect(_BATCHES_AHEAD * sum(len(s.slab_copy.outputs) for s in slabs))
+                reclaimer.collect(_BATCHES_AHEAD * sum(len(t.slab_copy.outputs) for t in transfers))
                 try:
-                    self._allocate(slabs)
+                    self._allocate(transfers)
                 except OutOfMemory:
-                    returns.collect(0)
-                    returns.drain_neighbours()
-                    self._allocate(slabs)
+                    reclaimer.collect(0)
+                    reclaimer.drain_all()
+                    self._allocate(transfers)
                 try:
-                    for group in slabs:
-                        self._enqueue(group, kernels)
+                    for part in transfers:
+                        self._enqueue(part, kernels)
                     driver.wait(driver.record(self._stream.ptr))
                 except BaseException:
-                    _poisoned.append(slabs)
+                    _poisoned.append(transfers)
                     raise
                 try:
-                    return self._export(slabs, returns, arrays)
+                    return self._export(transfers, reclaimer, arrays)
                 finally:
-                    self._free(slabs)
+                    self._free(transfers)
         except RuntimeError as error:
             if isinstance(error, LoaderError) or "CUDA" not in type(error).__name__:
                 raise
@@ -123,46 +123,46 @@ class CopyStream:
             self._defaults.setdefault(torch, made)
         return self._defaults[torch]
 
-    def _attend(self) -> Reclaimer:
+    def _activate(self) -> Reclaimer:
         with self._lock:
-            if self._returns is None:
+            if self._reclaimer is None:
                 spare = _spare_streams.setdefault((self._driver, self._device), [])
                 try:
                     self._stream = spare.pop()
                 except IndexError:
                     self._stream = self._driver.stream()
                 weakref.finalize(self, spare.append, self._stream)
-                self._returns = Reclaimer(self._driver, self._device, self._stream)
-            self._returns.attended = True
-            return self._returns
+                self._reclaimer = Reclaimer(self._driver, self._device, self._stream)
+            self._reclaimer.active = True
+            return self._reclaimer
 
-    def _allocate(self, slabs: list[_Slabs]) -> None:
+    def _allocate(self, transfers: list[_Transfer]) -> None:
         try:
-            for group in slabs:
-                for nbytes in group.sizes():
-                    group.buffers.append(borrow(group.resource, max(1, nbytes), self._stream))
+            for part in transfers:
+                for nbytes in part.sizes():
+                    part.buffers.append(borrow(part.resource, max(1, nbytes), self._stream))
         except BaseException:
-            self._free(slabs)
+            self._free(transfers)
             raise
 
-    def _free(self, slabs: list[_Slabs]) -> None:
-        for group in slabs:
-            while group.buffers:
-                give_back(group.resource, group.buffers.pop(), self._stream)
+    def _free(self, transfers: list[_Transfer]) -> None:
+        for part in transfers:
+            while part.buffers:
+                give_back(part.resource, part.buffers.pop(), self._stream)
 
-    def _enqueue(self, group: _Slabs, kernels: dict[int, Any]) -> None:
-        slab_copy, arrival = group.slab_copy, group.arrival
+    def _enqueue(self, part: _Transfer, kernels: dict[int, Any]) -> None:
+        slab_copy, destination = part.slab_copy, part.destination
         if slab_copy.nbytes:
-            source = group.host.__array_interface__["data"][0]
-            self._driver.copy(arrival, source, slab_copy.nbytes, self._stream)
-        for layout, buffer in zip(slab_copy.outputs, group.buffers, strict=False):
+            source = part.host.__array_interface__["data"][0]
+            self._driver.copy(destination, source, slab_copy.nbytes, self._stream)
+        for layout, buffer in zip(slab_copy.outputs, part.buffers, strict=False):
             for leaf, field, offset in layout.members:
                 if (conversion := slab_copy.conversions.get(leaf)) and field.nbytes:
                     count = math.prod(field.shape)
                     arguments = (
                         buffer.ptr + offset,
-                        arrival + slab_copy.offsets[leaf],
-                        arrival + slab_copy.constant_offsets.get(leaf, 0),
+                        destination + slab_copy.offsets[leaf],
+                        destination + slab_copy.constant_offsets.get(leaf, 0),
                         count,
                         conversion.inner,
                         conversion.channels,
@@ -170,45 +170,41 @@ class CopyStream:
                     self._driver.launch(kernels[leaf], arguments, count, self._stream)
 
     def _export(
-        self, slabs: list[_Slabs], returns: Reclaimer, arrays: dict[int, Any]
+        self, transfers: list[_Transfer], reclaimer: Reclaimer, arrays: dict[int, Any]
     ) -> Callable[[], None]:
-        """Make the arrays. The buffers that a lease takes over are removed from `slabs`."""
+        """Make the arrays. The buffers that a lease takes over are removed from `transfers`."""
         driver, device = self._driver, self._device
-        slots: list[DeviceSlab] = []
+        leased: list[DeviceSlab] = []
         tracked: list[tuple[DeviceSlab, Any]] = []  # slabs that torch's allocator looks after
-        for group in slabs:
-            backend = group.slab_copy.backend
-            pairs: list[tuple[SlabLayout, Buffer]] = list(
-                zip(group.slab_copy.outputs, group.buffers, strict=False)
-            )
-            for layout, buffer in pairs:
+        for part in transfers:
+            backend = part.slab_copy.backend
+            for layout, buffer in list(zip(part.slab_copy.outputs, part.buffers, strict=False)):
                 if backend == "jax":
                     for leaf, field, at in layout.members:
-                        arrays[leaf] = frameworks.copied_to_jax(
-                            driver, buffer.ptr + at, field, device
-                        )
-                elif backend == "torch" and type(group.resource) is TorchMemory:
-                    tracked.append((DeviceSlab(group.resource, None), buffer.owner))
+                        ptr = buffer.ptr + at
+                        arrays[leaf] = frameworks.copied_to_jax(driver, ptr, field, device)
+                elif backend == "torch" and type(part.resource) is TorchMemory:
+                    tracked.append((DeviceSlab(part.resource, None), buffer.owner))
                     for leaf, field, at in layout.members:
-                        arrays[leaf] = frameworks.in_torch_storage(buffer, at, field)
+                        arrays[leaf] = frameworks.torch_view(buffer, at, field)
                 else:
-                    group.buffers.remove(buffer)
-                    slots.append(DeviceSlab(group.resource, buffer))
-                    owner = DeviceLease(returns, slots[-1])
+                    part.buffers.remove(buffer)
+                    leased.append(DeviceSlab(part.resource, buffer))
+                    owner = DeviceLease(reclaimer, leased[-1])
                     for leaf, field, at in layout.members:
                         ptr = buffer.ptr + at
-                        arrays[leaf] = frameworks.borrowed(
+                        arrays[leaf] = frameworks.view_of(
                             driver, backend, ptr, field, owner, device
                         )
 
         def hand_over() -> None:
-            streams = frameworks.current_streams(driver, device) if slots or tracked else {}
-            for slot in slots:
-                slot.streams.update(streams)
-            for pace, slab in tracked:
+            streams = frameworks.current_streams(driver, device) if leased or tracked else {}
+            for slab in leased:
+                slab.streams.update(streams)
+            for marker, tensor in tracked:
                 for stream in streams.values():
-                    tell_torch(slab, stream)
-                pace.streams.update(streams)
-                returns.drop(pace)
+                    tell_torch(tensor, stream)
+                marker.streams.update(streams)
+                reclaimer.drop(marker)
 
         return hand_over

@@ -1,4 +1,4 @@
-"""Device memory as CuPy, torch and JAX arrays, each by the protocol that is safe for it."""
+"""Wrapping device memory as CuPy, torch and JAX arrays, by a protocol that is safe for each."""
 
 import sys
 from typing import Any
@@ -47,7 +47,7 @@ def current_streams(driver: Driver, device: int) -> dict[int, object]:
     return {handle_of(stream): stream for stream in streams}
 
 
-def borrowed(
+def view_of(
     driver: Driver, backend: str, ptr: int, field: Field, owner: object, device: int
 ) -> Any:
     """A CuPy or torch array that keeps `owner` alive."""
@@ -57,14 +57,14 @@ def borrowed(
     dtype = getattr(torch, field.dtype.name)
     if not field.nbytes:
         return torch.empty(field.shape, dtype=dtype, device=f"cuda:{device}")
-    view = driver.view(ptr, _carrier(field), owner, device)
+    view = driver.view(ptr, _dlpack_field(field), owner, device)
     if _is_managed(view):
         return torch.as_tensor(view, device=f"cuda:{device}").view(dtype)
     # The copy has ended, so there is no stream to order against.
     return torch.from_dlpack(view.__dlpack__(stream=-1)).view(dtype)
 
 
-def in_torch_storage(buffer: Buffer, offset: int, field: Field) -> Any:
+def torch_view(buffer: Buffer, offset: int, field: Field) -> Any:
     """A tensor on a `TorchMemory` buffer, which torch's allocator then tracks as its own."""
     torch, slab = sys.modules["torch"], buffer.owner
     # Slices of one tensor would share a version counter, and an in-place change to one field
@@ -83,7 +83,7 @@ def copied_to_jax(driver: Driver, ptr: int, field: Field, device: int) -> Any:
     jax = sys.modules["jax"]
     if not field.nbytes:
         return jax.device_put(np.empty(field.shape, field.dtype), _jax_device(device))
-    ours = driver.view(ptr, _carrier(field), None, device)
+    ours = driver.view(ptr, _dlpack_field(field), None, device)
     view = jax.numpy.asarray(ours) if _is_managed(ours) else jax.dlpack.from_dlpack(ours)
     extended = dtypes.is_extended(field.dtype)
     array = jax.lax.bitcast_convert_type(view, field.dtype) if extended else jax.numpy.copy(view)
@@ -95,8 +95,8 @@ def _is_managed(view: Any) -> bool:
     return bool(view.__dlpack_device__()[0] == _DLPACK_MANAGED)
 
 
-def _carrier(field: Field) -> Field:
-    """DLPack cannot name all of ml_dtypes' types, so they cross as integers."""
+def _dlpack_field(field: Field) -> Field:
+    """DLPack cannot name all of ml_dtypes' types, so they are passed as integers."""
     if dtypes.is_extended(field.dtype):
         return Field(field.shape, f"i{field.dtype.itemsize}")
     return field

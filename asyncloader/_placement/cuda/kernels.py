@@ -1,4 +1,4 @@
-"""The kernel that casts and normalises on the GPU, giving the very bits that NumPy would."""
+"""The kernel that casts and normalises on the GPU. It matches NumPy bit for bit."""
 
 from dataclasses import dataclass
 from functools import cached_property

@@ -24,71 +24,71 @@ class DeviceSlab:
 
     def __init__(self, resource: MemoryResource, buffer: Buffer | None) -> None:
         self.resource = resource
-        self.buffer = buffer  # None when torch looks after the memory, and this only sets the pace
+        self.buffer = buffer  # None if torch owns the memory, and this only limits run-ahead
         self.streams: dict[int, object] = {}  # by handle; the object keeps the handle valid
         self.events: list[Any] = []
 
 
 _leased: set[DeviceSlab] = set()
 # torch keeps only a foreign stream's handle, and uses it at a time that we cannot see.
-_lent_to_torch: dict[int, object] = {}
-_desks: "set[weakref.ref[Reclaimer]]" = set()
+_given_to_torch: dict[int, object] = {}
+_reclaimers: "set[weakref.ref[Reclaimer]]" = set()
 
 
 class Reclaimer:
-    """Takes back one device's slots."""
+    """Frees one GPU's dropped slabs once the kernels that use them have finished."""
 
     def __init__(self, driver: Driver, device: int, stream: Any) -> None:
-        self.attended = True  # by a copy thread. If not, whoever drops a slot collects it.
+        self.active = True  # while copy threads call `collect`. Otherwise `drop` does.
         self._driver = driver
         self._device = device
         self._stream = stream
         self._dropped: deque[DeviceSlab] = deque()
-        self._retired: deque[DeviceSlab] = deque()
-        _desks.add(weakref.ref(self, _desks.discard))
+        self._pending: deque[DeviceSlab] = deque()
+        _reclaimers.add(weakref.ref(self, _reclaimers.discard))
 
-    def drop(self, slot: DeviceSlab) -> None:
-        """Called from finalizers, so while attended it takes no lock and makes no CUDA call."""
-        _leased.discard(slot)
-        self._dropped.append(slot)
-        if not self.attended:
+    def drop(self, slab: DeviceSlab) -> None:
+        """Finalizers call this, so while `active` it takes no lock and makes no CUDA call."""
+        _leased.discard(slab)
+        self._dropped.append(slab)
+        if not self.active:
             self.drain()
 
-    def collect(self, patience: int) -> None:
-        """Free what is finished with, and wait until at most `patience` slots are not.
+    def collect(self, max_pending: int) -> None:
+        """Free the finished slabs, and wait until at most `max_pending` are unfinished.
 
         The wait keeps a consumer whose CPU runs far ahead of its GPU from filling the memory.
         """
         driver = self._driver
-        while slot := _pop(self._dropped):
-            # Only now: until the batch was dropped, the consumer could still queue kernels on it.
-            if _PER_THREAD_STREAM in slot.streams:
+        while slab := _pop(self._dropped):
+            # Events are recorded only now, since the consumer could queue kernels until the drop.
+            if _PER_THREAD_STREAM in slab.streams:
                 driver.synchronize()
             else:
-                slot.events = [self._record(*entry) for entry in slot.streams.copy().items()]
-            self._retired.append(slot)
-        while slot := _pop(self._retired):
-            can_wait = self.attended and len(self._retired) < patience
-            if can_wait and not all(map(driver.is_done, slot.events)):
-                self._retired.appendleft(slot)
+                slab.events = [self._record(*entry) for entry in slab.streams.copy().items()]
+            self._pending.append(slab)
+        while slab := _pop(self._pending):
+            can_wait = self.active and len(self._pending) < max_pending
+            if can_wait and not all(map(driver.is_done, slab.events)):
+                self._pending.appendleft(slab)
                 return
-            for event in slot.events:
+            for event in slab.events:
                 driver.wait(event)
-            if slot.buffer is not None:
-                give_back(slot.resource, slot.buffer, self._stream)
+            if slab.buffer is not None:
+                give_back(slab.resource, slab.buffer, self._stream)
 
     def drain(self) -> None:
-        """Collect everything."""
-        if (self._dropped or self._retired) and not sys.is_finalizing():
+        """Wait for every dropped slab, and free it."""
+        if (self._dropped or self._pending) and not sys.is_finalizing():
             # After a CUDA error the memory's state is unknown, and it is never used again.
             with contextlib.suppress(RuntimeError), self._driver.on(self._device):
                 self.collect(0)
 
     __del__ = drain
 
-    def drain_neighbours(self) -> None:
-        """Collect for every loader on this GPU: an idle one has no copy thread that would."""
-        for reference in _desks.copy():
+    def drain_all(self) -> None:
+        """Drain every loader on this GPU, since an idle one has no copy thread to do it."""
+        for reference in _reclaimers.copy():
             other = reference()
             if other and (other._driver, other._device) == (self._driver, self._device):
                 other.drain()
@@ -107,9 +107,9 @@ def _gpu_of(stream: Any, default: Any) -> Any:
     return device if device >= 0 and handle_of(stream) > _PER_THREAD_STREAM else default
 
 
-def _pop(slots: deque[DeviceSlab]) -> DeviceSlab | None:
+def _pop(slabs: deque[DeviceSlab]) -> DeviceSlab | None:
     try:
-        return slots.popleft()
+        return slabs.popleft()
     except IndexError:
         return None
 
@@ -117,16 +117,16 @@ def _pop(slots: deque[DeviceSlab]) -> DeviceSlab | None:
 class DeviceLease:
     """The owner of every array on one device slab."""
 
-    __slots__ = ("_returns", "_slot")
+    __slots__ = ("_reclaimer", "_slab")
 
-    def __init__(self, returns: Reclaimer, slot: DeviceSlab) -> None:
-        self._returns = returns
-        self._slot = slot
-        _leased.add(slot)
+    def __init__(self, reclaimer: Reclaimer, slab: DeviceSlab) -> None:
+        self._reclaimer = reclaimer
+        self._slab = slab
+        _leased.add(slab)
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if not finalizing():
-            self._returns.drop(self._slot)
+            self._reclaimer.drop(self._slab)
 
 
 def handle_of(stream: Any) -> int:
@@ -142,11 +142,11 @@ def handle_of(stream: Any) -> int:
 
 
 def tell_torch(tensor: Any, stream: Any) -> None:
-    """torch's `record_stream`, which covers its own memory and silently ignores ours."""
+    """Call torch's `record_stream`, which covers its own memory and silently ignores ours."""
     cuda = sys.modules["torch"].cuda
     if not isinstance(stream, cuda.Stream):
         handle, device = handle_of(stream), _gpu_of(stream, tensor.device)
-        _lent_to_torch[handle] = stream
+        _given_to_torch[handle] = stream
         stream = cuda.ExternalStream(handle, device) if handle > 1 else cuda.default_stream(device)
     tensor.record_stream(stream)
 
@@ -167,6 +167,6 @@ def record_stream(batch: Any, stream: Any) -> None:
             address := getattr(getattr(leaf, "data", None), "ptr", None), int
         ):
             continue
-        for slot in _leased.copy():
-            if slot.buffer and slot.buffer.ptr <= address < slot.buffer.ptr + slot.buffer.nbytes:
-                slot.streams[handle] = stream
+        for slab in _leased.copy():
+            if slab.buffer and slab.buffer.ptr <= address < slab.buffer.ptr + slab.buffer.nbytes:
+                slab.streams[handle] = stream

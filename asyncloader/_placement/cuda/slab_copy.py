@@ -10,7 +10,7 @@ _CONSTANTS = -1  # in place of a leaf's number
 
 
 class SlabCopy:
-    """With `conversions`, one for each member, kernels then write the members into `outputs`."""
+    """If each member has a conversion, kernels write the results into the `outputs` slabs."""
 
     def __init__(
         self, layout: SlabLayout, device: int, backend: str, conversions: dict[int, Conversion]
@@ -20,7 +20,7 @@ class SlabCopy:
         self.conversions = conversions
         self.members = list(layout.members)
         self.offsets = {leaf: offset for leaf, _, offset in self.members}
-        # A kernel's constants ride along in the slab, so they need no lifetime of their own.
+        # A kernel's constants are copied in the same slab, so they need no allocation.
         self.constant_offsets: dict[int, int] = {}
         for leaf, conversion in conversions.items():
             if (constants := conversion.constants) is not None:

@@ -19,7 +19,7 @@ import numpy as np
 from asyncloader._util.layout import ALIGNMENT
 from asyncloader._workers import pickling
 from asyncloader.errors import OutOfMemory
-from asyncloader.memory._shared_file import open_nameless
+from asyncloader.memory._shared_file import open_anonymous
 
 _numbers = itertools.count(1)
 
@@ -27,7 +27,7 @@ _numbers = itertools.count(1)
 class SpecFile:
     def __init__(self, source: pickling.Packed) -> None:
         self.number = next(_numbers)
-        self._file = open_nameless()
+        self._file = open_anonymous()
         weakref.finalize(self, os.close, self._file).atexit = False  # threads may outlast it
         self._spans: list[tuple[int, int]] = []  # the start and size of the pickle and each buffer
         parts, start = [source.data, *(buffer.data for buffer in source.buffers)], 0

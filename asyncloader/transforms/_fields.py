@@ -1,0 +1,40 @@
+"""Replacing chosen fields of a sample or a batch."""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import dtypes, trees
+from asyncloader._util.dtypes import Array, DType
+from asyncloader.errors import OptionError
+
+
+def map_fields(
+    tree: Any, owner: str, fields: list[Hashable], change: Callable[[int, Any, str], Any]
+) -> Any:
+    """Replace each chosen leaf with `change(index in fields, leaf, its name)`."""
+    shells: list[Any] = []
+    leaves, structure = trees.flatten(tree, open_list=dtypes.holds_arrays, shells=shells)
+    paths = structure.paths()
+    for index, field in enumerate(fields):
+        for number in trees.select(structure, field, f"{owner}(field=)"):
+            leaves[number] = change(index, leaves[number], trees.field_name(paths[number]))
+    return structure.build(leaves, shells)
+
+
+def map_arrays(
+    tree: Any, owner: str, field: Hashable, dtype: DType, change: Callable[[Array, str], Array]
+) -> Any:
+    """Like `map_fields`, but `change` works in NumPy and each leaf keeps its framework."""
+
+    def in_numpy(_: int, leaf: Any, name: str) -> Any:
+        if dtypes.is_tensor(leaf):
+            if not dtypes.in_torch(dtype):
+                raise OptionError(f"{name} is a tensor, and torch does not have {dtype}.")
+            return dtypes.to_tensor(change(dtypes.from_tensor(leaf), name)).to(leaf.device)
+        out = change(np.asarray(leaf), name)
+        return sys.modules["jax"].numpy.asarray(out) if dtypes.is_jax(leaf) else out
+
+    return map_fields(tree, owner, [field], in_numpy)
