@@ -1,4 +1,4 @@
-"""Every error that asyncloader raises. Each is a `LoaderError`, and also a built-in error."""
+"""The errors of asyncloader itself. Each derives from `LoaderError` and from a built-in error."""
 
 __all__ = [
     "BatchTimeoutError",

@@ -53,10 +53,10 @@ def bare_gather(cupy, images, threads):
                 images.take(indices, axis=0, out=out, mode="clip")
                 tags.append(out[:, 0, 0, :4].copy())
 
-        crew = [threading.Thread(target=work, args=(out,)) for out in buffers]
-        for thread in crew:
+        copiers = [threading.Thread(target=work, args=(out,)) for out in buffers]
+        for thread in copiers:
             thread.start()
-        for thread in crew:
+        for thread in copiers:
             thread.join()
         return lambda: tags
 

@@ -134,13 +134,8 @@ class _SamplerIterator(BufferedIterator):
         else:
             position = begin + first
             indices = arrays[0].take(np.arange(first, stop), mode="wrap")
-        return BatchItems(
-            indices,
-            position,
-            1,
-            self.position,
-            source_state={"crc": self._crc, **self.order.rank_info},
-        )
+        state = {"crc": self._crc, **self.order.rank_info}
+        return BatchItems(indices, position, 1, self.position, source_state=state)
 
     def _convert(self, chunk: list[Any]) -> list[Array]:
         """Make an array of each batch or key, or one of all the indices. Updates the checksum."""

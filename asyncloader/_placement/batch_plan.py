@@ -128,8 +128,8 @@ class BatchPlan:
         slabs = []
         for slab_copy in self.slab_copies:
             assert self._pinned is not None
-            if (slab := filled.get(slab_copy)) is None:
-                slab = lease(self._pinned, slab_copy.nbytes)
+            nbytes = slab_copy.nbytes
+            slab = filled[slab_copy] if slab_copy in filled else lease(self._pinned, nbytes)
             slabs.append(slab)
             slab_copy.write_constants(slab)
             for leaf, field, offset in slab_copy.members:

@@ -34,6 +34,13 @@ def skipped():
         return loader.stats().skipped
 
 
+def contract_error():
+    try:
+        al.testing.check_dataset([])
+    except AssertionError as raised:
+        return raised
+
+
 def error():
     try:
         al.Shard(2, 1)
@@ -83,6 +90,7 @@ SETTINGS = {
     "Device": (lambda: al.memory.Device("cuda", 1), lambda device: device),
     "schema": (lambda: al.datasets.ArrayDataset(PIXELS).schema, lambda schema: schema),
     "error": (error, lambda raised: (type(raised), raised.args)),
+    "ContractError": (contract_error, lambda raised: (type(raised), raised.args)),
     "Sequential": (lambda: al.samplers.Sequential(7), order),
     "Random": (lambda: al.samplers.Random(20, seed=3), order),
     "Random-replacement": (lambda: al.samplers.Random(20, replacement=True, seed=3), order),

@@ -12,6 +12,27 @@ from tools import surface
 
 REMOTE = "storage_options=None, cache=None, cache_bytes=None"
 DOWNLOADED = 'root, train=True, *, download=False, mirror=None, layout="CHW"'
+# Each error, and the built-in errors that it derives from.
+ERRORS = {
+    "BatchTimeoutError": (TimeoutError,),
+    "CastError": (OverflowError, ValueError),
+    "CollateError": (ValueError,),
+    "ContractError": (AssertionError,),
+    "DataError": (ValueError,),
+    "DeviceError": (RuntimeError,),
+    "DownloadError": (OSError,),
+    "LoaderError": (Exception,),
+    "MissingFileError": (FileNotFoundError,),
+    "MissingPackageError": (ImportError,),
+    "OptionError": (ValueError,),
+    "OptionTypeError": (TypeError,),
+    "OutOfMemory": (MemoryError,),
+    "Overloaded": (RuntimeError,),
+    "SampleIndexError": (IndexError,),
+    "StateError": (ValueError,),
+    "UsageError": (RuntimeError,),
+    "WorkerError": (RuntimeError,),
+}
 PARAMETERS = {
     "al": {
         "Batcher": """model, *, max_batch_size=64, max_delay=0.0, max_queue=1024, collate_fn=None,
@@ -109,6 +130,7 @@ PARAMETERS = {
         "check_dataset": "dataset, *, samples=64, concurrent=True",
         "check_memory_resource": "resource",
     },
+    "al.errors": dict.fromkeys(ERRORS, ""),
 }
 
 # Syntax, attributes and methods, with semicolons between them.
@@ -129,9 +151,7 @@ MEMBERS = {
         position; set_epoch(epoch); reset(); dataset; batch_size; sampler; options; stats();
         batch_sampler; trace(path)""",
     "Dataset": DATASET,
-    "LoaderError": "",
-    "OutOfMemory": "",
-    "Overloaded": "",
+    **dict.fromkeys(ERRORS, ""),
     "Pipeline": f"""{LOOPS}; {STATE}; map(function, *, concurrency=1, in_order=True, on_error=None);
         filter(predicate, *, concurrency=1);
         batch(size, *, max_delay=None, collate_fn=None, drop_last=False);
@@ -210,7 +230,7 @@ MEMBERS = {
 }
 
 MODULES = {surface.prefix(module): module for module in surface.MODULES}
-SUBMODULES = {name.removeprefix("al.") for name in PARAMETERS} - {"al"} | {"errors"}
+SUBMODULES = {name.removeprefix("al.") for name in PARAMETERS} - {"al"}
 CLASSES = {cls.__name__: cls for cls in surface.RETURNED} | {
     name: thing
     for module in surface.MODULES
@@ -254,15 +274,17 @@ def test_a_class_has_these_members_and_no_others(name):
     found = {*surface.syntax(cls), *(member.label for member in members)}
     assert found == set(filter(None, one_line(MEMBERS[name]).split("; ")))
     # Members are found in the source, so look for any that came another way.
-    standard = dir(Exception if issubclass(cls, Exception) else object)
+    standard = {member for base in ERRORS.get(name, [object]) for member in dir(base)}
     others = set(dir(cls)) - {*standard, *(member.name for member in members)}
     assert [other for other in others if not other.startswith("_")] == []
 
 
-def test_errors_are_caught_as_ours_and_as_the_built_in_that_fits():
-    assert al.LoaderError.__bases__ == (Exception,)
-    assert al.OutOfMemory.__bases__ == (al.LoaderError, MemoryError)
-    assert al.Overloaded.__bases__ == (al.LoaderError, RuntimeError)
+@pytest.mark.parametrize("name", ERRORS)
+def test_errors_are_caught_as_ours_and_as_the_built_in_that_fits(name):
+    ours = () if name == "LoaderError" else (al.LoaderError,)
+    error = getattr(al.errors, name)
+    assert error.__bases__ == (*ours, *ERRORS[name])
+    assert getattr(al, name, error) is error
 
 
 def test_the_examples_use_nothing_private():

@@ -75,7 +75,7 @@ def simulator(monkeypatch):
 
 def test_it_lies_in_memory_also_under_a_python_built_without_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    with open(_shared_file.open_nameless(), "rb") as file:
+    with open(_shared_file.open_anonymous(), "rb") as file:
         assert "memfd:asyncloader" in os.readlink(f"/proc/self/fd/{file.fileno()}")
         assert not os.get_inheritable(file.fileno())
 
