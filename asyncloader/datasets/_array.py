@@ -1,64 +1,15 @@
 """Arrays in memory."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from asyncloader._util import dtypes, trees
+from asyncloader._util.columns import ArrayColumn, is_dense
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._columns import ArrayColumn, Column, is_dense
-from asyncloader.datasets._protocol import RowDataset
-from asyncloader.datasets._readers import Readers
+from asyncloader.datasets._formats.rows import ColumnDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
-
-
-class ColumnDataset(RowDataset):
-    """A dataset whose samples take one row from each `Column` of a tree."""
-
-    def __init__(self, tree: Any) -> None:
-        self._al_columns: list[Column] = trees.flatten(tree)[0]
-        super().__init__(self._al_columns[0].length, trees.map_leaves(lambda c: c.field, tree))
-        self._al_in_memory = all(column.in_memory for column in self._al_columns)
-        self._al_tensors = [column.tensor for column in self._al_columns]
-        # A batch is read into arrays or into tensors, but never into some of each.
-        self._al_mixed = len(set(self._al_tensors)) > 1
-        # Single rows come straight from the columns, unless they need converting.
-        self._al_direct = type(self).read_rows is ColumnDataset.read_rows and not any(
-            column.field.dtype.kind in "SUT" for column in self._al_columns
-        )
-
-    def read_rows(self, indices: Array, out: Any) -> None:
-        for column, array in zip(self._al_columns, self._al_fields.flatten(out), strict=True):
-            column.read_into(indices, array)
-
-    def locate(self, index: int) -> str | None:
-        return self._al_columns[0].locate(index)
-
-    def release(self) -> None:
-        for column in self._al_columns:
-            column.release()
-
-    def _al_readers(self, plain: bool) -> Readers:
-        changes: dict[str, Any] = {"get_items": None, "tensors": all(self._al_tensors)}
-        if self._al_mixed:
-            changes.update(read_into=None, schema=None, rowwise=False, in_memory=False)
-        if type(self).read_rows is not ColumnDataset.read_rows:
-            changes.update(in_memory=False)  # A subclass's code might block the event loop.
-        return dataclasses.replace(super()._al_readers(plain), **changes)
-
-    def _al_batch(self, indices: Array) -> Any:
-        pairs = zip(self._al_read(indices), self._al_tensors, strict=True)
-        leaves = [dtypes.to_tensor(a) if tensor else self._al_batched(a) for a, tensor in pairs]
-        return self._al_fields.build(leaves)
-
-    def _al_sample(self, index: int) -> Any:
-        if self._al_direct:
-            return self._al_fields.build([column.row(index) for column in self._al_columns])
-        pairs = zip(self._al_read(np.array([index])), self._al_tensors, strict=True)
-        leaves = [dtypes.to_tensor(a[0, ...]) if t else self._al_split(a)[0] for a, t in pairs]
-        return self._al_fields.build(leaves)
 
 
 class ArrayDataset(ColumnDataset):

@@ -3,7 +3,6 @@
 import asyncio
 import bisect
 import dataclasses
-import itertools
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import dtypes, rng, trees
+from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks import _views as _block_views
@@ -192,20 +192,6 @@ def _on_the_loop(read: Reader) -> Reader:
         return read(key)
 
     return call
-
-
-def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
-    """For each part that the indices touch: its number, their places and its own indices."""
-    owners = starts.searchsorted(indices, "right") - 1
-    order = owners.argsort(kind="stable")
-    owners = owners[order]
-    local = indices[order] - starts[owners]
-    cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(order)]
-    return [
-        (int(owners[first]), order[first:last], local[first:last])
-        for first, last in itertools.pairwise(cuts)
-        if last > first
-    ]
 
 
 def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Readers:

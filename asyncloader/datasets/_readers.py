@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import dtypes, trees
+from asyncloader._util.columns import ArrayColumn, is_dense
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets import _methods
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._blocks._cache import Blocks
-from asyncloader.datasets._columns import ArrayColumn, is_dense
 from asyncloader.datasets._mixture import Mixture
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 

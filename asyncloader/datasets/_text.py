@@ -6,10 +6,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from asyncloader._util import checks, dtypes
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._array import ColumnDataset
-from asyncloader.datasets._columns import Column
+from asyncloader.datasets._formats.rows import ColumnDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 

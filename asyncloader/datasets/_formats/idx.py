@@ -7,12 +7,11 @@ from typing import IO
 import numpy as np
 
 from asyncloader._util import filenames
+from asyncloader._util.columns import Column, native
 from asyncloader._util.dtypes import Array, DType
-from asyncloader.datasets._array import ColumnDataset
-from asyncloader.datasets._columns import Column, native
 from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats.rows import ColumnDataset, FileRows, LoadedRows
 from asyncloader.datasets._io.local import LocalFile
-from asyncloader.datasets._rows import FileRows, LoadedRows
 from asyncloader.errors import DataError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

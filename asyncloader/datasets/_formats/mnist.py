@@ -10,12 +10,11 @@ import numpy as np
 
 from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._array import ColumnDataset
 from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import idx
 from asyncloader.datasets._formats.download import chosen_mirrors
+from asyncloader.datasets._formats.rows import ColumnDataset, LoadedRows
 from asyncloader.datasets._io.local import LocalFile
-from asyncloader.datasets._rows import LoadedRows
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
 _MAX_DOWNLOAD = 64 << 20

@@ -13,13 +13,18 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from asyncloader._util import filenames, trees
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._array import ColumnDataset
-from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats.rows import (
+    ColumnDataset,
+    ConcatColumn,
+    FileRows,
+    LoadedRows,
+    strides_of,
+)
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
-from asyncloader.datasets._rows import ConcatColumn, FileRows, LoadedRows, strides_of
 from asyncloader.errors import DataError, LoaderError
 
 _MAX_HEADER = 1 << 16

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import checks, dtypes, filenames
+from asyncloader._util.columns import Column, native
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._array import ColumnDataset
-from asyncloader.datasets._columns import Column, native
+from asyncloader.datasets._formats.rows import ColumnDataset, ConcatColumn, FileRows
 from asyncloader.datasets._formats.token_files import find_ids
 from asyncloader.datasets._io.local import LocalFile
-from asyncloader.datasets._rows import ConcatColumn, FileRows
 from asyncloader.errors import DataError, OptionError
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from asyncloader.datasets import NpyDataset
+from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.datasets._io import local, readahead
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._readers import readers_of
-from asyncloader.datasets._rows import FileRows
 from asyncloader.errors import DataError, MissingFileError
 from tests.datasets.support import open_under
 

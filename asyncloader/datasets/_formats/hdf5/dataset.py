@@ -5,9 +5,9 @@ from threading import Thread
 from typing import Any
 
 from asyncloader._util import filenames, trees
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable, fields_of
 from asyncloader.datasets._protocol import RowDataset

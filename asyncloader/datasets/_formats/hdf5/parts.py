@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
-from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5 import filters as _h5_filters
-from asyncloader.datasets._rows import FileRows
+from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.errors import DataError
 
 MAX_CHUNKS = 1 << 26  # of one dataset; the table of them takes 20 bytes each

@@ -3,8 +3,8 @@
 import os
 from typing import Any, NamedTuple
 
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5 import parts as _h5_parts
 from asyncloader.errors import DataError, MissingFileError, OptionError

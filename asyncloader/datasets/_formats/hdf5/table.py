@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import trees
+from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
-from asyncloader.datasets._columns import Column
 from asyncloader.datasets._formats.hdf5.parts import H5pyRows
+from asyncloader.datasets._formats.rows import ConcatColumn
 from asyncloader.datasets._protocol import BlockDataset
-from asyncloader.datasets._rows import ConcatColumn
 
 _MAX_BLOCK_BYTES = 64 << 20  # taller chunks are cut into several blocks, and decoded for each
 _FREE_BLOCK_BYTES = 256 << 10  # of a block in a file that has no chunks of its own

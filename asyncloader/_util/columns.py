@@ -1,5 +1,6 @@
 """Samples made of one row from each of several columns, in memory or on disk."""
 
+import itertools
 import mmap
 from abc import ABC, abstractmethod
 from typing import Any
@@ -25,6 +26,20 @@ def is_dense(tensor: Any) -> bool:
         return False
     is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
     return is_strided and tensor.device.type == "cpu"
+
+
+def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
+    """For each part that the indices touch: its number, their places and its own indices."""
+    owners = starts.searchsorted(indices, "right") - 1
+    order = owners.argsort(kind="stable")
+    owners = owners[order]
+    local = indices[order] - starts[owners]
+    cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(order)]
+    return [
+        (int(owners[first]), order[first:last], local[first:last])
+        for first, last in itertools.pairwise(cuts)
+        if last > first
+    ]
 
 
 class Column(ABC):
