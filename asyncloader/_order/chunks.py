@@ -16,11 +16,11 @@ from typing import Any
 from asyncloader._order.base import BatchItems, OrderIterator, Position
 from asyncloader._order.stream import StreamIterator, StreamOrder
 from asyncloader._util import trees
+from asyncloader._util.offload import Offload
 from asyncloader._util.permutation import Permutation
 from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.datasets._io.offload import Offload
 from asyncloader.datasets._readers import is_async
 from asyncloader.errors import DataError, StateError
 from asyncloader.samplers._shard import ShardSplitter

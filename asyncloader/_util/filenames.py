@@ -13,6 +13,7 @@ PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Paths = PathLike | Iterable[PathLike]
 
 _DIGITS = re.compile(r"([0-9]+)")
+COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)\Z", re.IGNORECASE)
 WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _USER = re.compile(r"(?<=://)[^/]*@")

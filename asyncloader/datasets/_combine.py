@@ -13,8 +13,8 @@ from asyncloader._util import dtypes, rng, trees
 from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
+from asyncloader._util.offload import Offload
 from asyncloader.datasets._blocks import _views as _block_views
-from asyncloader.datasets._io.offload import Offload
 from asyncloader.datasets._readers import Readers, distinct, is_async, release_all, unsafe_of
 from asyncloader.errors import CollateError, DataError
 

@@ -1,92 +1,72 @@
 """Whole files as samples."""
 
 import array
-import functools
 import os
-import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncloader._util import filenames
+from asyncloader._util.offload import Offload
 from asyncloader.datasets import _combine
 from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._io.offload import Offload
+from asyncloader.datasets._io import whole
 from asyncloader.datasets._io.opening import open_store
 from asyncloader.datasets._io.remote import objects, pacing
 from asyncloader.datasets._io.remote.file import read_whole
-from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._io.remote.objects import ObjectVersion
 from asyncloader.datasets._readers import Readers, release_all
 from asyncloader.errors import OptionError
 
 _THREADS = 16
-_FILES_PER_TRIP = 32  # a trip to a thread costs as much as reading several cached files
+_FILES_PER_CALL = 32  # A call on a thread costs as much as reading several cached files.
 
 
-class _PackedPaths:
+class _PackedPaths(Sequence[str]):
     """Paths in two arrays. A list of strings is larger, and reading it dirties shared pages.
 
-    An object that a listing found is kept with its size and version, after a NUL each.
+    An object that a listing found is kept with its size and version, each after a NUL.
     """
 
-    def __init__(self, paths: filenames.Paths, store: Store) -> None:
-        self.store = store
-        self.any_remote = False
+    def __init__(self, found: Iterable[tuple[str, ObjectVersion | None]]) -> None:
+        self._any_remote = False
         self._folder = os.getcwd()
         self._text = bytearray()
         self._bounds = array.array("q", [0])
-        for path, stamp in objects.find(store, filenames.expand(paths, urls=True)):
+        for path, listed in found:
             if "\0" in path:
                 raise OptionError(f"{filenames.shown(path)!r} holds a NUL, which no path can.")
-            self.any_remote = self.any_remote or filenames.is_url(path)
-            self._text += os.fsencode(f"{path}\0{stamp.size}\0{stamp.version}" if stamp else path)
+            self._any_remote = self._any_remote or filenames.is_url(path)
+            self._text += os.fsencode(f"{path}\0{listed[0]}\0{listed[1]}" if listed else path)
             self._bounds.append(len(self._text))
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def _entry(self, index: int) -> list[str]:
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        name = self._entry(at)[0]
+        return filenames.shown(name) if filenames.is_url(name) else name
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} paths>"
+
+    def _entry(self, index: int) -> tuple[str, ObjectVersion | None]:
+        """The absolute path or the whole URL, and the version that a listing gave."""
         entry = self._text[self._bounds[index] : self._bounds[index + 1]]
-        return os.fsdecode(bytes(entry)).split("\0")
-
-    def path(self, index: int) -> str:
-        name = self._entry(index)[0]
-        return filenames.shown(name) if filenames.is_url(name) else os.path.join(self._folder, name)
-
-    def read(self, index: int) -> bytes:
-        name, *listed = self._entry(index)
-        if self.any_remote and filenames.is_url(name):
-            stamp = objects.ObjectVersion(int(listed[0]), listed[1]) if listed else None
-            return read_whole(self.store, name, stamp)
-        path = os.path.join(self._folder, name)
-        try:
-            fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe would wait for ever
-        except (FileNotFoundError, NotADirectoryError):
-            raise filenames.missing(path) from None
-        try:
-            status = os.fstat(fd)
-            if not stat.S_ISREG(status.st_mode):
-                raise filenames.not_a_file(path)
-            data = os.read(fd, status.st_size + 1)
-            if len(data) != status.st_size:  # it is changing, or is more than one read returns
-                data += b"".join(iter(functools.partial(os.read, fd, 1 << 24), b""))
-            return data
-        except OSError as error:
-            error.filename = path
-            raise
-        finally:
-            os.close(fd)
-
-    def read_many(self, indices: list[int]) -> list[bytes]:
-        if self.any_remote:
-            return self.store.each_file(self.read, indices)
-        return [self.read(index) for index in indices]
+        name, *listed = os.fsdecode(bytes(entry)).split("\0")
+        if self._any_remote and filenames.is_url(name):
+            return name, ObjectVersion(int(listed[0]), listed[1]) if listed else None
+        return name if name.startswith("/") else os.path.join(self._folder, name), None
 
 
 class FileDataset(CheckedDataset):
-    """Each file's bytes. A loader reads them with aiofiles, several threads at a time.
+    """Each file's stored bytes. A loader reads them on the dataset's own threads.
 
+    It reads a single local file with aiofiles, and a batch 32 files to each call on a thread.
     A file that is named in a list is first looked for when it is read. Files may be URLs, with
-    `storage_options` for obstore. `cache` is then a folder that keeps up to `cache_bytes` of them.
+    `storage_options`, `cache` and `cache_bytes` as in `open_files`.
     """
 
     def __init__(
@@ -97,41 +77,65 @@ class FileDataset(CheckedDataset):
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        store = open_store(storage_options, cache, cache_bytes)
+        self._store = open_store(storage_options, cache, cache_bytes)
         try:
-            self._paths = _PackedPaths(paths, store)
+            self._paths = _PackedPaths(
+                objects.find(self._store, filenames.expand(paths, urls=True))
+            )
         finally:
-            store.release()
+            self._store.release()
         self._al_length = len(self._paths)
 
+    @classmethod
+    def _from_local(cls, paths: Iterable[str]) -> "FileDataset":
+        """The dataset of these very paths. None is taken for a pattern, and there may be none."""
+        dataset = cls.__new__(cls)
+        dataset._store = open_store(None, None, None)
+        dataset._paths = _PackedPaths((path, None) for path in paths)
+        dataset._al_length = len(dataset._paths)
+        return dataset
+
     def _al_readers(self, plain: bool) -> Readers:
-        paths = self._paths
+        paths, store, any_remote = self._paths, self._store, self._paths._any_remote
+
+        def read(index: int) -> bytes:
+            name, listed = paths._entry(index)
+            if any_remote and filenames.is_url(name):
+                return read_whole(store, name, listed)
+            return whole.read(name)
+
+        def read_many(indices: list[int]) -> list[bytes]:
+            return store.each_file(read, indices) if any_remote else list(map(read, indices))
+
         if plain:
             return Readers(
-                get_batch=lambda indices: paths.read_many(indices.tolist()),
-                get_items=paths.read_many,
-                get_item=paths.read,
-                locate=paths.path,
-                release=paths.store.release,
+                get_batch=lambda indices: read_many(indices.tolist()),
+                get_items=read_many,
+                get_item=read,
+                locate=paths.__getitem__,
+                release=store.release,
             )
         offload = Offload("files", _THREADS)
-        read, read_many = offload.wrap(paths.read), offload.wrap(paths.read_many)
+        read_on_thread, read_many_on_thread = offload.wrap(read), offload.wrap(read_many)
 
-        async def get_item(index: int) -> Any:
+        async def get_local(index: int) -> bytes:
+            return await whole.read_async(paths._entry(index)[0], offload.threads)
+
+        async def get_remote(index: int) -> Any:
             with pacing.wanted():
-                return await read(index)
+                return await read_on_thread(index)
 
         async def get_items(indices: list[int]) -> list[bytes]:
-            if paths.any_remote:  # a request takes far longer than a trip
-                return await _combine.gather(map(get_item, indices))
-            starts = range(0, len(indices), _FILES_PER_TRIP)
-            trips = (read_many(indices[start : start + _FILES_PER_TRIP]) for start in starts)
-            return [data for trip in await _combine.gather(trips) for data in trip]
+            if any_remote:  # A request takes far longer than a call on a thread.
+                return await _combine.gather(map(get_remote, indices))
+            starts = range(0, len(indices), _FILES_PER_CALL)
+            calls = (read_many_on_thread(indices[at : at + _FILES_PER_CALL]) for at in starts)
+            return [data for group in await _combine.gather(calls) for data in group]
 
         return Readers(
             get_items=get_items,
-            get_item=get_item if paths.any_remote else read,
+            get_item=get_remote if any_remote else get_local,
             is_async=True,
-            locate=paths.path,
-            release=release_all([offload.release, paths.store.release]),
+            locate=paths.__getitem__,
+            release=release_all([offload.release, store.release]),
         )

@@ -11,37 +11,11 @@ from asyncloader._util import filenames, rng
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets import _image_search
+from asyncloader.datasets._combine import item_reader
 from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._files import FileDataset
 from asyncloader.datasets._readers import Readers
 from asyncloader.errors import DataError, OptionError
-
-
-class _Files(Sequence[str]):
-    """Paths in two arrays, which worker processes receive and share cheaply."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        names = [os.fsencode(path) for path in paths]
-        self._text = b"".join(names)
-        self._bounds = np.cumsum([0, *map(len, names)])
-
-    def __len__(self) -> int:
-        return len(self._bounds) - 1
-
-    def __getitem__(self, index: Any) -> Any:
-        at = range(len(self))[index]
-        if isinstance(at, range):
-            return [self[each] for each in at]
-        return os.fsdecode(self._text[self._bounds[at] : self._bounds[at + 1]])
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} paths>"
-
-
-def _read(path: str) -> bytes:
-    if not os.path.isfile(path):  # opening a named pipe would wait for ever
-        raise filenames.not_a_file(path) if os.path.exists(path) else filenames.missing(path)
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
 
 
 def _extensions(given: Any) -> frozenset[str]:
@@ -72,22 +46,28 @@ class ImageFolder(CheckedDataset):
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
         wanted = None if extensions is None else _extensions(extensions)
-        found = _image_search.scan(os.path.join(os.getcwd(), filenames.text(root)), wanted)
+        if filenames.is_url(folder := filenames.text(root)):
+            raise OptionError(
+                f"{filenames.shown(folder)!r} is a URL, but ImageFolder reads a local folder. "
+                "Use FileDataset, with the transform DecodeImage."
+            )
+        found = _image_search.scan(os.path.join(os.getcwd(), folder), wanted)
         self.classes = tuple(found)
-        self.paths: Sequence[str] = _Files(path for paths in found.values() for path in paths)
+        self._files = FileDataset._from_local(path for paths in found.values() for path in paths)
+        self.paths: Sequence[str] = self._files._paths
         counts = np.array([len(paths) for paths in found.values()], np.intp)
         self._labels = np.arange(len(found), dtype=np.int64).repeat(counts)
         self._al_length = len(self.paths)
 
     def _al_readers(self, plain: bool) -> Readers:
         decoder, paths, labels = self._decoder, self.paths, self._labels
+        read = item_reader(self._files._al_readers(True))
 
         def image(index: int, out: Array | None = None) -> Array:
-            path = paths[index]
             try:
-                return decoder.image(_read(path), decoder.draw(), out)
+                return decoder.image(read(index), decoder.draw(), out)
             except Undecodable as error:
-                message = f"Cannot decode image {index} ({path!r}): {error}."
+                message = f"Cannot decode image {index} ({paths[index]!r}): {error}."
                 raise DataError(message) from error.__cause__
 
         def read_into(indices: Array, out: Any) -> None:

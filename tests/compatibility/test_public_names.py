@@ -74,7 +74,7 @@ PARAMETERS = {
         "open_files": f"paths, *, {REMOTE}",
         "FileDataset": f"paths, *, {REMOTE}",
         "HDF5Dataset": "paths, keys=None",
-        "IDXDataset": "path",
+        "IDXDataset": f"path, *, {REMOTE}",
         "ImageFolder": """root, size=None, crop=None, antialias=True, *, layout="CHW",
             extensions=None, max_pixels=89000000""",
         "JSONLDataset": f"""paths, columns=None, *, types=None, fill_null=None, encoding="utf-8",
@@ -88,7 +88,8 @@ PARAMETERS = {
         "TarDataset": f"""paths, fields=None, *, skip_incomplete=False,
             max_unpacked_bytes=2147483648, {REMOTE}""",
         "TextDataset": "text, seq_len, *, alphabet=None",
-        "TokenDataset": "paths, seq_len, stored_dtype=None, offset=None, stride=None",
+        "TokenDataset": f"""paths, seq_len, stored_dtype=None, offset=None, stride=None, *,
+            {REMOTE}""",
         "open": "path, **options",
     },
     "al.samplers": {

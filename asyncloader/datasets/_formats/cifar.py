@@ -7,15 +7,14 @@ import numpy as np
 
 from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import unpack
-from asyncloader.datasets._formats.download import chosen_mirrors
+from asyncloader.datasets._formats.download import chosen_mirrors, fetch, local_root
 from asyncloader.datasets._formats.rows import ColumnDataset, LoadedRows
-from asyncloader.datasets._io.local import LocalFile
-from asyncloader.errors import DataError, MissingFileError, OptionError
+from asyncloader.datasets._io.opening import open_files
+from asyncloader.errors import DataError, MissingFileError
 
 _MIRRORS: tuple[str, ...] = ("https://www.cs.toronto.edu/~kriz/",)
-_MAX_BYTES = 256 << 20  # of an archive, packed or not; the real ones unpack to 185 MB
+_MAX_BYTES = 256 << 20  # This caps an archive, packed or not. The real ones unpack to 185 MB.
 _PIXELS = 3 * 32 * 32
 
 
@@ -23,9 +22,9 @@ class _Source(NamedTuple):
     name: str
     archive: str
     md5: str
-    folder: str  # that the archive unpacks to
-    files: dict[bool, tuple[str, ...]]  # by `train`
-    label_bytes: int  # before each image; the last is the one that we give
+    folder: str  # The archive unpacks to this folder.
+    files: dict[bool, tuple[str, ...]]  # The key is `train`.
+    label_bytes: int  # These come before each image, and the last of them is its label.
 
 
 class CIFAR10(ColumnDataset):
@@ -65,13 +64,13 @@ class CIFAR10(ColumnDataset):
         checks.layout(layout)
         mirrors = chosen_mirrors(_MIRRORS, mirror, download)
         source = self._source
-        folder = _obtain(source, Path(filenames.text(root)).absolute(), self.train, mirrors)
+        folder = _obtain(source, local_root(root, self._source.name), self.train, mirrors)
         parts = [_load(folder / n, source, len(self.classes)) for n in source.files[self.train]]
         axes = (0, 1, 2, 3) if layout == "CHW" else (0, 2, 3, 1)
         views = [images.transpose(axes) for images, _ in parts]
         labels = np.concatenate([labels for _, labels in parts], dtype=np.int64)
         images = np.concatenate(views, out=np.empty((len(labels), *views[0].shape[1:]), np.uint8))
-        columns = [LoadedRows(array, str(folder)) for array in (images, labels)]
+        columns = [LoadedRows.from_array(str(folder), array) for array in (images, labels)]
         super().__init__(tuple(columns))
 
     def _al_details(self) -> list[str]:
@@ -133,8 +132,6 @@ def _find(source: _Source, root: Path, train: bool) -> Path | None:
 
 def _obtain(source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]) -> Path:
     """The folder of the `.bin` files, unpacked if need be, and downloaded if there are mirrors."""
-    if root.is_file():
-        raise OptionError(f"{str(root)!r} is a file. Give {source.name} the folder that holds it.")
     names, archive = source.files[train], _find(source, root, train)
     if archive is not None and archive.is_dir():
         return archive
@@ -146,7 +143,7 @@ def _obtain(source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]) 
                 "is made of pickles, which are never loaded. Pass download=True to fetch it."
             )
         archive = root / source.archive
-        _download.download(mirrors, archive, source.md5, _MAX_BYTES)
+        fetch(mirrors, archive, source.md5, _MAX_BYTES)
     folder = archive.with_name(source.folder)
     wanted = [name for side in source.files.values() for name in side]
     unpack.unpack(archive, [n for n in wanted if not (folder / n).is_file()], folder, _MAX_BYTES)
@@ -154,13 +151,14 @@ def _obtain(source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]) 
 
 
 def _load(path: Path, source: _Source, classes: int) -> tuple[Array, Array]:
-    file, width = LocalFile(str(path)), source.label_bytes + _PIXELS
+    (file,), width = open_files(path), source.label_bytes + _PIXELS
     if file.size % width:
         raise DataError(
             f"{file.path!r} has {file.size} bytes, which is not a whole number of {source.name} "
             f"records of {width}. It is truncated, or from another dataset."
         )
-    records = np.fromfile(path, np.uint8).reshape(-1, width)
+    with file.open() as stream:
+        records = np.frombuffer(stream.read(file.size), np.uint8).reshape(-1, width)
     labels = records[:, source.label_bytes - 1]
     if (wrong := np.flatnonzero(labels >= classes)).size:
         raise DataError(

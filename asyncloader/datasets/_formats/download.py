@@ -7,16 +7,16 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from asyncloader._util import checks
+from asyncloader._util import checks, filenames
 from asyncloader.errors import DownloadError, OptionError
 
-_SILENCE = 30.0  # seconds that a mirror may send nothing
+_SILENCE = 30.0  # A mirror may send nothing for this many seconds.
 _CHUNK = 1 << 16
 
 
-def download(mirrors: Sequence[str], target: Path, md5: str, max_bytes: int) -> None:
-    """Fetch `target.name` from the first mirror that has it intact. Blocks, and needs no loop."""
-    from http.client import HTTPException  # these imports are slow, and seldom needed
+def fetch(mirrors: Sequence[str], target: Path, md5: str, max_bytes: int) -> None:
+    """Download `target.name` from the first mirror that has it intact."""
+    from http.client import HTTPException  # This import is slow, and seldom needed.
 
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -25,10 +25,10 @@ def download(mirrors: Sequence[str], target: Path, md5: str, max_bytes: int) -> 
     failures = []
     for mirror in mirrors:
         url = f"{mirror.rstrip('/')}/{target.name}"
-        # Ranks that download at once each have their own, and then rename the same bytes.
+        # Ranks that download at once each write their own file, and rename the same bytes.
         partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}.part")
         try:
-            _fetch(url, partial, md5, max_bytes)
+            _fetch_from(url, partial, md5, max_bytes)
             partial.replace(target)
             return
         except (OSError, HTTPException, ValueError) as error:
@@ -41,7 +41,7 @@ def download(mirrors: Sequence[str], target: Path, md5: str, max_bytes: int) -> 
     )
 
 
-def _fetch(url: str, partial: Path, md5: str, max_bytes: int) -> None:
+def _fetch_from(url: str, partial: Path, md5: str, max_bytes: int) -> None:
     from urllib.error import HTTPError
     from urllib.request import urlopen
 
@@ -64,6 +64,20 @@ def _fetch(url: str, partial: Path, md5: str, max_bytes: int) -> None:
             )
         file.flush()
         os.fsync(file.fileno())
+
+
+def local_root(root: filenames.PathLike, name: str) -> Path:
+    """Check the `root` argument of the dataset called `name`."""
+    text = filenames.text(root)
+    if filenames.is_url(text):
+        raise OptionError(
+            f"{filenames.shown(text)!r} is a URL, but the root of {name} is a local folder. "
+            "Pass the URL as mirror=, with download=True."
+        )
+    path = Path(text).absolute()
+    if path.is_file():
+        raise OptionError(f"{str(path)!r} is a file. Give {name} the folder that holds it.")
+    return path
 
 
 def chosen_mirrors(known: tuple[str, ...], mirror: str | None, download: bool) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
-"""What the readers of binary formats share."""
+"""Checks of a file's first bytes, and of its size against its header."""
 
+import sys
 from typing import IO
 
 from asyncloader.errors import DataError
@@ -11,6 +12,9 @@ ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 _CHUNK = 1 << 22
 _KNOWN = {
     GZIP: "a gzip file; unpack it first",
+    b"\x28\xb5\x2f\xfd": "a zstd file; unpack it first",
+    b"BZh": "a bzip2 file; unpack it first",
+    b"\xfd7zXZ": "an xz file; unpack it first",
     NPY: "an npy file; read it with NpyDataset",
     ZIP: "a zip archive",
     b"\x89HDF": "an HDF5 file",
@@ -43,9 +47,12 @@ def check_size(place: str, described: str, claimed: int, held: int) -> None:
         )
 
 
-def read_at_most(stream: IO[bytes], limit: int) -> bytearray:
-    """Memory follows what the stream holds, not `limit`, which a header may have invented."""
-    data = bytearray()
+def read_at_most(stream: IO[bytes], limit: int = sys.maxsize, start: bytes = b"") -> bytearray:
+    """Read on after `start`, until the stream ends or `limit` bytes are held.
+
+    Memory grows only as data arrives, because a damaged header may have invented `limit`.
+    """
+    data = bytearray(start)
     while len(data) < limit and (chunk := stream.read(min(_CHUNK, limit - len(data)))):
         data += chunk
     return data

@@ -10,12 +10,10 @@ import numpy as np
 
 from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._formats import download as _download
 from asyncloader.datasets._formats import idx
-from asyncloader.datasets._formats.download import chosen_mirrors
+from asyncloader.datasets._formats.download import chosen_mirrors, fetch, local_root
 from asyncloader.datasets._formats.rows import ColumnDataset, LoadedRows
-from asyncloader.datasets._io.local import LocalFile
-from asyncloader.errors import DataError, MissingFileError, OptionError
+from asyncloader.errors import DataError, MissingFileError
 
 _MAX_DOWNLOAD = 64 << 20
 _STEMS = {
@@ -25,9 +23,9 @@ _STEMS = {
 
 
 class _Source(NamedTuple):
-    name: str  # of the class, and of torchvision's folder
+    name: str  # This is the name of the class, and of torchvision's folder.
     mirrors: tuple[str, ...]
-    md5: dict[bool, tuple[str, str]]  # by `train`: of the gzipped images and labels
+    md5: dict[bool, tuple[str, str]]  # These are of the gzipped images and labels, by `train`.
     # The two sets share their file names and sizes, so only their labels tell them apart.
     first_labels: dict[bool, tuple[int, ...]]
 
@@ -61,7 +59,7 @@ _FASHION = _Source(
 class MNIST(ColumnDataset):
     """Handwritten digits, held in memory: a uint8 `(1, 28, 28)` image and an int64 label.
 
-    `root` holds the IDX files, gzipped or not, or a folder of them named for the dataset, as
+    `root` holds the IDX files, compressed or not, or a folder of them named for the dataset, as
     torchvision makes. `download=True` fetches what is missing, from `mirror` (the URL of a folder)
     if one is given, and blocks until it is there. `layout="HWC"` gives `(28, 28, 1)`.
     `classes` names the labels. `mean` and `std` are those of the training images, scaled to 0..1.
@@ -84,11 +82,11 @@ class MNIST(ColumnDataset):
         self.train = checks.flag("train", train)
         checks.layout(layout)
         mirrors = chosen_mirrors(self._source.mirrors, mirror, download)
-        folder = Path(filenames.text(root)).absolute()
+        folder = local_root(root, self._source.name)
         paths = _obtain(self._source, folder, self.train, mirrors)
         images, labels = _load(*paths, classes=len(self.classes))
         images = images[:, None] if layout == "CHW" else images[..., None]
-        columns = [LoadedRows(images, str(paths[0])), LoadedRows(labels, str(paths[1]))]
+        columns = map(LoadedRows.from_array, map(str, paths), (images, labels))
         super().__init__(tuple(columns))
 
     def _al_details(self) -> list[str]:
@@ -108,15 +106,15 @@ class FashionMNIST(MNIST):
 
 
 def _spelling(name: str) -> str:
-    """A name without what varies between copies: case, separators, `.gz` and test for t10k."""
-    return re.sub(r"[-_. ]", "", name.lower().removesuffix(".gz")).replace("test", "t10k")
+    """A name without what varies between copies: case, separators, compression and t10k."""
+    return re.sub(r"[-_. ]", "", filenames.COMPRESSED.sub("", name).lower()).replace("test", "t10k")
 
 
 def _named(folder: Path, name: str) -> list[Path]:
-    """The entries with some spelling of `name`. Unpacked ones, which load faster, come first."""
+    """The entries with some spelling of `name`. Plain files, which load faster, come first."""
     entries = folder.iterdir() if folder.is_dir() else ()
     matches = (entry for entry in entries if _spelling(entry.name) == _spelling(name))
-    return sorted(matches, key=lambda entry: (entry.suffix.lower() == ".gz", entry))
+    return sorted(matches, key=lambda entry: (bool(filenames.COMPRESSED.search(entry.name)), entry))
 
 
 def _folders(source: _Source, root: Path) -> Iterator[Path]:
@@ -138,7 +136,7 @@ def present(root: Path, train: bool) -> list[type[MNIST]]:
     """Which of the two `root` holds. Files that could be either count as MNIST."""
     found: dict[Path, type[MNIST]] = {}
     for dataset in (MNIST, FashionMNIST):
-        # Missing files, or those of the other dataset.
+        # The files may be missing, or belong to the other dataset.
         with contextlib.suppress(MissingFileError, DataError):
             found.setdefault(_obtain(dataset._source, root, train, ())[0], dataset)
     return list(found.values())
@@ -148,14 +146,12 @@ def _obtain(
     source: _Source, root: Path, train: bool, mirrors: tuple[str, ...]
 ) -> tuple[Path, Path]:
     """The files of the images and the labels, downloaded if need be and there are mirrors."""
-    if root.is_file():
-        raise OptionError(f"{str(root)!r} is a file. Give {source.name} the folder that holds it.")
     other = _FASHION if source.name == _DIGITS.name else _DIGITS
     stems, target, seen = _STEMS[train], root / source.name / "raw", ""
     for folder in _folders(source, root):
         images, labels = (_find(folder, stem) for stem in stems)
         if images and labels:
-            start = idx.load(LocalFile(str(labels))).ravel()[:10]
+            start = idx.load(labels).ravel()[:10]
             if tuple(start.tolist()) != other.first_labels[train]:
                 return images, labels
             if not mirrors or folder == target:
@@ -167,22 +163,22 @@ def _obtain(
             seen = f" {str(folder)!r} has the {'images' if images else 'labels'} alone."
     if not mirrors:
         raise MissingFileError(
-            f"{source.name} needs {stems[0]} and {stems[1]}, gzipped or not, in {str(root)!r} or "
-            f"in its folder {source.name} or {source.name}/raw.{seen} Pass download=True to "
+            f"{source.name} needs {stems[0]} and {stems[1]}, compressed or not, in {str(root)!r} "
+            f"or in its folder {source.name} or {source.name}/raw.{seen} Pass download=True to "
             "fetch them."
         )
     paths = []
     for stem, md5 in zip(stems, source.md5[train], strict=True):
         if (path := _find(target, stem)) is None:
             path = target / f"{stem}.gz"
-            _download.download(mirrors, path, md5, _MAX_DOWNLOAD)
+            fetch(mirrors, path, md5, _MAX_DOWNLOAD)
         paths.append(path)
     return paths[0], paths[1]
 
 
 def _load(images_path: Path, labels_path: Path, *, classes: int) -> tuple[Array, Array]:
     names = repr(str(images_path)), repr(str(labels_path))
-    images, labels = (idx.load(LocalFile(str(path))) for path in (images_path, labels_path))
+    images, labels = idx.load(images_path), idx.load(labels_path)
     for name, array, axes, role in zip(
         names, (images, labels), (3, 1), ("images", "labels"), strict=True
     ):

@@ -1,5 +1,6 @@
 """NumPy's npy and npz files."""
 
+import functools
 import io
 import lzma
 import math
@@ -18,10 +19,11 @@ from asyncloader._util.dtypes import DType
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.rows import (
     ColumnDataset,
-    ConcatColumn,
     FileRows,
     LoadedRows,
-    strides_of,
+    concatenate,
+    dense_strides,
+    map_files,
 )
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
@@ -29,11 +31,12 @@ from asyncloader.errors import DataError, LoaderError
 
 _MAX_HEADER = 1 << 16
 _MAX_AXES = 64
+START_BYTES = _MAX_HEADER + 12  # These hold any header that is accepted.
 _HEADER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError)
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, OSError)
 
 _Axes = tuple[int, ...]
-# (offset from the first element, shape, dtype, strides) -> the column of those elements
+# It takes an offset, a shape, a dtype and strides, and gives the column of those elements.
 _MakeColumn = Callable[[int, _Axes, DType, _Axes], Column]
 
 
@@ -42,7 +45,8 @@ class NpyDataset(ColumnDataset):
 
     An npy file gives arrays. An npz file gives a dict with a row of each member, and a structured
     array a dict of its fields. Members of `np.savez` are read in place; those of
-    `np.savez_compressed` are inflated into memory here, once. `repr` says which.
+    `np.savez_compressed`, and files compressed with gzip, zstd, bzip2 or xz, are inflated into
+    memory here, once. `repr` says which.
 
     Files may be URLs, with `storage_options` for obstore. `cache` is then a folder that keeps
     up to `cache_bytes` of what was fetched.
@@ -59,18 +63,13 @@ class NpyDataset(ColumnDataset):
         files = open_files(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
-        leader = next((file for file in files if file.remote), files[0])
-        try:
-            opened = leader._map(_open, files)
-        finally:
-            leader.release()
-        flattened = [trees.flatten(tree) for tree in opened]
+        flattened = [trees.flatten(tree) for tree in map_files(_open, files)]
         fields = [dict(zip(shape.paths(), leaves, strict=True)) for leaves, shape in flattened]
         for file, found in zip(files, fields, strict=True):
             _check_lengths(file, found)
             _check_alike(files[0], fields[0], file, found)
         parts = [[found[path] for found in fields] for path in fields[0]]
-        columns = [each[0] if len(each) == 1 else ConcatColumn(each) for each in parts]
+        columns = [concatenate(each) for each in parts]
         super().__init__(flattened[0][1].build(columns))
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
@@ -91,10 +90,19 @@ class Header(NamedTuple):
     size: int
     is_utf8: bool
 
+    @property
+    def nbytes(self) -> int:
+        """The size of the array that follows the header."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
-def read_header(stream: IO[bytes], place: str, total: int) -> Header:
-    """Read the header of an npy stream of `total` bytes, and check it against them."""
-    start = stream.read(_MAX_HEADER + 12)
+    def check_size(self, place: str, total: int) -> None:
+        """Raise unless the header and its array take exactly `total` bytes."""
+        described = f"{self.dtype}{list(self.shape)}"
+        headers.check_size(place, described, self.nbytes, total - self.size)
+
+
+def parse_header(start: bytes, place: str) -> Header:
+    """Parse the header in the first `START_BYTES` of an npy file."""
     if not start.startswith(headers.NPY):
         raise headers.wrong_format(place, "an npy or npz file", start)
     head = io.BytesIO(start)
@@ -120,32 +128,39 @@ def read_header(stream: IO[bytes], place: str, total: int) -> Header:
         )
     if not shape:
         raise DataError(f"{place} holds a single value: it has no first axis of samples.")
-    claimed = math.prod(shape) * dtype.itemsize
-    headers.check_size(place, f"{dtype}{list(shape)}", claimed, total - head.tell())
     return Header(shape, dtype, fortran, head.tell(), major == 3)
 
 
 def _open(file: File) -> Any:
     """A tree of columns, shaped like one sample."""
-    with file.open() as stream:
-        start = stream.read(4)
-        stream.seek(0)
-        if not start.startswith(headers.ZIP):
-            return _in_place(file, 0, read_header(stream, repr(file.path), file.size))
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                members = {
-                    info.filename.removesuffix(".npy"): _member(file, stream, archive, info)
-                    for info in archive.infolist()
-                    if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
-                }
-        except _ZIP_ERRORS as error:
-            for cause in (error, error.__context__):  # zipfile takes a failed read for a bad file
-                if isinstance(cause, LoaderError):
-                    raise cause from None
-            raise DataError(
-                f"{file.path!r} is a truncated or damaged npz file: {str(error)!r}."
-            ) from None
+    place = repr(file.path)
+    with file.open(decompress=True) as stream:
+        start = stream.read(START_BYTES)
+        if start.startswith(headers.ZIP):
+            # A zip archive is read from its end, and a decompressed stream cannot seek there.
+            return _open_npz(file, io.BytesIO(start + stream.read()) if file._codec else stream)
+        header = parse_header(start, place)
+        if file._codec:
+            return _loaded(file, place, header, start, stream)
+    header.check_size(place, file.size)
+    return _columns(header, 0, functools.partial(FileRows, file))
+
+
+def _open_npz(file: File, stream: IO[bytes]) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            members = {
+                info.filename.removesuffix(".npy"): _member(file, stream, archive, info)
+                for info in archive.infolist()
+                if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
+            }
+    except (*_ZIP_ERRORS, ValueError, OverflowError) as error:
+        for cause in (error, error.__context__):  # zipfile takes a failed read for a bad file.
+            if isinstance(cause, LoaderError):
+                raise cause from None
+        raise DataError(
+            f"{file.path!r} is a truncated or damaged npz file: {str(error)!r}."
+        ) from None
     if not members:
         raise DataError(
             f"{file.path!r} is a zip archive with no .npy member, so it is no npz file."
@@ -156,37 +171,30 @@ def _open(file: File) -> Any:
 def _member(file: File, stream: IO[bytes], archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Any:
     place = f"Member {info.filename!r} of {file.path!r}"
     with archive.open(info) as member:
-        header = read_header(member, place, info.file_size)
-        if info.compress_type != zipfile.ZIP_STORED:
-            member.seek(header.size)
-            data = headers.read_at_most(member, info.file_size)
-            headers.check_size(place, "the array", info.file_size - header.size, len(data))
-
-            def loaded(offset: int, shape: Any, dtype: DType, strides: Any) -> Column:
-                array = np.ndarray(shape, dtype, data, offset if data else 0, strides)
-                return LoadedRows(array, file.path)
-
-            return _fields(header, loaded)
+        start = member.read(START_BYTES)
+        header = parse_header(start, place)
+        header.check_size(place, info.file_size)
+        if file._codec or info.compress_type != zipfile.ZIP_STORED:
+            return _loaded(file, place, header, start, member)
     # The local header has its own name and extra field, whose lengths the directory does not give.
     stream.seek(info.header_offset + 26)
-    start = info.header_offset + 30 + sum(struct.unpack("<2H", stream.read(4)))
-    headers.check_size(
-        place, "the member", info.file_size, min(file.size - start, info.compress_size)
-    )
-    return _in_place(file, start, header)
+    offset = info.header_offset + 30 + sum(struct.unpack("<2H", stream.read(4)))
+    held = min(file.size - offset, info.compress_size)
+    headers.check_size(place, "the member", info.file_size, held)
+    return _columns(header, offset, functools.partial(FileRows, file))
 
 
-def _in_place(file: File, start: int, header: Header) -> Any:
-    def rows(offset: int, shape: _Axes, dtype: DType, strides: _Axes) -> Column:
-        offset += start + header.size
-        return FileRows(file, offset, shape, dtype, strides)
+def _loaded(file: File, place: str, header: Header, start: bytes, stream: IO[bytes]) -> Any:
+    """The columns of an npy stream whose `start` has been read, held in memory."""
+    data = headers.read_at_most(stream, header.size + header.nbytes + 1, start)
+    header.check_size(place, len(data))
+    return _columns(header, 0, functools.partial(LoadedRows, file.path, data))
 
-    return _fields(header, rows)
 
-
-def _fields(header: Header, make: _MakeColumn) -> Any:
-    strides = strides_of(header.shape, header.dtype.itemsize, fortran=header.fortran)
-    return _split(header.shape, strides, 0, header.dtype, make, header.is_utf8)
+def _columns(header: Header, offset: int, make: _MakeColumn) -> Any:
+    """The columns of the npy data whose header is at `offset`."""
+    strides = dense_strides(header.shape, header.dtype.itemsize, fortran=header.fortran)
+    return _split(header.shape, strides, offset + header.size, header.dtype, make, header.is_utf8)
 
 
 def _split(
@@ -195,7 +203,7 @@ def _split(
     """One column, or for a structured dtype a dict with those of its fields."""
     if dtype.subdtype is not None:
         dtype, inner = dtype.subdtype
-        shape, strides = shape + inner, strides + strides_of(inner, dtype.itemsize)
+        shape, strides = shape + inner, strides + dense_strides(inner, dtype.itemsize)
     if not dtype.fields:
         return make(offset, shape, dtype, strides)
     return {
@@ -203,7 +211,7 @@ def _split(
             shape, strides, offset + field[1], field[0], make, is_utf8
         )
         for name, field in dtype.fields.items()
-        if name in (dtype.names or ())  # the rest are titles
+        if name in (dtype.names or ())  # The others are titles.
     }
 
 

@@ -3,8 +3,8 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._protocol import RowDataset
+
+_T = TypeVar("_T")
 
 
 class ColumnDataset(RowDataset):
@@ -63,18 +65,29 @@ class ColumnDataset(RowDataset):
         return self._al_fields.build(leaves)
 
 
-def strides_of(shape: Sequence[int], itemsize: int, *, fortran: bool = False) -> tuple[int, ...]:
+def dense_strides(shape: Sequence[int], itemsize: int, *, fortran: bool = False) -> tuple[int, ...]:
     """The strides of an array with no gaps."""
     sizes = shape[:-1] if fortran else shape[:0:-1]
     steps = list(itertools.accumulate(sizes, lambda step, size: step * size, initial=itemsize))
     return tuple(steps if fortran else steps[::-1])[: len(shape)]
 
 
-class FileRows(Column):
-    """An array at `offset` in a file. `strides` allow Fortran order, records and overlapping rows.
+def map_files(function: Callable[[File], _T], files: Sequence[File]) -> list[_T]:
+    """Call `function` on each file, concurrently if some are remote. No connection stays open."""
+    remote = next((file for file in files if file.remote), None)
+    if remote is None:
+        return [function(file) for file in files]
+    try:
+        return remote._map(function, files)
+    finally:
+        remote.release()
 
-    A batch is one gather from a memory map, during which the GIL is released. The caller has
-    checked that the array lies within the file.
+
+class FileRows(Column):
+    """An array at `offset` in a file. The caller has checked that it lies within the file.
+
+    `strides` allow Fortran order, the fields of records, and rows that overlap. This takes the
+    steps of `File.gather` one by one, so that `ConcatColumn` can advise all its files first.
     """
 
     def __init__(
@@ -87,56 +100,70 @@ class FileRows(Column):
     ) -> None:
         self.length = shape[0]
         self.field = Field(shape[1:], native(dtype))
-        self._file, self._offset, self._shape, self._stored = file, offset, tuple(shape), dtype
-        dense = strides_of(shape, dtype.itemsize)
-        self._strides = dense if strides is None else tuple(strides)
-        self._rows_are_whole = self._strides[1:] == dense[1:]
+        self.file, self._offset, self._is_swapped = file, offset, not dtype.isnative
+        dense = dense_strides(shape, dtype.itemsize)
+        self._stride, *inner = dense if strides is None else strides
+        self._inner = None if tuple(inner) == dense[1:] else tuple(inner)
 
     def read_into(self, indices: Array, out: Array) -> None:
         if len(indices) > 1 and self.is_cold(indices):
             self.advise(indices)
-        self.gather(indices, out)
+        self.copy(indices, out)
 
     def is_cold(self, indices: Array) -> bool:
         """Whether these rows are probably not in the page cache."""
-        if not self._rows_are_whole or self.field.nbytes == 0:
+        if self._inner is not None or self.field.nbytes == 0:
             return False
-        end = self._offset + indices.item(-1) * self._strides[0] + self.field.nbytes
-        return self._file._is_cold(end - 1)
+        end = self._offset + indices.item(-1) * self._stride + self.field.nbytes
+        return self.file._is_cold(end - 1)
 
     def advise(self, indices: Array) -> None:
-        """Have the kernel start on these rows."""
-        if self._rows_are_whole:
-            self._file._advise(indices, self._offset, self._strides[0], self.field.nbytes)
+        """Have the kernel start to read these rows."""
+        if self._inner is None:
+            self.file._advise(indices, self._offset, self._stride, self.field.nbytes)
 
-    def gather(self, indices: Array, out: Array) -> None:
-        """`read_into` without advice."""
-        if out.nbytes == 0:
-            return
-        inner = None if self._rows_are_whole else self._strides[1:]
-        self._file._copy_rows(indices, out, self._offset, self.length, self._strides[0], inner)
-        if not self._stored.isnative:
-            out.byteswap(inplace=True)
+    def copy(self, indices: Array, out: Array) -> None:
+        """Fill `out` without advising the kernel."""
+        if out.nbytes:
+            self.file._copy_rows(indices, out, self._offset, self.length, self._stride, self._inner)
+            if self._is_swapped:
+                out.byteswap(inplace=True)
 
     def locate(self, index: int) -> str:
-        return self._file.path
+        return self.file.path
 
     def release(self) -> None:
-        self._file.release()
+        self.file.release()
 
 
 class LoadedRows(ArrayColumn):
-    """An array that was read from a file into memory."""
+    """An array at `offset` in `data`, which was read from the file at `path` into memory."""
 
-    def __init__(self, array: Array, path: str) -> None:
-        super().__init__(array)
-        self._path = path
+    def __init__(
+        self,
+        path: str,
+        data: Any,
+        offset: int,
+        shape: Sequence[int],
+        dtype: DType,
+        strides: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(np.ndarray(shape, dtype, data, offset if all(shape) else 0, strides))
+        self._arguments = path, data, offset, shape, dtype, strides
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.array, self._path)
+    @classmethod
+    def from_array(cls, path: str, array: Array) -> "LoadedRows":
+        return cls(path, np.ascontiguousarray(array), 0, array.shape, array.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments  # A pickled view would repeat rows that overlap.
 
     def locate(self, index: int) -> str:
-        return self._path
+        return self._arguments[0]
+
+
+def concatenate(parts: Sequence[Column]) -> Column:
+    return parts[0] if len(parts) == 1 else ConcatColumn(parts)
 
 
 class ConcatColumn(Column):
@@ -148,7 +175,7 @@ class ConcatColumn(Column):
         self._offsets = np.array(self._starts, np.int64)
         self.field = max((part.field for part in parts), key=lambda field: field.nbytes)
         self.in_memory = all(part.in_memory for part in parts)
-        files = (part._file for part in parts if isinstance(part, FileRows))
+        files = (part.file for part in parts if isinstance(part, FileRows))
         self._remote = next((file for file in files if file.remote), None)
 
     def read_into(self, indices: Array, out: Array) -> None:
@@ -165,7 +192,7 @@ class ConcatColumn(Column):
             for file_rows, rows in on_disk:
                 file_rows.advise(rows)
         for part, places, rows in groups:
-            read = part.gather if isinstance(part, FileRows) else part.read_into
+            read = part.copy if isinstance(part, FileRows) else part.read_into
             first, last = places.item(0), places.item(-1)
             if last - first == len(places) - 1 and part.field == self.field:
                 read(rows, out[first : last + 1])

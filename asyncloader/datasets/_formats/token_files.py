@@ -5,19 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array, DType
 from asyncloader.datasets._formats import headers, npy
-from asyncloader.datasets._io.local import LocalFile
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, OptionError
 
-_LLMC_SIZE = 1024  # 256 int32: the magic, the version, the count of tokens, and zeros
+_LLMC_SIZE = 1024  # It is 256 int32: the magic, the version, the count of tokens, and zeros.
 _LLMC_DTYPES: dict[tuple[int, int], DType] = {
     (20240520, 1): np.dtype("<u2"),
     (20240801, 7): np.dtype("<u4"),
 }
 _LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
-_MILA_SIZE = 8  # a uint64: the count of the int32 ids that follow
-# Long enough that ids are unlikely to spell one by chance.
+_MILA_SIZE = 8  # It is a uint64 that counts the int32 ids after it.
+# These are long enough that ids are unlikely to spell one by chance.
 _OTHER_FORMATS = (
     *(headers.GZIP + b"\x08", *headers.ZIP, b"\x89HDF"),
     *(b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html"),
@@ -34,26 +35,47 @@ class Ids(NamedTuple):
     origin: str
 
 
-def find_ids(file: LocalFile, dtype: DType | None, offset: int | None) -> Ids:
-    """Check the file against its header and the caller's `dtype` and `offset`, where given."""
-    with file.open() as stream:
-        start = stream.read(_SAMPLE_BYTES)
+def find_ids(file: File, dtype: DType | None, offset: int | None) -> tuple[Ids, bytearray | None]:
+    """Find a file's ids, and for a compressed file also return the content that holds them."""
+    place = repr(file.path)
+    with file.open(decompress=True) as stream:
+        try:
+            start = stream.read(npy.START_BYTES)
+        except DataError:
+            if not _may_be_raw(file, offset):
+                raise
+            start = bytes(file.read_ranges([0], [min(_SAMPLE_BYTES, file.size)])[0])
+        else:
+            if file._codec:
+                data = headers.read_at_most(stream, start=start)
+                return _locate(place, start, len(data), dtype, offset), data
+    return _locate(place, start, file.size, dtype, offset), None
+
+
+def _may_be_raw(file: File, offset: int | None) -> bool:
+    """Whether a file whose start does not decompress holds ids that spell a magic by chance."""
+    is_gzip = file._codec == "gzip" and offset is None
+    return not (is_gzip or filenames.COMPRESSED.search(file.path))
+
+
+def _locate(place: str, start: bytes, size: int, dtype: DType | None, offset: int | None) -> Ids:
+    """Check `size` bytes of content against their header, and against `dtype` and `offset`."""
     if start.startswith(headers.NPY):
-        ids = _npy_ids(file)
+        ids = _npy_ids(place, start, size)
     elif start.startswith(_LLMC_MAGICS):
-        ids = _llmc_ids(file, start)
-    elif offset in (None, _MILA_SIZE) and _mila_size(start) == file.size:
+        ids = _llmc_ids(place, start, size)
+    elif offset in (None, _MILA_SIZE) and _mila_size(start) == size:
         ids = Ids(_MILA_SIZE, np.dtype("<i4"), "Mila's header")
     else:
-        return _raw_ids(file, start, dtype, offset)
+        return _raw_ids(place, start[:_SAMPLE_BYTES], size, dtype, offset)
     if dtype is not None and dtype.itemsize != ids.dtype.itemsize:
         raise OptionError(
-            f"stored_dtype is {dtype}, but {file.path!r} has {ids.origin}, which says "
+            f"stored_dtype is {dtype}, but {place} has {ids.origin}, which says "
             f"{ids.dtype}. Leave stored_dtype out; to convert the ids, give the loader dtype=."
         )
     if offset not in (None, ids.offset):
         raise OptionError(
-            f"offset is {offset}, but {file.path!r} has {ids.origin} of {ids.offset} bytes. "
+            f"offset is {offset}, but {place} has {ids.origin} of {ids.offset} bytes. "
             "Leave offset out."
         )
     return ids
@@ -64,39 +86,36 @@ def has_header(start: bytes, size: int) -> bool:
     return start.startswith(_LLMC_MAGICS) or _mila_size(start) == size
 
 
-def _npy_ids(file: LocalFile) -> Ids:
-    with file.open() as stream:
-        header = npy.read_header(stream, repr(file.path), file.size)
+def _npy_ids(place: str, start: bytes, size: int) -> Ids:
+    header = npy.parse_header(start, place)
+    header.check_size(place, size)
     if header.dtype.kind not in "iu" or len(header.shape) != 1:
         raise DataError(
-            f"{file.path!r} holds {header.dtype}{list(header.shape)}, not integer ids along one "
+            f"{place} holds {header.dtype}{list(header.shape)}, not integer ids along one "
             "axis. To read its rows as they are, use NpyDataset."
         )
     return Ids(header.size, header.dtype, "an npy header")
 
 
-def _llmc_ids(file: LocalFile, start: bytes) -> Ids:
-    if file.size < _LLMC_SIZE:
-        raise DataError(f"{file.path!r} ends inside its llm.c header, after {file.size} bytes.")
+def _llmc_ids(place: str, start: bytes, size: int) -> Ids:
+    if size < _LLMC_SIZE:
+        raise DataError(f"{place} ends inside its llm.c header, after {size} bytes.")
     magic, version, count = struct.unpack_from("<2iI", start)
     if (dtype := _LLMC_DTYPES.get((magic, version))) is None:
         raise DataError(
-            f"{file.path!r} has llm.c's magic {magic} with version {version}, which is not that of "
+            f"{place} has llm.c's magic {magic} with version {version}, which is not that of "
             "a token file: those have 20240520 with version 1, or 20240801 with version 7."
         )
-    headers.check_size(
-        repr(file.path), f"{count} {dtype} ids", count * dtype.itemsize, file.size - _LLMC_SIZE
-    )
+    headers.check_size(place, f"{count} {dtype} ids", count * dtype.itemsize, size - _LLMC_SIZE)
     return Ids(_LLMC_SIZE, dtype, "llm.c's header")
 
 
 def _mila_size(start: bytes) -> int:
-    """The size of a Mila file that begins so. It has no magic; only its size confirms it."""
+    """The size of a Mila file with this start. The format has no magic, so its size confirms it."""
     return _MILA_SIZE + 4 * int.from_bytes(start[:_MILA_SIZE], "little")
 
 
-def _raw_ids(file: LocalFile, start: bytes, dtype: DType | None, offset: int | None) -> Ids:
-    place = repr(file.path)
+def _raw_ids(place: str, start: bytes, size: int, dtype: DType | None, offset: int | None) -> Ids:
     if offset is None and start.startswith(_OTHER_FORMATS):
         raise headers.wrong_format(place, "a file of token ids", start)
     if dtype is None:
@@ -104,9 +123,9 @@ def _raw_ids(file: LocalFile, start: bytes, dtype: DType | None, offset: int | N
             f"{place} has no npy or llm.c header, nor a Mila header that fits its size, so nothing "
             'says how wide its ids are. Pass the dtype that wrote them: stored_dtype="uint16", say.'
         )
-    held = file.size - (offset or 0)
+    held = size - (offset or 0)
     if held < 0:
-        raise OptionError(f"offset is {offset}, but {place} has only {file.size} bytes.")
+        raise OptionError(f"offset is {offset}, but {place} has only {size} bytes.")
     if held % dtype.itemsize:
         raise DataError(
             f"{place} has {held} bytes of ids, which is not a whole number of {dtype} "

@@ -1,5 +1,7 @@
 """Windows over files of token ids."""
 
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,19 +9,28 @@ import numpy as np
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.columns import Column, native
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._formats.rows import ColumnDataset, ConcatColumn, FileRows
+from asyncloader.datasets._formats.rows import (
+    ColumnDataset,
+    FileRows,
+    LoadedRows,
+    concatenate,
+    map_files,
+)
 from asyncloader.datasets._formats.token_files import find_ids
-from asyncloader.datasets._io.local import LocalFile
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, OptionError
 
 
 class TokenDataset(ColumnDataset):
-    """`(input, target)` windows of `seq_len` ids, the target one token on. Read in place.
+    """`(input, target)` windows of `seq_len` ids, where the target is one token on.
 
     Windows start every `stride` tokens, by default `seq_len`, and never span two files. An npy,
     llm.c or Mila header is recognised. A raw file needs `stored_dtype`, and `offset` if its ids
     start after that many bytes. Ids keep their stored dtype: for torch's embeddings and losses,
     give the loader `dtype="int64"`. `num_tokens` counts the ids of all files.
+
+    A plain file is read in place, and a compressed one into memory. Files may be URLs, with
+    `storage_options`, `cache` and `cache_bytes` as in `open_files`.
     """
 
     def __init__(
@@ -29,19 +40,25 @@ class TokenDataset(ColumnDataset):
         stored_dtype: Any = None,
         offset: int | None = None,
         stride: int | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self.seq_len = seq_len = checks.integer("seq_len", seq_len, minimum=1)
         self.stride = seq_len if stride is None else checks.integer("stride", stride, minimum=1)
         dtype = None if stored_dtype is None else _id_dtype(stored_dtype)
         offset = None if offset is None else checks.integer("offset", offset)
-        files = [LocalFile(path) for path in filenames.expand(paths)]
+        files = open_files(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        found = map_files(lambda file: find_ids(file, dtype, offset), files)
         inputs: list[Column] = []
         targets: list[Column] = []
         self.num_tokens = 0
-        for file in files:
-            ids = find_ids(file, dtype, offset)
+        for file, (ids, data) in zip(files, found, strict=True):
             width = ids.dtype.itemsize
-            count = (file.size - ids.offset) // width
+            count = ((file.size if data is None else len(data)) - ids.offset) // width
             if count <= seq_len:
                 raise DataError(
                     f"{file.path!r} has {count} tokens, but a window of seq_len={seq_len} and its "
@@ -54,11 +71,13 @@ class TokenDataset(ColumnDataset):
                 )
             shape = ((count - seq_len - 1) // self.stride + 1, seq_len)
             strides = (min(self.stride, count) * width, width)
-            inputs.append(FileRows(file, ids.offset, shape, ids.dtype, strides))
-            targets.append(FileRows(file, ids.offset + width, shape, ids.dtype, strides))
+            rows: Callable[..., Column] = functools.partial(FileRows, file)
+            if data is not None:
+                rows = functools.partial(LoadedRows, file.path, data)
+            inputs.append(rows(ids.offset, shape, ids.dtype, strides))
+            targets.append(rows(ids.offset + width, shape, ids.dtype, strides))
             self.num_tokens += count
-        columns = [side[0] if len(files) == 1 else ConcatColumn(side) for side in (inputs, targets)]
-        super().__init__(tuple(columns))
+        super().__init__((concatenate(inputs), concatenate(targets)))
         self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
 
     def _al_details(self) -> list[str]:

@@ -79,8 +79,10 @@ class File(ABC):
         if out.nbytes == 0:
             return
         width = out.nbytes // len(out)
-        offset = checks.integer("offset", offset)
-        stride = width if stride is None else checks.integer("stride", stride, minimum=1)
+        stride = width if stride is None else stride
+        if not (type(offset) is type(stride) is int and offset >= 0 and stride > 0):
+            offset = checks.integer("offset", offset)
+            stride = checks.integer("stride", stride, minimum=1)
         rows = rows.astype(np.int64, copy=False)
         unsigned = rows.view(np.uint64)  # A negative index becomes the largest.
         last = rows.item(unsigned.argmax())

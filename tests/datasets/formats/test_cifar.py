@@ -109,7 +109,7 @@ def test_unpacking_keeps_the_files_that_are_there(tmp_path):
 BAD = {
     "link": (packed({**TEN, "test_batch.bin": "other"}), "no regular file named test_batch"),
     "cut": (packed(TEN)[:-100], "truncated"),
-    "crc": (packed(TEN)[:-8] + bytes(8), "CRC"),
+    "crc": (packed(TEN)[:-8] + bytes(8), "incorrect data check"),
     "page": (b"<html>", "not a tar.gz"),
     "huge": (packed({**TEN, "zeros": bytes(1 << 20)}), "more than 100000 bytes"),
 }

@@ -95,7 +95,7 @@ BAD = {
     "half an id": (raw("u2")[:-1], {"stored_dtype": "uint16"}, DataError, "whole number"),
     "short": (npy(IDS[:7]), {}, DataError, "has 7 tokens.*need 8"),
     "empty": (b"", {}, DataError, "empty"),
-    "gzip": (gzip.compress(raw("u2")), {"stored_dtype": "uint16"}, DataError, "gzip"),
+    "cut gzip": (gzip.compress(raw("u2"))[:-9], {"stored_dtype": "u2"}, DataError, "gzip"),
     "floats": (npy(IDS * 1.0), {}, DataError, "not integer ids"),
     "rows": (npy(IDS.reshape(20, 10)), {}, DataError, "NpyDataset"),
     "cut npy": (npy(IDS)[:-8], {}, DataError, "truncated"),

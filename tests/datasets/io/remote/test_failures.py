@@ -265,9 +265,12 @@ def test_bad_urls_are_refused(server, url, message):
     assert "dummy" not in str(caught.value)
 
 
-def test_a_dataset_of_local_files_says_so(server):
-    with pytest.raises(OptionError, match="reads local files"):
-        al.datasets.TokenDataset(f"{server.url}/a", 4)
+@pytest.mark.parametrize(
+    "dataset", [al.datasets.MNIST, al.datasets.CIFAR10, al.datasets.ImageFolder]
+)
+def test_a_dataset_of_a_local_folder_says_so(server, dataset):
+    with pytest.raises(OptionError, match=r"is a URL, but .* local folder"):
+        dataset(f"{server.url}/a")
 
 
 def test_the_missing_extra_is_named(server, monkeypatch):
