@@ -12,8 +12,12 @@ demo: .venv/.group-demo
 serve: .venv/.group-serve
 	@$(BIN)/python examples/embedding_server.py $(ARGS)
 
+# A file's tests stay in one process, where they share its worker pools and servers. Bytecode is
+# always cached, because the tests start more than a hundred interpreters.
+PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-reorder
+
 test: .venv/.group-test
-	$(BIN)/python -m pytest $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 # Ten minutes of random abuse on every executor. Not part of CI.
 soak: .venv/.group-test

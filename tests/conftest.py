@@ -1,5 +1,6 @@
 """Fixtures for every test. `tests/gpu` loads this file with only pytest installed."""
 
+import functools
 import gc
 import os
 import threading
@@ -18,6 +19,27 @@ if find_spec("hypothesis"):
 
     settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
     settings.load_profile("repeatable")
+
+# These start first, so that a parallel run does not end with one process still busy on them.
+_SLOWEST = ["workers/ray", "examples/trainers", "examples", "workers"]
+
+
+@functools.cache
+def _is_under(file, path):
+    return file.is_relative_to(ROOT / "tests" / path)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [not _is_under(item.path, path) for path in _SLOWEST])
+
+
+def pytest_runtest_setup():
+    """Keep older objects out of the test's garbage collections.
+
+    With torch, JAX and the other frameworks imported, one full collection takes half a second.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -52,7 +74,7 @@ _APPLIES_TO = {
 @pytest.fixture(autouse=True)
 def _fixtures_of_the_folder(request):
     for name, paths in _APPLIES_TO.items():
-        if any(request.path.is_relative_to(ROOT / "tests" / path) for path in paths):
+        if any(_is_under(request.path, path) for path in paths):
             request.getfixturevalue(name)
 
 

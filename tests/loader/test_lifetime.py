@@ -246,17 +246,19 @@ async def test_closing_fails_a_wait_in_another_task(background):
 
 
 def test_closing_lets_cancelled_reads_clean_up(front):
-    started, cleaned = Log(), Log()
+    started, cleaned, four_started = Log(), Log(), asyncio.Event()
 
     async def read(index):
         started(index)
+        if len(started) == 4:
+            four_started.set()
         try:
-            await (asyncio.Event().wait() if index else asyncio.sleep(0))
+            await (asyncio.Event() if index else four_started).wait()
         finally:
             await asyncio.sleep(0.001)
             cleaned(index)
 
-    loader = front.loader(kinds.Awaiting(9, read), 1, concurrency=4)
+    loader = front.loader(kinds.Awaiting(9, read), 1, concurrency=4, timeout=PATIENCE)
     batches = front.iter(loader)
     next(batches)
     front.close(loader)

@@ -117,13 +117,13 @@ class TidyAsyncStream(Tidy):
 
 @pytest.mark.parametrize("kind", [TidyStream, TidyAsyncStream])
 async def test_break_ends_the_tasks_and_the_generator(kind, no_collector):
-    source = kind()
+    source, before = kind(), our_threads()
     pipeline = al.Pipeline(source).map(same, in_order=False).batch(2).map(same_async)
     async for _ in pipeline:
         break
     await soon(lambda: source.closed.is_set() and not other_tasks())
     del pipeline
-    await soon(lambda: not our_threads())
+    await soon(lambda: our_threads() <= before)
 
 
 @pytest.mark.parametrize("kind", [TidyStream, TidyAsyncStream])

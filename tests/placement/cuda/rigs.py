@@ -20,12 +20,8 @@ def simulated(monkeypatch, mode="lazy", **options):
     monkeypatch.setattr(copy_stream, "_spare_streams", {})
     monkeypatch.setattr(copy_stream, "_poisoned", [])
     _resource._stream.cache_clear()
-    gc.freeze()  # a collection then looks only at this test's objects, and is quick
-    try:
-        yield simulator
-        gc.collect()
-    finally:
-        gc.unfreeze()
+    yield simulator
+    gc.collect()
     simulator.finish()
     assert simulator.excused or not simulator.faults, simulator.faults
 
