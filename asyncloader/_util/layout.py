@@ -1,6 +1,7 @@
 """The shapes of fields, and their offsets in slabs. A slab is one allocation of a batch."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,10 +26,11 @@ class Field:
 
     def __init__(self, shape: Iterable[int], dtype: DTypeLike) -> None:
         try:
-            shape = tuple(shape)
+            shape = tuple(map(operator.index, shape))
         except TypeError:
             raise OptionTypeError(
-                f"A Field's shape is a tuple of sizes, such as (128,) or (), not {shape!r}."
+                f"A Field's shape is a tuple of sizes, such as (128,) or (), not {shape!r}. For "
+                "values whose size varies, use object as the dtype and () as the shape."
             ) from None
         if not isinstance(dtype, np.dtype):
             dtype = _parse(dtype)

@@ -87,10 +87,11 @@ class RowDataset(CheckedDataset, ABC):
     _al_length = functools.cached_property(_uninitialised)
     _al_fields = functools.cached_property(_uninitialised)
 
-    # Built-in formats may override the next two, and `_al_sample`, `_al_batched`, `_al_split`,
+    # Built-in formats may override the next three, and `_al_sample`, `_al_batched`, `_al_split`,
     # `_al_release` and `_al_details`.
     _al_in_memory = False  # `read_rows` only copies memory, so it may run on the event loop.
     _al_collates = False  # Lists are right for its objects, so a batch needs no collate step.
+    _al_one_by_one = False  # Reading several samples in one call gains nothing.
 
     def __init__(
         self, length: int, fields: Any, *, files: Iterable[File] = (), blocks: object = None
@@ -147,7 +148,7 @@ class RowDataset(CheckedDataset, ABC):
             read_into=functools.partial(fields.fill, self.read_rows) if fields.numeric else None,
             schema=fields.tree if fields.numeric else None,
             get_batch=self._al_batch if collates else None,
-            get_items=self._al_samples,
+            get_items=None if self._al_one_by_one else self._al_samples,
             get_item=self._al_sample,
             rowwise=fields.numeric,
             in_memory=fields.numeric and self._al_in_memory,
@@ -167,7 +168,7 @@ class RowDataset(CheckedDataset, ABC):
         fields.fill(self.read_rows, indices, fields.build(arrays))
         return arrays
 
-    def _al_batch_reader(self) -> Callable[[Array], Any]:
+    def _al_batch_reader(self) -> Callable[[Array], Any] | None:
         return self._al_batch
 
     def _al_batch(self, indices: Array) -> Any:

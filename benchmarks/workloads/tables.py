@@ -52,17 +52,17 @@ def pair(batch):
 class Decoding:
     """Empties the dataset's cache before each epoch, so that every epoch decodes every block."""
 
-    def __init__(self, path):
-        self.dataset = al.datasets.ParquetDataset(path)
+    def __init__(self, path, kind=al.datasets.ParquetDataset):
+        self.dataset = kind(path)
         self.loader = al.DataLoader(self.dataset, BATCH, shuffle="blocks")
         self.close, self.aclose = self.loader.close, self.loader.aclose
 
     def __iter__(self):
-        self.dataset._reading.release()
+        self.dataset.release()
         return map(pair, self.loader)
 
     async def __aiter__(self):
-        self.dataset._reading.release()
+        self.dataset.release()
         async for batch in self.loader:
             yield pair(batch)
 

@@ -55,6 +55,16 @@ def distributed():
 
 
 @page
+def formats():
+    import gzip
+
+    for lane in (1, 2):
+        new(f"reads/{lane}.fastq.gz").write_bytes(gzip.compress(b"@id\nACGT\n+\nIIII\n" * 40))
+    np.array([(4, np.arange(4))] * 300, "<i4, (4,)<f4").tofile("base.fvecs")
+    return {}
+
+
+@page
 def from_torch():
     import torch
 

@@ -79,7 +79,9 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
             f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
         )
     if files[0].remote:
-        if kind not in ("npy", "tar", "Parquet", "CSV", "JSONL"):
+        if kind == "HDF5" and "keys" not in options and calibration.has_layout(files[0]):
+            return _make(CalibrationDataset, path, options)
+        if kind not in ("npy", "HDF5", "tar", "Parquet", "CSV", "JSONL"):
             raise OptionError(f"{paths[0]!r} is {kind}, which is read from disk only. Download it.")
         return _make(_DATASETS[kind], path, options)
     return _local(kind, paths, options)
@@ -117,7 +119,11 @@ def _local(kind: Kind, paths: list[str], options: dict[str, Any]) -> Dataset[Any
     dataset = _DATASETS[kind]
     if kind == "npy" and "seq_len" in options:
         dataset = TokenDataset
-    elif kind == "HDF5" and "keys" not in options and calibration.has_layout(paths[0]):
+    elif (
+        kind == "HDF5"
+        and "keys" not in options
+        and calibration.has_layout(*opening.open_files(paths[0]))
+    ):
         dataset = CalibrationDataset
     if dataset not in (IDXDataset, CalibrationDataset):
         return _make(dataset, paths, options)

@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader.datasets import CalibrationDataset
+from asyncloader.datasets import CalibrationDataset, open_files
 from asyncloader.datasets._formats.hdf5.file import H5File
+from asyncloader.datasets._formats.spool import Spool
 from asyncloader.errors import DataError
 from tests.datasets.formats.calibration_files import write_samples
 from tests.datasets.support import open_under
+
+
+def h5_file(path):
+    return H5File(*open_files(path), Spool())
 
 
 @pytest.fixture
@@ -54,19 +59,19 @@ async def test_a_loader_opens_reads_and_closes_off_the_loop(path, monkeypatch):
 
         monkeypatch.setattr(owner, name, watched)
 
-    watch(h5py, "is_hdf5")
+    watch(h5py.File, "__init__")
     watch(h5py.Dataset, "read_direct")
     watch(h5py.File, "close")
     async with al.DataLoader(dataset, 4) as loader:
         assert [n async for (rows,) in loader for n in rows[:, 0]] == list(range(20))
     assert open_under(path.parent) == 0
-    assert {name for name, _ in calls} == {"is_hdf5", "read_direct", "close"}
+    assert {name for name, _ in calls} == {"__init__", "read_direct", "close"}
     assert threading.current_thread() not in {thread for _, thread in calls}
     assert dataset[5][0][0] == 5
 
 
 def test_release_does_not_wait_for_or_disturb_a_read_in_flight(path):
-    file = H5File(str(path))
+    file = h5_file(path)
     with file.reading() as root:
         (closer,) = file.release()
         assert root["value/7/0"][0] == 7
@@ -94,7 +99,7 @@ def test_a_changed_file_is_an_error(path, was_open, change, message):
 
 
 def test_a_file_truncated_during_a_read_is_an_error(path):
-    with pytest.raises(DataError, match="went from"), H5File(str(path)).reading():
+    with pytest.raises(DataError, match="went from"), h5_file(path).reading():
         os.truncate(path, 3000)
 
 
@@ -135,7 +140,7 @@ def test_no_other_file_is_read(path, tmp_path, name, message):
         layout = h5py.VirtualLayout((64,), "i8")
         layout[:] = h5py.VirtualSource(str(path), "value/0/0", (64,))
         file.create_virtual_dataset("virtual", layout)
-    file = H5File(str(tmp_path / "links.h5"))
+    file = h5_file(tmp_path / "links.h5")
     with pytest.raises(DataError, match=message), file.reading() as root:
         file.find(root, name)
 

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import asyncloader as al
+from asyncloader.datasets import open_files
 from asyncloader.datasets._formats.hdf5.models import read_model
 from asyncloader.errors import DataError, OptionError
 from tests.datasets.formats.calibration_files import (
@@ -18,7 +19,7 @@ each_format = pytest.mark.parametrize("suffix", [".circle", ".tflite", ".onnx"])
 
 
 def inputs_of(path):
-    return [str(each) for each in read_model(str(path)).inputs]
+    return [str(each) for each in read_model(*open_files(path)).inputs]
 
 
 @each_format
@@ -106,7 +107,7 @@ def test_initializers_are_not_inputs_and_external_data_is_not_loaded(tmp_path):
     inputs = [onnx.helper.make_tensor_value_info(name, 1, [2]) for name in "wxs"]
     path = tmp_path / "m.onnx"
     path.write_bytes(onnx_bytes(inputs, initializer=[weight], sparse_initializer=[sparse]))
-    assert [each.name for each in read_model(str(path)).inputs] == ["x"]
+    assert [each.name for each in read_model(*open_files(path)).inputs] == ["x"]
 
 
 def test_an_onnx_input_that_is_no_tensor_is_refused(tmp_path):
@@ -145,7 +146,7 @@ def test_public_models_shape_raw_bytes_and_fail_when_halved(public_data, tmp_pat
     rng = np.random.default_rng(0)
     arrays = [
         rng.integers(100, size=[size or 3 for size in each.shape]).astype(each.dtype)
-        for each in read_model(str(model)).inputs
+        for each in read_model(*open_files(model)).inputs
     ]
     path = write_samples(tmp_path / "raw.h5", [map(as_bytes, arrays)], raw="1")
     for found, array in zip(al.datasets.CalibrationDataset(path, model)[0], arrays, strict=True):

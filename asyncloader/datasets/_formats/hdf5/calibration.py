@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Mapping
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -9,33 +11,49 @@ import numpy as np
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets import _indices
-from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5.models import Model, ModelInput, read_model
-from asyncloader.datasets._readers import Readers
+from asyncloader.datasets._formats.spool import Spool
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError, SampleIndexError
 
 _LAYOUT = "Calibration data is stored as /value/<sample>/<input>, each numbered 0, 1, 2 and so on."
 
 
-class CalibrationDataset(CheckedDataset):
+class CalibrationDataset(RowDataset):
     """The samples of a ONE calibration file, each a tuple with an array for each model input.
 
     With `model`, a .circle, .tflite or .onnx file, each read checks the number of inputs and their
     dtypes and shapes, and raw bytes take the model's dtype and shape. Nothing is ever cast.
+    The other options are for URLs, as in `open_files`.
     """
 
+    _al_one_by_one = True
+
     def __init__(
-        self, path: str | os.PathLike[str], model: str | os.PathLike[str] | None = None
+        self,
+        path: str | os.PathLike[str],
+        model: str | os.PathLike[str] | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
-        file = _h5.H5File(filenames.text(path))
-        self._samples = _Samples(file, None if model is None else read_model(filenames.text(model)))
-        self._al_length = self._samples.length
+        storage: dict[str, Any] = {
+            "storage_options": storage_options,
+            "cache": cache,
+            "cache_bytes": cache_bytes,
+        }
+        file = _h5.H5File(_only_file(path, storage), Spool())
+        inputs = None if model is None else read_model(_only_file(model, storage))
+        self._al_reader = _Samples(file, inputs)
+        super().__init__(self._al_reader.length, Field((), object), files=[file.data])
 
     def num_inputs(self, i: int) -> int:
         """How many inputs sample `i` holds, whatever the model takes."""
-        return self._samples.count(_indices.one(i, self._al_length, type(self).__name__))
+        return self._al_reader.count(self._al_index(i))
 
     def read_input(self, i: int, j: int, out: Any = None) -> Array:
         """Input `j` of sample `i`. With `out`, the result is a view of that memory.
@@ -43,22 +61,39 @@ class CalibrationDataset(CheckedDataset):
         `out` is a writable, C-contiguous array or CPU tensor of the input's dtype and shape, or a
         flat buffer of exactly its bytes, such as a `bytearray`. A failed check leaves it untouched.
         """
-        sample = _indices.one(i, self._al_length, type(self).__name__)
-        return self._samples.one(sample, checks.integer("j", j, minimum=-(2**63)), out)
+        sample = self._al_index(i)
+        return self._al_reader.one(sample, checks.integer("j", j, minimum=-(2**63)), out)
 
-    def _al_readers(self, plain: bool) -> Readers:
-        file = self._samples.file
-        return Readers(get_item=self._samples.all, locate=lambda _: file.path, release=file.release)
+    def read_rows(self, indices: Array, out: Any) -> None:
+        for row, index in enumerate(indices.tolist()):
+            out[row] = self._al_reader.all(index)
+
+    def release(self) -> None:
+        self._al_reader.file.release()
+
+    def _al_release(self) -> list[Thread]:
+        self.release()
+        return self._al_reader.file.closing()
+
+    def _al_batch_reader(self) -> None:
+        """Samples may differ in their number of inputs, so only a collate step batches them."""
 
     def _al_details(self) -> list[str]:
-        samples = self._samples
+        samples = self._al_reader
         inputs = [f"({', '.join(map(str, samples.model.inputs))})"] if samples.model else []
         return [*inputs, repr(samples.file.path), "raw" if samples.is_raw else "typed"]
 
 
-def has_layout(path: str) -> bool:
+def _only_file(path: Any, storage: dict[str, Any]) -> File:
+    files = open_files(filenames.text(path), **storage)
+    if len(files) > 1:
+        raise OptionError(f"CalibrationDataset takes one file, but {path!r} names {len(files)}.")
+    return files[0]
+
+
+def has_layout(stored: File) -> bool:
     """Whether an HDF5 file has a group for sample 0, as a calibration file does."""
-    file = _h5.H5File(path)
+    file = _h5.H5File(stored, Spool())
     try:
         with file.reading() as root:
             return _h5.is_group(file.trace(root, "value/0"))
@@ -67,7 +102,7 @@ def has_layout(path: str) -> bool:
 
 
 class _Samples:
-    """The reads, apart from the dataset so that its readers do not refer to it."""
+    """Reads the inputs of a sample, and checks them against the layout and the model."""
 
     def __init__(self, file: _h5.H5File, model: Model | None) -> None:
         self.file, self.model = file, model

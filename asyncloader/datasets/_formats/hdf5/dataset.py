@@ -22,15 +22,23 @@ class HDF5Dataset(RowDataset):
     datasets if they have one length. A compound type gives a dict of its members.
 
     Compressed chunks are decoded whole, so shuffle those with `shuffle="blocks"`. `repr` says how
-    the data is read.
+    the data is read. The other options are for URLs, as in `open_files`.
     """
 
     def __init__(
-        self, paths: filenames.Paths, keys: str | Sequence[str] | Mapping[Any, str] | None = None
+        self,
+        paths: filenames.Paths,
+        keys: str | Sequence[str] | Mapping[Any, str] | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         if keys is not None:
             _names(keys)
-        search = LinkResolver(list(filenames.expand(paths)))
+        search = LinkResolver(
+            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
         try:
             names, structure = _names(default_keys(search.given[0]) if keys is None else keys)
             parts: list[list[Column]] = [[] for _ in names]
@@ -44,15 +52,15 @@ class HDF5Dataset(RowDataset):
         finally:
             search.close()
         columns = list(map(KeyColumn, parts))
-        self._table = KeyTable(columns)
-        self._files = list(search.files.values())
+        self._al_table = KeyTable(columns)
+        self._al_h5_files = search.files
         count = len(search.given)
-        self._summary = [
+        self._al_summary = [
             repr(structure.build(column.schema for column in columns)),
             repr(search.given[0].path) if count == 1 else f"{count} files",
             " and ".join(sorted({way for column in columns for way in column.ways})),
         ]
-        chunked = self._table.chunked
+        chunked = self._al_table.chunked
         super().__init__(
             columns[0].length,
             structure.build(column.tree for column in columns),
@@ -60,20 +68,20 @@ class HDF5Dataset(RowDataset):
         )
 
     def read_rows(self, indices: Array, out: Any) -> None:
-        self._table.read_into(indices, self._al_fields.flatten(out))
+        self._al_table.read_into(indices, self._al_fields.flatten(out))
 
     def locate(self, index: int) -> str | None:
-        return self._table.keys[0].locate(index)
+        return self._al_table.keys[0].locate(index)
 
     def release(self) -> None:
-        if self._table.chunked is not None:
-            self._table.chunked.release()
-        for file in self._files:
+        if self._al_table.chunked is not None:
+            self._al_table.chunked.release()
+        for file in self._al_h5_files:
             file.release()
 
     def _al_release(self) -> list[Thread]:
         self.release()
-        return [thread for file in self._files for thread in file.closing()]
+        return [thread for file in self._al_h5_files for thread in file.closing()]
 
     def _al_batched(self, rows: Array) -> Any:
         return list(rows) if rows.dtype.kind in "mM" else super()._al_batched(rows)
@@ -82,7 +90,7 @@ class HDF5Dataset(RowDataset):
         return rows.tolist() if rows.dtype.kind == "V" else super()._al_split(rows)
 
     def _al_details(self) -> list[str]:
-        return self._summary
+        return self._al_summary
 
 
 def _names(keys: Any) -> tuple[list[str], trees.Structure]:

@@ -7,12 +7,14 @@ Every h5py call waits for one process-wide lock, so none may run on the event lo
 object may be left for the garbage collector, which runs on any thread.
 """
 
+import atexit
+import gc
 import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,18 +23,40 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats import headers
-from asyncloader.datasets._io import local
-from asyncloader.datasets._io.local import LocalFile
+from asyncloader.datasets._formats.spool import DecompressedFile, Spool, check_unchanged, is_on_disk
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.local import most_open
 from asyncloader.errors import DataError, LoaderError
 
 MAX_LINKS = 16  # HDF5's own limit
 _MAX_OPEN = 32  # each has a cache of metadata
+_EXIT_SECONDS = 2.0  # Exit waits this long for a read in flight.
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # What h5py turns the library's errors into.
 _H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
 
+_pausing = threading.Lock()
+
+
 def library() -> Any:
     return require("h5py", purpose="Reading an HDF5 file", install="'asyncloader[hdf5]'")
+
+
+class _Stream:
+    """A `File` as h5py reads it. It keeps a read's error, which h5py may swallow or disguise."""
+
+    def __init__(self, file: File) -> None:
+        self._stream: Any = file.open()
+        self.read, self.seek, self.tell = self._stream.read, self._stream.seek, self._stream.tell
+        self.errors: list[Exception] = []  # It holds the latest, if any.
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except Exception as error:
+            self.errors[:] = [error]
+            raise
 
 
 class _Slot:
@@ -41,36 +65,49 @@ class _Slot:
     def __init__(self) -> None:
         self.turn = threading.Lock()
         self.root: Any = None
+        self.stream: _Stream | None = None  # unless h5py opened the file by its path
         self.closers: list[threading.Thread] = []
 
-    def close(self, *, wait: bool = True) -> bool:
-        """Whether it is now closed."""
-        if not self.turn.acquire(wait):
+    def close(self, *, timeout: float = -1) -> bool:
+        """Wait up to `timeout` for a read in flight, and return whether the file is closed."""
+        if not self.turn.acquire(timeout=timeout):
             return False
         try:
-            _open.pop(id(self), None)
-            root, self.root = self.root, None
-            if root is not None:
-                root.close()
+            self.drop()
         finally:
             self.turn.release()
         return True
+
+    def drop(self) -> None:
+        """Close the file. The caller has the turn."""
+        _open.pop(id(self), None)
+        root, self.root, self.stream = self.root, None, None
+        if root is not None:
+            root.close()
 
     def hold(self, root: Any) -> None:
         """Keep `root` open, and close the oldest other files that nobody is reading."""
         self.root = root
         _open.pop(id(self), None)
         _open[id(self)] = weakref.ref(self)
-        most = min(_MAX_OPEN, local.most_open() // 2)
+        most = min(_MAX_OPEN, most_open() // 2)
         with suppress(KeyError):
             for _ in range(len(_open) - most):
                 key, reference = _open.popitem(last=False)
-                if (oldest := reference()) is not None and not oldest.close(wait=False):
+                if (oldest := reference()) is not None and not oldest.close(timeout=0):
                     _open[key] = reference
 
 
 # The slots with an open file, oldest first. Each step on it is atomic under the GIL.
 _open: "OrderedDict[int, weakref.ref[_Slot]]" = OrderedDict()
+
+
+@atexit.register
+def _close_streams() -> None:
+    """HDF5 closes what is still open after Python has ended, and would crash on a `_Stream`."""
+    for reference in list(_open.values()):
+        if (slot := reference()) is not None and slot.stream is not None:
+            slot.close(timeout=_EXIT_SECONDS)
 
 
 class ExternalLink(NamedTuple):
@@ -82,12 +119,13 @@ class ExternalLink(NamedTuple):
 
 
 class H5File:
-    """An HDF5 file as it was when the dataset was made. It pickles as its path."""
+    """An HDF5 file as it was when the dataset was made. It pickles without what is open."""
 
-    def __init__(self, path: str) -> None:
-        self.data = LocalFile(path)
+    def __init__(self, file: File, spool: Spool) -> None:
+        is_compressed = file._codec is not None and not _has_user_block(file)
+        self.data = DecompressedFile(file, spool) if is_compressed else file
         self._slots: dict[int, _Slot] = {}  # by process id, since a fork copies locks as they are
-        self.path = self.data.path
+        self.path = file.path
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_slots": {}}
@@ -99,22 +137,28 @@ class H5File:
         h5py's errors leave it as `DataError`.
         """
         h5py, slot = library(), self._slot()
-        with slot.turn:
-            handle = self.data._handle()
-            self.data._verify(handle.inode)
+        with slot.turn, _collection_paused() if self.data.remote else nullcontext():
+            check_unchanged(self.data)
             try:
                 if slot.root is None:
-                    slot.hold(self._open(h5py))
+                    slot.hold(self._open(h5py, slot))
                 yield slot.root
-            except LoaderError:
-                raise
             except _H5_ERRORS as error:
-                self.data._verify(handle.inode)
+                self._check(slot)
+                if isinstance(error, LoaderError):
+                    raise
                 raise DataError(
                     f"{self.path!r} cannot be read. It may be truncated, damaged or still open "
                     f"for writing: {str(error)[:300]!r}."
                 ) from error
-            self.data._verify(handle.inode)  # past the end of a file that shrank, HDF5 reads zeros
+            self._check(slot)  # Past the end of a file that shrank, HDF5 reads zeros.
+
+    def _check(self, slot: _Slot) -> None:
+        """Raise the real cause if a read failed or the file changed, whatever h5py made of it."""
+        if slot.stream is not None and (errors := slot.stream.errors):
+            slot.drop()
+            raise errors.pop()  # A variable would tie it, and h5py's objects, into a cycle.
+        check_unchanged(self.data)
 
     def close(self) -> None:
         """Wait for the read in flight, and close. A later read opens the file again."""
@@ -192,13 +236,38 @@ class H5File:
     def _slot(self) -> _Slot:
         return self._slots.setdefault(os.getpid(), _Slot())
 
-    def _open(self, h5py: Any) -> Any:
-        if not h5py.is_hdf5(self.path):
-            with self.data.open() as stream:
-                start = stream.read(64)
-            if not start.startswith(b"\x89HDF"):
-                raise headers.wrong_format(repr(self.path), "an HDF5 file", start)
-        return h5py.File(self.path, "r")
+    def _open(self, h5py: Any, slot: _Slot) -> Any:
+        slot.stream = None if is_on_disk(self.data) else _Stream(self.data)
+        try:
+            return h5py.File(slot.stream or self.path, "r")
+        except _H5_ERRORS:
+            start = bytes(self.data.read_ranges([0], [min(64, self.data.size)])[0])
+            if start.startswith(_SIGNATURE[:4]) or _has_user_block(self.data):
+                raise
+        raise headers.wrong_format(repr(self.path), "an HDF5 file", start)
+
+
+def _has_user_block(file: File) -> bool:
+    """Whether HDF5 data follows a user block, which may begin with any bytes."""
+    starts = [512 << n for n in range(file.size.bit_length()) if 512 << n <= file.size - 8]
+    return _SIGNATURE in file.read_ranges(starts, [8] * len(starts))
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    """Keep the garbage collector from running while h5py waits for the network.
+
+    h5py holds its lock during that wait. If a thread that serves the request collected any h5py
+    object, even one of the user's, it would wait for that lock for ever.
+    """
+    with _pausing:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @contextmanager

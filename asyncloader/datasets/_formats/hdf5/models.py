@@ -1,5 +1,6 @@
 """The inputs that a circle, TFLite or ONNX model declares, read with each format's own package."""
 
+import mmap
 import os
 import struct
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from asyncloader._util import dtypes
 from asyncloader._util.dtypes import DType
 from asyncloader._util.exceptions import require
 from asyncloader.datasets._formats import headers
-from asyncloader.datasets._io.local import LocalFile
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, LoaderError, OptionError
 
 _IDENTIFIERS = {".circle": b"CIR0", ".tflite": b"TFL3"}
@@ -39,10 +40,9 @@ class Model:
     inputs: tuple[ModelInput, ...]
 
 
-def read_model(path: str) -> Model:
+def read_model(file: File) -> Model:
     """The inputs in order. The suffix names the format, and the content must agree."""
-    file = LocalFile(path)
-    suffix = os.path.splitext(path)[1].lower()
+    suffix = os.path.splitext(file.path)[1].lower()
     if suffix not in (*_IDENTIFIERS, ".onnx"):
         raise OptionError(f"model must be a .circle, .tflite or .onnx file, not {file.path!r}.")
     with file.open() as stream:
@@ -61,11 +61,19 @@ def read_model(path: str) -> Model:
     return Model(file.path, tuple(inputs))
 
 
+def _content(file: File) -> Any:
+    """All its bytes. A local file is mapped, so that its weights are never read."""
+    with file.open() as stream:
+        if file.remote:
+            return stream.read()
+        return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def _package(module: str, suffix: str) -> Any:
     return require(module, purpose=f"Reading a {suffix} model", install="'asyncloader[models]'")
 
 
-def _flatbuffer_inputs(file: LocalFile, suffix: str) -> list[ModelInput]:
+def _flatbuffer_inputs(file: File, suffix: str) -> list[ModelInput]:
     if suffix == ".circle":
         schema = _package("circle_schema", suffix).circle
         root, codes = schema.Model.Model, schema.TensorType.TensorType
@@ -74,7 +82,7 @@ def _flatbuffer_inputs(file: LocalFile, suffix: str) -> list[ModelInput]:
         root, codes = schema.Model, schema.TensorType
     types = {code: name for name, code in vars(codes).items() if name.isupper()}
     try:
-        model = root.GetRootAs(file._mapped(file._handle()))
+        model = root.GetRootAs(_content(file))
         if not model.SubgraphsLength():
             raise ValueError("it has no subgraph")
         for number in range(model.BuffersLength()):
@@ -92,7 +100,7 @@ def _flatbuffer_inputs(file: LocalFile, suffix: str) -> list[ModelInput]:
         file.release()
 
 
-def _tensor(file: LocalFile, graph: Any, index: int, types: dict[int, str]) -> ModelInput:
+def _tensor(file: File, graph: Any, index: int, types: dict[int, str]) -> ModelInput:
     if not 0 <= index < graph.TensorsLength():
         raise ValueError(f"an input is tensor {index} of {graph.TensorsLength()}")
     tensor = graph.Tensors(index)
@@ -107,7 +115,7 @@ def _tensor(file: LocalFile, graph: Any, index: int, types: dict[int, str]) -> M
     return ModelInput(name, _dtype(file, name, kind, kind.lower()), shape)
 
 
-def _onnx_inputs(file: LocalFile, start: bytes) -> list[ModelInput]:
+def _onnx_inputs(file: File, start: bytes) -> list[ModelInput]:
     onnx = _package("onnx", ".onnx")
     decode_error = _package("google.protobuf.message", ".onnx").DecodeError
     if file.size > _MAX_ONNX_BYTES:
@@ -125,7 +133,7 @@ def _onnx_inputs(file: LocalFile, start: bytes) -> list[ModelInput]:
     return [_value(file, onnx, value) for value in model.graph.input if value.name not in weights]
 
 
-def _value(file: LocalFile, onnx: Any, value: Any) -> ModelInput:
+def _value(file: File, onnx: Any, value: Any) -> ModelInput:
     if not value.type.HasField("tensor_type"):
         raise _unsupported(file, value.name, str(value.type.WhichOneof("value")))
     tensor = value.type.tensor_type
@@ -141,7 +149,7 @@ def _value(file: LocalFile, onnx: Any, value: Any) -> ModelInput:
     return ModelInput(value.name, dtype, shape if tensor.HasField("shape") else None)
 
 
-def _dtype(file: LocalFile, name: str, kind: str, spelled: Any) -> DType:
+def _dtype(file: File, name: str, kind: str, spelled: Any) -> DType:
     try:
         dtype: DType = np.dtype(spelled)
     except (TypeError, ValueError):
@@ -156,7 +164,7 @@ def _dtype(file: LocalFile, name: str, kind: str, spelled: Any) -> DType:
     return dtype
 
 
-def _unsupported(file: LocalFile, name: str, kind: str) -> DataError:
+def _unsupported(file: File, name: str, kind: str) -> DataError:
     return DataError(
         f"Input {name!r} of {file.path!r} has type {kind}, but only tensors of whole-byte numbers "
         "can be checked. Leave out model= to read the data as it is stored."

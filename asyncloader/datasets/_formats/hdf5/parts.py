@@ -5,7 +5,7 @@ from the start of that.
 """
 
 import math
-import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,15 @@ from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.hdf5 import file as _h5
-from asyncloader.datasets._formats.hdf5 import filters as _h5_filters
+from asyncloader.datasets._formats.hdf5 import filters as chunk_filters
 from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.errors import DataError
 
 MAX_CHUNKS = 1 << 26  # of one dataset; the table of them takes 20 bytes each
 _UNUSUAL = -1  # as a chunk's offset: leave this one to h5py
+
+# The first of some consecutive rows that lie within the same chunks, and the array that they fill.
+Run = tuple[int, Array]
 
 
 class H5pyRows(Column):
@@ -41,17 +44,16 @@ class H5pyRows(Column):
         is_run = last - first + 1 == len(wanted)
         out[...] = self._read(slice(first, last + 1) if is_run else wanted, first, last)[places]
 
-    def read_range(self, start: int, stop: int, out: Array) -> None:
-        """Fill `out` with consecutive rows, which lie within the same chunks."""
-        start, stop = start + self.first, stop + self.first
-        out[...] = self._read(slice(start, stop), start, stop - 1)
+    def read_runs(self, runs: list[Run]) -> None:
+        for start, out in runs:
+            start += self.first
+            out[...] = self._read(slice(start, start + len(out)), start, start + len(out) - 1)
 
     def _read(self, selection: Any, first: int, last: int) -> Any:
         with self.file.reading() as root:
             try:
                 return root[self.name][selection]
             except OSError as error:
-                self.file.data.read_ranges([], [])
                 raise self._damaged(first, last, repr(str(error)[:300])) from error
 
     def _damaged(self, first: int, last: int, fault: str) -> DataError:
@@ -76,45 +78,47 @@ class DecodedRows(H5pyRows):
         self._chunk = Field((*dataset.chunks, *dataset.dtype.shape), self.field.dtype)
         self._is_usual = (table["offset"] != _UNUSUAL).all(axis=1)
         self._across = _grid(dataset)[1:]
-        if _h5_filters.DEFLATE in filters:
-            _h5_filters.inflater()
+        if chunk_filters.DEFLATE in filters:
+            chunk_filters.inflater()
 
-    def read_range(self, start: int, stop: int, out: Array) -> None:
-        band, skipped = divmod(start + self.first, self.height)
-        if not self._is_usual[band]:
-            return super().read_range(start, stop, out)
-        data = self.file.data
-        handle = data._handle()
-        try:
-            if out.shape == self._chunk.shape and self._table.shape[1] == 1:
-                self._decode(handle.fd, self._table.item(band), out)
+    def read_runs(self, runs: list[Run]) -> None:
+        """Fetch the chunks of all runs in one call, and then decode them."""
+        usual = []
+        for start, out in runs:
+            band, skipped = divmod(start + self.first, self.height)
+            if self._is_usual[band]:
+                usual.append((band, skipped, out))
             else:
-                self._assemble(handle.fd, band, slice(skipped, skipped + stop - start), out)
-        except _h5_filters.DamagedError as fault:
-            first = start + self.first
-            raise self._damaged(first, first + len(out) - 1, f"in its chunk, {fault}") from None
-        finally:
-            data._verify(handle.inode)
-        if not self._stored.isnative:
-            out.byteswap(inplace=True)
-        return None
+                super().read_runs([(start, out)])
+        entries = self._table[[band for band, _, _ in usual]].ravel()
+        stored = self.file.data.read_ranges(entries["offset"].tolist(), entries["size"].tolist())
+        chunks = zip(stored, entries["mask"].tolist(), strict=True)
+        for band, skipped, out in usual:
+            try:
+                if out.shape == self._chunk.shape and self._table.shape[1] == 1:
+                    self._decode(*next(chunks), out)
+                else:
+                    self._assemble(chunks, slice(skipped, skipped + len(out)), out)
+            except chunk_filters.DamagedError as fault:
+                first = band * self.height + skipped
+                raise self._damaged(first, first + len(out) - 1, f"in its chunk, {fault}") from None
+            if not self._stored.isnative:
+                out.byteswap(inplace=True)
 
-    def _assemble(self, fd: int, band: int, rows: slice, out: Array) -> None:
-        """From chunks that each hold a part of every row, or that reach past the data's edge."""
+    def _assemble(self, chunks: Iterator[tuple[Any, int]], rows: slice, out: Array) -> None:
+        """Decode chunks that each hold a part of every row, or that reach past the data's edge."""
         chunk = np.empty(self._chunk.shape, self._chunk.dtype)
-        for place, entry in zip(np.ndindex(self._across), self._table[band].tolist(), strict=True):
-            self._decode(fd, entry, chunk)
-            sides = zip(place, chunk.shape[1:], strict=False)  # an array dtype adds axes
+        for place in np.ndindex(self._across):
+            self._decode(*next(chunks), chunk)
+            sides = zip(place, chunk.shape[1:], strict=False)  # An array dtype adds axes.
             target = out[:, *(slice(n * side, (n + 1) * side) for n, side in sides)]
             target[...] = chunk[rows, *map(slice, target.shape[1:])]
 
-    def _decode(self, fd: int, entry: tuple[int, int, int], out: Array) -> None:
-        offset, size, mask = entry
+    def _decode(self, stored: Any, mask: int, out: Array) -> None:
         filters = self._filters
         if mask:
             filters = [code for bit, code in enumerate(filters) if not mask >> bit & 1]
-        flat = out.reshape(-1).view(np.uint8)
-        _h5_filters.undo(os.pread(fd, size, offset), filters, self._width, flat)
+        chunk_filters.undo(stored, filters, self._width, out.reshape(-1).view(np.uint8))
 
 
 class PlainChunkRows(Column):
@@ -124,18 +128,17 @@ class PlainChunkRows(Column):
         self.length, self.field = len(rows), _row_field(dataset)
         self._first, self._height, self._offsets = rows.start, dataset.chunks[0], offsets
         self._is_swapped = not _element(dataset.dtype).isnative
-        shape = file.data.size - self.field.nbytes + 1, self.field.nbytes
-        self._at_each_byte = FileRows(file.data, 0, shape, np.dtype(np.uint8), (1, 1))
+        self._file = file.data
 
     def read_into(self, indices: Array, out: Array) -> None:
         chunks, rows = np.divmod(indices + self._first, self._height)
         starts = self._offsets[chunks] + rows * self.field.nbytes
-        self._at_each_byte.read_into(starts, out.reshape(len(out), -1).view(np.uint8))
+        self._file.gather(starts, out.reshape(len(out), -1).view(np.uint8), stride=1)
         if self._is_swapped:
             out.byteswap(inplace=True)
 
     def locate(self, index: int) -> str:
-        return self._at_each_byte.locate(index)
+        return self._file.path
 
 
 def choose(file: _h5.H5File, dataset: Any, rows: range) -> Column:
@@ -178,8 +181,8 @@ def _contiguous(file: _h5.H5File, dataset: Any, rows: range) -> Column | None:
 
 def _chunked(file: _h5.H5File, dataset: Any, rows: range, pipeline: list[Any]) -> Column | None:
     filters = [code for code, *_ in pipeline]
-    widths = {values for code, _, values, _ in pipeline if code == _h5_filters.SHUFFLE}
-    if not (_h5_filters.can_undo(filters) and widths <= {(dataset.dtype.itemsize,)}):
+    widths = {values for code, _, values, _ in pipeline if code == chunk_filters.SHUFFLE}
+    if not (chunk_filters.can_undo(filters) and widths <= {(dataset.dtype.itemsize,)}):
         return None
     if not _can_list_chunks(dataset):
         return None

@@ -1,12 +1,17 @@
 """From a key to the parts that hold its rows, through external links and virtual datasets."""
 
 import os
+import re
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
+from asyncloader._util import filenames
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import DType
 from asyncloader.datasets._formats.hdf5 import file as _h5
-from asyncloader.datasets._formats.hdf5 import parts as _h5_parts
+from asyncloader.datasets._formats.hdf5.parts import choose
+from asyncloader.datasets._formats.spool import Spool
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
 _MAX_LISTED = 1000  # links that are looked at, to list the keys
@@ -29,13 +34,15 @@ class _Want(NamedTuple):
 class LinkResolver:
     """Looks into the files at `paths`, and into those that they refer to. Close it afterwards."""
 
-    def __init__(self, paths: list[str]) -> None:
-        self.files: dict[str, _h5.H5File] = {}
-        self.given = [self._file(path) for path in paths]
-        self._folders = {os.path.dirname(file.path) for file in self.given}
+    def __init__(self, paths: filenames.Paths, **storage: Any) -> None:
+        self._storage, self._spool = storage, Spool()
+        self.given = [_h5.H5File(file, self._spool) for file in open_files(paths, **storage)]
+        self.files = list(self.given)
+        self._by_path = {file.path: file for file in self.given}
+        self._folders = {_resolved(file.path, "") for file in self.given}
 
     def close(self) -> None:
-        for file in self.files.values():
+        for file in self.files:
             file.close()
 
     def parts(self, file: _h5.H5File, key: str) -> list[Column]:
@@ -57,12 +64,6 @@ class LinkResolver:
             if not pending:
                 return parts
         raise DataError(f"{key!r} in {file.path!r} has more than {_MAX_SOURCES} sources.")
-
-    def _file(self, path: str) -> _h5.H5File:
-        path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        if path not in self.files:
-            self.files[path] = _h5.H5File(path)
-        return self.files[path]
 
     def _look_up(self, want: _Want, root: Any) -> Column | list[_Want]:
         file = want.file
@@ -102,7 +103,7 @@ class LinkResolver:
             )
         if node.is_virtual and rows:
             return self._sources(want, node, rows)
-        return _h5_parts.choose(file, node, rows)
+        return choose(file, node, rows)
 
     def _sources(self, want: _Want, dataset: Any, rows: range) -> list[_Want]:
         """Where a virtual dataset takes `rows` from."""
@@ -136,18 +137,39 @@ class LinkResolver:
 
     def _referred(self, file: _h5.H5File, name: str, asker: str) -> _h5.H5File:
         """The file that `file` calls `name`, if it lies where the user has pointed us."""
-        if os.path.isabs(name) and not os.path.exists(name):  # as HDF5 does, for moved folders
+        is_remote = filenames.is_url(file.path)
+        # HDF5 does the same, for folders that were moved.
+        if os.path.isabs(name) and (is_remote or not os.path.exists(name)):
             name = os.path.basename(name)
-        path = os.path.normpath(os.path.join(os.path.dirname(file.path), name))
-        folders = map(os.path.normpath, self._folders)
-        if not any(os.path.commonpath([folder, path]) == folder for folder in folders):
+        path = _resolved(file.path, name)
+        if not any(path.startswith(folder.rstrip("/") + "/") for folder in self._folders):
             raise DataError(
                 f"{asker} refers to {path!r}. That is refused, because it lies outside the folders "
                 "of the files that were given. Move it there, or open it directly."
             )
-        if not os.path.exists(path):
-            raise MissingFileError(f"{asker} refers to {path!r}, which does not exist.")
-        return self._file(path)
+        if path not in self._by_path:
+            missing = MissingFileError(f"{asker} refers to {path!r}, which does not exist.")
+            if is_remote and re.search(r"[*?[{]", path):
+                raise DataError(f"{asker} refers to {path!r}, which as a URL would be a pattern.")
+            if not (is_remote or os.path.exists(path)):
+                raise missing
+            try:
+                (other,) = open_files(path, **self._storage)
+            except MissingFileError:
+                raise missing from None
+            self.files.append(_h5.H5File(other, self._spool))
+            self._by_path[path] = self.files[-1]
+        return self._by_path[path]
+
+
+def _resolved(path: str, name: str) -> str:
+    """The path or URL of `name`, which is relative to the folder of `path`."""
+    root = ""
+    if filenames.is_url(path):
+        scheme, host, key = re.split("/+", f"{path}/", maxsplit=2)
+        root, path = f"{scheme}//{host}", f"/{key[:-1]}"
+        name = quote(name) if scheme.lower().startswith("http") else name
+    return root + os.path.normpath(os.path.join(os.path.dirname(path), name))
 
 
 def default_keys(file: _h5.H5File) -> str | dict[str, str]:

@@ -12,7 +12,7 @@ from asyncloader._util import trees
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
-from asyncloader.datasets._formats.hdf5.parts import H5pyRows
+from asyncloader.datasets._formats.hdf5.parts import H5pyRows, Run
 from asyncloader.datasets._formats.rows import ConcatColumn
 from asyncloader.datasets._protocol import BlockDataset
 
@@ -80,27 +80,33 @@ class KeyColumn:
         self._column.read_into(indices, records)
         self._split(records, outs)
 
-    def read_range(self, start: int, stop: int, outs: Sequence[Array]) -> None:
-        """Fill an array for each leaf with consecutive rows."""
-        records, at = self._records(outs), start
-        while at < stop:
-            number = bisect.bisect_right(self._starts, at) - 1
-            part, local = self._parts[number], at - self._starts[number]
-            count = min(stop - at, part.length - local)
-            target = records[at - start : at - start + count]
-            if isinstance(part, H5pyRows) and part.height:
-                count = min(count, part.height - (local + part.first) % part.height)
-                target = target[:count]
-            fits = part.field.dtype == target.dtype
-            piece = target if fits else np.empty(target.shape, part.field.dtype)
-            if isinstance(part, H5pyRows):
-                part.read_range(local, local + count, piece)
-            else:
-                part.read_into(np.arange(local, local + count), piece)
-            if not fits:
-                target[...] = piece
-            at += count
-        self._split(records, outs)
+    def read_spans(self, spans: list[tuple[int, int]], outs: list[Sequence[Array]]) -> None:
+        """For each span of consecutive rows, fill an array for each leaf."""
+        runs: dict[H5pyRows, list[Run]] = {}
+        records, conversions = list(map(self._records, outs)), []
+        for (start, stop), whole in zip(spans, records, strict=True):
+            at = start
+            while at < stop:
+                number = bisect.bisect_right(self._starts, at) - 1
+                part, local = self._parts[number], at - self._starts[number]
+                count = min(stop - at, part.length - local)
+                if isinstance(part, H5pyRows) and part.height:
+                    count = min(count, part.height - (local + part.first) % part.height)
+                piece = target = whole[at - start : at - start + count]
+                if part.field.dtype != target.dtype:
+                    piece = np.empty(target.shape, part.field.dtype)
+                    conversions.append((piece, target))
+                if isinstance(part, H5pyRows):
+                    runs.setdefault(part, []).append((local, piece))
+                else:
+                    part.read_into(np.arange(local, local + count), piece)
+                at += count
+        for part, wanted in runs.items():
+            part.read_runs(wanted)
+        for piece, target in conversions:
+            target[...] = piece
+        for whole, arrays in zip(records, outs, strict=True):
+            self._split(whole, arrays)
 
     def _records(self, outs: Sequence[Array]) -> Array:
         if self._is_simple and outs[0].flags.c_contiguous:
@@ -141,14 +147,19 @@ class _ChunkedKeys(BlockDataset):
         super().__init__(np.diff(self._bounds), fields, nbytes=nbytes)
 
     def read_block(self, block: int, out: Any) -> None:
-        start, stop, used = self._bounds.item(block), self._bounds.item(block + 1), 0
+        self._al_read_blocks([block], [out])
+
+    def _al_read_blocks(self, blocks: list[int], outs: list[list[Array]]) -> None:
+        spans = [(self._bounds.item(block), self._bounds.item(block + 1)) for block in blocks]
+        used = 0
         for number, key in enumerate(self._keys):
-            arrays = out[used : used + len(key.fields)]
+            own: list[Sequence[Array]] = [out[used : used + len(key.fields)] for out in outs]
             if number in self._beneath:
-                self._beneath[number].read_rows(np.arange(start, stop), arrays)
+                for span, arrays in zip(spans, own, strict=True):
+                    self._beneath[number].read_rows(np.arange(*span), tuple(arrays))
             else:
-                key.read_range(start, stop, arrays)
-            used += len(arrays)
+                key.read_spans(spans, own)
+            used += len(key.fields)
 
     def release(self) -> None:
         super().release()

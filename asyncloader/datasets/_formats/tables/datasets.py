@@ -22,25 +22,25 @@ class _RecordDataset(BlockDataset):
     def __init__(self, source: "TableFormat", fill_null: Any) -> None:
         from asyncloader.datasets._formats.tables.records import Records
 
-        self._records = records = Records(source, fill_null)
+        self._al_records = records = Records(source, fill_null)
         self._al_collates = not any(converter.is_nested for converter in records.converters)
         super().__init__(source.sizes, records.fields, nbytes=records.nbytes)
 
     def read_block(self, block: int, out: Any) -> None:
-        self._records.decode(block, out)
+        self._al_records.decode(block, out)
 
     def read_rows(self, indices: Array, out: Any) -> None:
         super().read_rows(indices, out)
-        for converter in self._records.converters:
+        for converter in self._al_records.converters:
             if converter.is_nested:
                 converter.to_python(out[converter.name])
 
     def locate(self, index: int) -> str:
-        return self._records.path(index)
+        return self._al_records.path(index)
 
     def release(self) -> None:
         super().release()
-        self._records.source.release()
+        self._al_records.source.release()
 
     def _al_batched(self, rows: Array) -> Any:
         return rows.tolist() if rows.dtype == object else rows  # Dates stay in arrays.
@@ -48,10 +48,10 @@ class _RecordDataset(BlockDataset):
     _al_split = _al_batched
 
     def _al_details(self) -> list[str]:
-        source = self._records.source
+        source = self._al_records.source
         files = list(dict.fromkeys(source.paths))
         return [
-            f"{{{', '.join(map(repr, self._records.converters))}}}",
+            f"{{{', '.join(map(repr, self._al_records.converters))}}}",
             repr(files[0]) if len(files) == 1 else f"{len(files)} files",
             f"{len(source.sizes)} blocks",
         ]

@@ -1,31 +1,19 @@
 """Text files as UTF-8 that can be read again from any offset."""
 
 import codecs
-import gzip
-import os
-import tempfile
-import threading
-import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats.spool import Spool
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, OptionError
 
 BLOCK_BYTES = 1 << 20
 MAX_ROW_BYTES = 16 << 20
-_BINARY = (
-    b"PAR1\x15",
-    b"\x28\xb5\x2f\xfd",
-    b"\xfd7zXZ",
-    b"BZh91AY",
-    b"\xd0\xcf\x11\xe0",
-    *headers.ZIP,
-)
+_BINARY = (b"PAR1\x15", b"\xd0\xcf\x11\xe0", *headers.ZIP)
 _NOT_DATA = (b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml")
 
 
@@ -57,22 +45,10 @@ class TextFiles:
             "a".encode(encoding)
         except (LookupError, TypeError, ValueError):
             raise OptionError(f"encoding must name a text encoding, not {encoding!r}.") from None
-        self._encoding = encoding
+        self._encoding, is_utf8 = encoding, codecs.lookup(encoding).name == "utf-8"
         self.files = open_files(paths, **storage)
-        self._zipped = [_is_zipped(file) for file in self.files]
-        self._forget_copies()
-
-    def _forget_copies(self) -> None:
-        self._lock = threading.Lock()
-        self._spool: Any = None
-        self._copies: dict[int, int] = {}  # where each converted file starts in the spool
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._encoding, self.files, self._zipped
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._encoding, self.files, self._zipped = state
-        self._forget_copies()
+        self._spool = Spool()
+        self._in_place = [_is_plain_text(file) and is_utf8 for file in self.files]
 
     def where(self, file: int, line: int) -> str:
         return f"line {line} of {self.files[file].path!r}"
@@ -83,7 +59,9 @@ class TextFiles:
         Only the thread that makes the dataset calls this.
         """
         pending, start, line, retry_at = b"", 0, 1, 0
-        pieces = self._text(file)
+        pieces = self._decoded(file)
+        if not self._in_place[file]:
+            pieces = self._spool.write(file, pieces)
         while True:
             piece = next(pieces, None)
             pending += piece or b""
@@ -110,57 +88,31 @@ class TextFiles:
                 f"The row that starts in {self.where(file, line)} has a quote that is never "
                 "closed. If quotes are ordinary characters in this file, pass quoted=False."
             )
-        self.files[file].read_ranges([0], [1])  # raises if the file changed meanwhile
+        self.files[file].read_ranges([0], [1])  # This raises if the file changed meanwhile.
         self.files[file].release()
 
     def read(self, span: Span) -> bytes:
         """A block's text again. Thread-safe."""
         file = self.files[span.file]
-        if self._in_place(span.file):
+        if self._in_place[span.file]:
             return bytes(file.read_ranges([span.start], [span.length])[0])
-        file.read_ranges([0], [1])
-        with self._lock:
-            if span.file not in self._copies:  # in a worker process
-                for _ in self._text(span.file):
-                    pass
-        return os.pread(self._spool.fileno(), span.length, self._copies[span.file] + span.start)
+        file.read_ranges([0], [1])  # This raises if the file has changed.
+        return self._spool.read(
+            span.file, span.start, span.length, lambda: self._decoded(span.file)
+        )
 
     def release(self) -> None:
         for file in self.files:
             file.release()
 
-    def _in_place(self, file: int) -> bool:
-        return not self._zipped[file] and codecs.lookup(self._encoding).name == "utf-8"
-
-    def _text(self, file: int) -> Iterator[bytes]:
-        if self._in_place(file):
-            yield from self._decoded(file)
-            return
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._spool.close)
-        start = self._spool.seek(0, os.SEEK_END)
-        for piece in self._decoded(file):
-            self._spool.write(piece)
-            yield piece
-        self._spool.flush()
-        self._copies[file] = start
-
     def _decoded(self, file: int) -> Iterator[bytes]:
         decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1
-        with self.files[file].open() as raw:
-            stream = gzip.GzipFile(fileobj=raw) if self._zipped[file] else raw
+        with self.files[file].open(decompress=True) as stream:
             data, text = b"start", b""
             while data:
+                data, split_end = stream.read(BLOCK_BYTES), text.endswith(b"\r")
                 try:
-                    data = stream.read(BLOCK_BYTES)
-                    split_end = text.endswith(b"\r")
                     text = decoder.decode(data, not data).encode()
-                except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                    raise DataError(
-                        f"{self.files[file].path!r} is a truncated or damaged gzip file: "
-                        f"{str(error)!r}."
-                    ) from None
                 except UnicodeError as error:
                     if isinstance(error, UnicodeDecodeError):
                         before = error.object[: error.start].decode(error.encoding, "replace")
@@ -173,15 +125,18 @@ class TextFiles:
                 yield text
 
 
-def _is_zipped(file: File) -> bool:
-    """Whether it is gzipped. What is plainly no table of text is refused."""
-    start = bytes(file.read_ranges([0], [min(file.size, 32)])[0])
-    file.release()
+def _is_plain_text(file: File) -> bool:
+    """Whether it is not compressed. A file that is clearly no table of text is refused."""
+    try:
+        with file.open(decompress=True) as stream:
+            start = stream.read(32)
+    finally:
+        file.release()
     if start.startswith(_NOT_DATA):
         raise headers.wrong_format(repr(file.path), "a table", start)
     if start.startswith(_BINARY):
         raise DataError(
-            f"{file.path!r} is not plain or gzipped text: it starts with {start[:4]!r}. Unpack an "
-            "archive, save a workbook as CSV, and read Parquet with ParquetDataset."
+            f"{file.path!r} is not plain or compressed text: it starts with {start[:4]!r}. Unpack "
+            "an archive, save a workbook as CSV, and read Parquet with ParquetDataset."
         )
-    return start.startswith(headers.GZIP)
+    return file._codec is None

@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats.spool import DecompressedFile, Spool, check_unchanged, is_on_disk
 from asyncloader.datasets._formats.tables import arrow
 from asyncloader.datasets._formats.tables.records import TableFormat, check_same_names, find_column
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
 _MAGIC = b"PAR1"
+_ZSTD_NAMES = (".zst", ".zstd")
 _TAIL_BYTES = 1 << 16  # enough for most footers, so that a remote file takes one request
 # pyarrow reports damage as a plain OSError too, and the names in a footer may be any bytes.
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
@@ -31,11 +33,14 @@ class _Part(NamedTuple):
 class RowGroups(TableFormat):
     def __init__(self, files: list[File], columns: list[str] | None) -> None:
         super().__init__()
-        self._files = files
+        self._files: list[File] = []
         self._groups: list[tuple[_Part, int, int]] = []  # file, row group, first row
-        for file in files:
-            footer = _footer(file)
+        spool = Spool()
+        for stored in files:
+            file, tail = _content(stored, spool)
+            footer = _footer(file, tail)
             file.release()
+            self._files.append(file)
             try:
                 self._add(file, pq.ParquetFile(pa.BufferReader(footer)), columns)
             except _DAMAGE as error:
@@ -85,7 +90,7 @@ class RowGroups(TableFormat):
 
     def read(self, block: int) -> list[Any]:
         part, number, _ = self._groups[block]
-        if part.file.remote:
+        if not is_on_disk(part.file):
             chunks = map(part.metadata.row_group(number).column, part.leaves)
             return _decode(_Fetched(part.file, list(map(_extent, chunks))), part, number)
         try:
@@ -93,7 +98,7 @@ class RowGroups(TableFormat):
             with pa.OSFile(os.fsencode(part.file.path)) as source:
                 return _decode(source, part, number)
         finally:
-            part.file.read_ranges([0], [1])  # raises if the file has changed
+            check_unchanged(part.file)
 
     def place(self, block: int, row: int) -> str:
         return f"row {self._groups[block][2] + row} of {self.paths[block]!r}"
@@ -115,10 +120,24 @@ def _decode(source: Any, part: _Part, group: int) -> list[Any]:
     return [table.column(name) for name in part.names]
 
 
-def _footer(file: File) -> bytes:
-    """The metadata at the file's end, as a Parquet file of its own."""
+def _content(file: File, spool: Spool) -> tuple[File, bytes]:
+    """The file, decompressed if it is compressed as a whole, and its last bytes."""
+    tail = _tail(file)
+    # zstd may store the last bytes as they are. Otherwise they settle it, which saves a request.
+    is_settled = file.remote and tail.endswith(_MAGIC) and not file.path.endswith(_ZSTD_NAMES)
+    if is_settled or file._codec is None:
+        return file, tail
+    file = DecompressedFile(file, spool)
+    return file, _tail(file)
+
+
+def _tail(file: File) -> bytes:
     length = min(file.size, _TAIL_BYTES)
-    tail = bytes(file.read_ranges([file.size - length], [length])[0])
+    return bytes(file.read_ranges([file.size - length], [length])[0])
+
+
+def _footer(file: File, tail: bytes) -> bytes:
+    """The metadata at the file's end, as a Parquet file of its own."""
     if tail.endswith(b"PARE"):
         raise DataError(f"{file.path!r} is an encrypted Parquet file, which cannot be read.")
     needed = int.from_bytes(tail[-8:-4], "little") + 8
@@ -127,7 +146,7 @@ def _footer(file: File) -> bytes:
         if not start.startswith(_MAGIC):
             raise headers.wrong_format(repr(file.path), "a Parquet file", start)
         raise DataError(f"{file.path!r} is truncated or still being written: it has no footer.")
-    if needed > length:
+    if needed > len(tail):
         tail = bytes(file.read_ranges([file.size - needed], [needed])[0])
     return _MAGIC + tail[-needed:]
 

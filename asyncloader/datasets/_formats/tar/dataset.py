@@ -13,12 +13,11 @@ from asyncloader._util import checks, filenames
 from asyncloader._util.cores import usable_cores
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._formats.tar import index as _tar_index
-from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter
-from asyncloader.datasets._io import _compressed, opening
+from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, scan
 from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
-from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.errors import OptionError, OptionTypeError
 
 _REMOTE_THREADS = 16
 _SCAN_THREADS = 4  # headers are parsed under the GIL, so more gain nothing
@@ -64,47 +63,49 @@ class TarDataset(RowDataset):
         )
         if skip_incomplete and fields is None:
             raise OptionError("skip_incomplete needs fields=, to say what a whole sample has.")
-        files = opening.open_files(
+        files = open_files(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            scan = functools.partial(_tar_index.scan, choice=choice)
-            with contextlib.closing(_map(scan, files, _scan_threads(files))) as shards:
-                self._index = Index(files, shards)
+            scan_one = functools.partial(scan, choice=choice)
+            with contextlib.closing(_map(scan_one, files, _scan_threads(files))) as shards:
+                self._al_members = Index(files, shards)
         finally:
             for file in files:
                 file.release()
-        self._files, self._unpacked = files, _UnpackedShards(files, self._index)
-        self._threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
-        self._is_compressed = np.array([codec is not None for codec in self._index.codecs])
-        sample = dict.fromkeys((KEY, *self._index.fields), Field((), object))
-        super().__init__(len(self._unpacked), sample, files=files, blocks=self._unpacked.blocks)
+        self._al_unpacked = _UnpackedShards(files, self._al_members)
+        self._al_threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
+        self._al_is_compressed = np.array([codec is not None for codec in self._al_members.codecs])
+        sample = dict.fromkeys((KEY, *self._al_members.fields), Field((), object))
+        super().__init__(
+            len(self._al_unpacked), sample, files=files, blocks=self._al_unpacked.blocks
+        )
 
     @property
     def fields(self) -> tuple[str, ...]:
         """What each sample has besides `"__key__"`."""
-        return self._index.fields
+        return self._al_members.fields
 
     def read_rows(self, indices: Array, out: Any) -> None:
-        index = self._index
+        index = self._al_members
         columns = np.empty((len(index.fields), len(indices)), object)
         shards = index.shards(indices)
-        cached = self._is_compressed[shards]
+        cached = self._al_is_compressed[shards]
         if len(places := np.flatnonzero(cached)):
             unpacked = np.empty((len(columns), len(places)), object)
-            self._unpacked.read_rows(indices[places], tuple(unpacked))
+            self._al_unpacked.read_rows(indices[places], tuple(unpacked))
             columns[:, places] = unpacked
         if len(places := np.flatnonzero(~cached)):
             places = places[shards[places].argsort(kind="stable")]
-            members = self._read_in_place(indices[places], shards[places])
+            members = self._al_read_in_place(indices[places], shards[places])
             columns[:, places] = np.array(members, object).reshape(len(places), -1).T
         out[KEY][:] = np.array(index.keys(indices), object)
         for name, column in zip(index.fields, columns, strict=True):
             out[name][:] = column
 
-    def _read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
+    def _al_read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
         """Each field of each sample in turn. `shards` is sorted."""
-        spans = self._index.spans[indices]
+        spans = self._al_members.spans[indices]
         starts, sizes = spans[..., 0], spans[..., 1]
         width = starts.shape[1]
         lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
@@ -118,22 +119,22 @@ class TarDataset(RowDataset):
             """Cutting each shard's pieces at once lets the next shard reuse their memory."""
             first, stop = rows[0] * width, rows[1] * width
             part = slice(first // step, stop // step)
-            pieces = self._files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
+            pieces = self._al_files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
             return [
                 bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
             ]
 
         cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        runs = _map(read, list(itertools.pairwise(cuts)), self._threads)
+        runs = _map(read, list(itertools.pairwise(cuts)), self._al_threads)
         return [member for run in runs for member in run]
 
     def locate(self, index: int) -> str:
         indices = np.array([index])
-        path = self._files[self._index.shards(indices)[0]].path
-        return f"{path}, key {self._index.keys(indices)[0]!r}"
+        path = self._al_files[self._al_members.shards(indices)[0]].path
+        return f"{path}, key {self._al_members.keys(indices)[0]!r}"
 
     def _al_details(self) -> list[str]:
-        codecs = self._index.codecs
+        codecs = self._al_members.codecs
         kinds = sorted({codec or "plain" for codec in codecs})
         shards = f"{len(codecs)} {' and '.join(kinds)} shard{'s' * (len(codecs) > 1)}"
         return [f"fields={list(self.fields)}", shards]
@@ -154,9 +155,7 @@ def _scan_threads(files: list[File]) -> int:
     """Threads pay while they wait or decompress. On plain local files they only contend."""
     if any(file.remote for file in files):
         return _REMOTE_THREADS
-    with files[0].open() as stream:
-        is_compressed = _compressed.codec_of(stream.read(16)) is not None
-    return min(_SCAN_THREADS, usable_cores()) if is_compressed else 1
+    return min(_SCAN_THREADS, usable_cores()) if files[0]._codec else 1
 
 
 def _map(
@@ -187,25 +186,17 @@ class _UnpackedShards(BlockDataset):
         super().__init__(np.diff(index.bounds), fields, nbytes=nbytes)
 
     def read_block(self, block: int, out: Any) -> None:
-        index = self._index
-        file, codec = self._files[block], index.codecs[block]
-        assert codec is not None
+        index, file = self._index, self._files[block]
         spans = index.spans[index.bounds[block] : index.bounds[block + 1]].reshape(-1, 2)
-        # In stored order, and once however many hard links there are to a member.
+        # Members are read in stored order, and once however many hard links they have.
         _, firsts, members = np.unique(spans[:, 0], return_index=True, return_inverse=True)
-        file.read_ranges([0], [1])  # raises if the file has changed, which a stream need not
         contents = []
-        with file.open() as raw:
-            stream = _compressed.unpacked(raw, codec)
-            try:
-                for offset, size in spans[firsts].tolist():
-                    stream.seek(offset)
-                    contents.append(stream.read(size))
-                stream.seek(1 << 62)  # the checksum is at the end
-                stream.read(1)
-            except _compressed.Damaged as error:
-                raise DataError(f"{file.path!r} can no longer be read: {error}.") from None
-        file.read_ranges([0], [1])
+        with file.open(decompress=True) as stream:
+            for offset, size in spans[firsts].tolist():
+                stream.seek(offset)
+                contents.append(stream.read(size))
+            stream.seek(1 << 62)  # The checksum is at the end.
+            stream.read(1)
         rows = np.array(contents, object)[members].reshape(-1, len(out))
         for number, column in enumerate(out):
             column[:] = rows[:, number]

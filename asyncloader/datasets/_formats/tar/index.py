@@ -5,14 +5,19 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._formats.tar import members as _tar_members
-from asyncloader.datasets._formats.tar.members import FILE, HARD_LINK, Member, text
-from asyncloader.datasets._io import _compressed
+from asyncloader.datasets._formats.tar.members import (
+    BLOCK,
+    FILE,
+    HARD_LINK,
+    Member,
+    is_header,
+    members,
+    text,
+)
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
@@ -35,7 +40,7 @@ class MemberFilter:
 class Shard:
     """The samples of one archive, in the order of their first members."""
 
-    codec: _compressed.Codec | None
+    codec: str | None
     fields: tuple[str, ...]
     keys: list[bytes]
     spans: bytes  # int64 (samples, fields, 2): each member's offset and size
@@ -59,13 +64,16 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 def scan(file: File, choice: MemberFilter) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
-    with file.open() as raw:
-        start = raw.read(_tar_members.BLOCK)
-        raw.seek(0)
-        codec = None if _tar_members.is_header(start) else _compressed.codec_of(start)
-        stream: IO[bytes] = _compressed.unpacked(raw, codec) if codec else raw
-        limit = choice.max_unpacked_bytes if codec else None
-        samples = _group(_tar_members.members(stream, file.path, limit), file.path, choice)
+    with file.open() as stream:
+        # The first member's name may begin like compressed data.
+        codec = None if is_header(stream.read(BLOCK)) else file._codec
+        if codec is None:
+            stream.seek(0)
+            samples = _group(members(stream, file.path, None), file.path, choice)
+    if codec is not None:
+        with file.open(decompress=True) as stream:
+            found = members(stream, file.path, choice.max_unpacked_bytes)
+            samples = _group(found, file.path, choice)
     fields = choice.fields or {name: (name,) for name in _usual_fields(samples, file.path)}
     keys, spans = [], array.array("q")
     for key, sample in samples.items():
@@ -87,12 +95,12 @@ def scan(file: File, choice: MemberFilter) -> Shard:
     return Shard(codec, tuple(fields), keys, spans.tobytes())
 
 
-def _group(members: Iterable[Member], path: str, choice: MemberFilter) -> dict[bytes, _Sample]:
+def _group(found: Iterable[Member], path: str, choice: MemberFilter) -> dict[bytes, _Sample]:
     wanted = choice.fields and set(itertools.chain(*choice.fields.values()))
     samples: dict[bytes, _Sample] = {}
     stored: dict[bytes, tuple[int, int, bytes]] = {}  # what a hard link may name
     fields: dict[bytes, str] = {}
-    for name, kind, offset, size, target in members:
+    for name, kind, offset, size, target in found:
         if kind == HARD_LINK and target in stored:
             kind, (offset, size, _) = FILE, stored[target]
         member = offset, size, name
@@ -111,9 +119,9 @@ def _group(members: Iterable[Member], path: str, choice: MemberFilter) -> dict[b
                     f"In {path!r}, {text(name)!r} is a link to {text(target)!r} and has no data. "
                     "Pack it again with `tar --dereference`, or leave it out with fields=."
                 )
-            found = _about(path, key, sample) if sample else f"In {path!r}, each sample has a key"
+            about = _about(path, key, sample) if sample else f"In {path!r}, each sample has a key"
             raise DataError(
-                f"{found}, and the member {text(name)!r} gives it {field!r} again. "
+                f"{about}, and the member {text(name)!r} gives it {field!r} again. "
                 "Rename or remove that member, or leave the field out with fields=."
             )
         sample[field] = member
@@ -153,7 +161,7 @@ class Index:
     """Where every field of every sample lies. It holds no Python object for a sample."""
 
     def __init__(self, files: list[File], shards: Iterable[Shard]) -> None:
-        self.codecs: list[_compressed.Codec | None] = []
+        self.codecs: list[str | None] = []
         self.fields: tuple[str, ...] = ()
         self._keys = bytearray()
         key_bounds, spans, counts = array.array("q", [0]), bytearray(), [0]

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import IO
 
 from asyncloader.datasets._formats import headers
-from asyncloader.datasets._io._compressed import Damaged
 from asyncloader.errors import DataError
 
 BLOCK = 512
@@ -24,6 +23,10 @@ _WITHOUT_DATA = b"123456"
 _EXTENSIONS = b"xXLK"
 _SPARSE = ord("S")
 _ADLER_MODULUS = 65521
+
+
+class _Damaged(Exception):
+    """What is wrong with the archive. `members` adds where."""
 
 
 def text(name: bytes | bytearray) -> str:
@@ -48,13 +51,13 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
     extended: dict[bytes, bytes] = {}
     position = 0
     try:
-        while (header := stream.read(BLOCK)) != _END:
+        while (header := _read(stream, BLOCK)) != _END:
             if not is_header(header):
                 if position == 0:
                     raise headers.wrong_format(repr(path), "a tar file", header)
                 if len(header) < BLOCK:
-                    raise Damaged("it ends before tar's end marker")
-                raise Damaged(f"the header at byte {position} has the wrong checksum")
+                    raise _Damaged("it ends before tar's end marker")
+                raise _Damaged(f"the header at byte {position} has the wrong checksum")
             kind, offset = header[156], position + BLOCK
             size = _size(header, extended, position)
             if kind not in _EXTENSIONS:
@@ -81,10 +84,17 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
                 extended.clear()
             stream.seek(position)
         if extended:
-            raise Damaged(f"the header at byte {position} is blank")
+            raise _Damaged(f"the header at byte {position} is blank")
         _check_end(stream, position)
-    except Damaged as error:
+    except _Damaged as error:
         raise DataError(f"{path!r} is truncated or corrupt{_near(name)}: {error}.") from None
+
+
+def _read(stream: IO[bytes], size: int) -> bytes:
+    try:
+        return stream.read(size)
+    except DataError as error:  # It cannot be decompressed, or it has changed.
+        raise _Damaged(str(error).rpartition(" file: ")[2].removesuffix(".")) from None
 
 
 def _near(name: bytes | None) -> str:
@@ -117,16 +127,16 @@ def _size(header: bytes, extended: dict[bytes, bytes], position: int) -> int:
     except ValueError:
         size = -1
     if not 0 <= size < 1 << 43:  # beyond this, a file system may refuse even to seek
-        raise Damaged(f"the header at byte {position} has an impossible size")
+        raise _Damaged(f"the header at byte {position} has an impossible size")
     return size
 
 
 def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
     """What a pax header or a GNU long name says about the next member."""
     if size > _MAX_EXTENSION:
-        raise Damaged(f"an extended header has {size} bytes, and the limit is {_MAX_EXTENSION}")
-    if len(data := stream.read(size)) < size:
-        raise Damaged("it ends inside an extended header")
+        raise _Damaged(f"an extended header has {size} bytes, and the limit is {_MAX_EXTENSION}")
+    if len(data := _read(stream, size)) < size:
+        raise _Damaged("it ends inside an extended header")
     if kind in b"LK":
         return {b"path" if kind == ord("L") else b"linkpath": _field(data)}
     records, start = {}, 0
@@ -135,7 +145,7 @@ def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
         end = start + int(digits) if digits.isdigit() else start
         key, equals, value = data[start + len(digits) + 1 : end].partition(b"=")
         if end > size or not equals or not value.endswith(b"\n"):
-            raise Damaged("a pax header is malformed")
+            raise _Damaged("a pax header is malformed")
         if key in (b"path", b"linkpath", b"size"):
             records[key] = value[:-1]
         else:  # noted but not kept, so that a chain of headers cannot fill memory
@@ -146,11 +156,11 @@ def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
 
 def _check_end(stream: IO[bytes], position: int) -> None:
     """Reading to the end also makes a decompressor check its checksum."""
-    rest = stream.read(_MAX_PADDING)
+    rest = _read(stream, _MAX_PADDING)
     if rest.count(0) < len(rest):
-        raise Damaged(
+        raise _Damaged(
             f"data follows the end marker at byte {position}. If archives were joined with `cat`, "
             "list them apart or join them with `tar --concatenate`"
         )
     if len(rest) == _MAX_PADDING:
-        raise Damaged(f"zeros go on from byte {position}, as an unfinished download leaves them")
+        raise _Damaged(f"zeros go on from byte {position}, as an unfinished download leaves them")

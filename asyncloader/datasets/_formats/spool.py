@@ -1,0 +1,93 @@
+"""Temporary copies of compressed files, for the formats that must read at any offset."""
+
+import errno
+import functools
+import io
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import IO, Any
+
+from asyncloader.datasets._io.file import Bytes, File
+from asyncloader.datasets._io.remote.stream import RangeStream
+
+_PIECE = 1 << 20
+
+
+class Spool:
+    """One nameless file in `TMPDIR` that holds a copy for each key. It pickles empty."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._starts: dict[Hashable, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def write(self, key: Hashable, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        """Store the pieces and pass each on. Only one thread at a time may do this."""
+        start = self._file.seek(0, os.SEEK_END)
+        for piece in pieces:
+            self._file.write(piece)
+            yield piece
+        self._file.flush()
+        self._starts[key] = start
+
+    def read(
+        self, key: Hashable, start: int, length: int, pieces: Callable[[], Iterable[bytes]]
+    ) -> bytes:
+        """Read from a copy, which is first made from `pieces()` if this process lacks it."""
+        with self._lock:
+            if key not in self._starts:
+                for _ in self.write(key, pieces()):
+                    pass
+        start, data = self._starts[key] + start, b""
+        while len(data) < length:  # One call returns at most 2 GiB.
+            if not (more := os.pread(self._file.fileno(), length - len(data), start + len(data))):
+                raise OSError(errno.EIO, "A temporary copy is shorter than the file's content")
+            data += more
+        return data
+
+
+class DecompressedFile(File):
+    """The content of a compressed file. Each process decompresses it once, into `spool`."""
+
+    remote = False
+
+    def __init__(self, stored: File, spool: Spool) -> None:
+        self._stored, self._spool = stored, spool
+        self.path, self.version = stored.path, stored.version
+        self.size = sum(map(len, spool.write(stored, self._pieces())))
+
+    def release(self) -> None:
+        self._stored.release()
+
+    def _pieces(self) -> Iterator[bytes]:
+        with self._stored.open(decompress=True) as stream:
+            yield from iter(lambda: stream.read(_PIECE), b"")
+
+    def _open_stored(self) -> io.BufferedReader:
+        return io.BufferedReader(RangeStream(self))
+
+    def _read_ranges(self, ranges: list[tuple[int, int]]) -> list[Bytes]:
+        check_unchanged(self._stored)
+        read = functools.partial(self._spool.read, self._stored)
+        return [read(start, end - start, self._pieces) for start, end in ranges]
+
+
+def check_unchanged(file: File) -> None:
+    """Raise if a local file has changed. A remote one is checked by each request instead."""
+    file.read_ranges([], [])
+
+
+def is_on_disk(file: File) -> bool:
+    """Whether another library finds the same bytes at the file's path."""
+    return not (file.remote or isinstance(file, DecompressedFile))
