@@ -34,11 +34,8 @@ class Cursor:
             self._out_of_order[step] = (batch._replace(items=None), through)
             return
         while True:
-            self.position, self.source_state, self.step = (
-                batch.after,
-                batch.source_state,
-                through + 1,
-            )
+            self.position, self.source_state = batch.after, batch.source_state
+            self.step = through + 1
             if self.step not in self._out_of_order:
                 break
             batch, through = self._out_of_order.pop(self.step)
@@ -70,6 +67,5 @@ class Cursor:
     def current(self) -> Position:
         """The position after the batches delivered so far."""
         done = frozenset(step - self.step for step in self._done)
-        return Position(
-            self.epoch, self.position, self.batches, self.source_state, done, self.skipped
-        )
+        state = self.source_state
+        return Position(self.epoch, self.position, self.batches, state, done, self.skipped)

@@ -65,9 +65,7 @@ class IterableOrder(Order):
 
     def begin_pass(self, start: Position) -> None:
         """Remember the source's state before a pass begins."""
-        before = {
-            epoch: saved for epoch, saved in self._start_states.items() if epoch == start.epoch - 1
-        }
+        before = {e: saved for e, saved in self._start_states.items() if e == start.epoch - 1}
         if start.position or start.source_state:
             at_start = None if start.position else start.source_state
         else:
@@ -203,11 +201,8 @@ class BufferedIterator(OrderIterator):
         self.order.begin_pass(self.start)
         third_party.set_epoch(source, self.start.epoch)
         at_epoch_start = self.start.position == 0  # then the state is from the pass before
-        saved = (
-            {}
-            if at_epoch_start and self.order.from_epoch
-            else copy.deepcopy(self.start.source_state or {})
-        )
+        fresh = at_epoch_start and self.order.from_epoch
+        saved = {} if fresh else copy.deepcopy(self.start.source_state or {})
         if self.order.stateful and saved:
             source.load_state_dict(saved["state"])
             self._may_restart = at_epoch_start

@@ -62,11 +62,9 @@ def load(state: Any, identity: dict[str, Any], layout: dict[str, Any]) -> Positi
         )
     if state.get("done") and "in_order" not in layout:
         raise StateError("The state was saved with in_order=False, but here in_order=True.")
-    source_state = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
+    source = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
     epoch, position, batches = (state[key] for key in numbers)
-    return Position(
-        epoch, position, batches, source_state, _done_steps(state), state.get("skipped", 0)
-    )
+    return Position(epoch, position, batches, source, _done_steps(state), state.get("skipped", 0))
 
 
 def _compare(saved: Mapping[str, Any], own: dict[str, Any], owner: str, prefix: str = "") -> None:

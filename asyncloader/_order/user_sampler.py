@@ -53,9 +53,8 @@ class SamplerOrder(IterableOrder):
             return FromIndices(listed)
         if isinstance(listed, list | tuple) or hasattr(listed, "shape"):
             nested = inner is self.source and (self.batches or self.keys)
-            return FromIndices(
-                np.hstack(listed) if nested and len(listed) else np.array(list(listed))
-            )
+            flat = np.hstack(listed) if nested and len(listed) else np.array(list(listed))
+            return FromIndices(flat)
         return Uniform(self.length())
 
     def user_position(self) -> tuple[int, int] | None:
@@ -119,10 +118,8 @@ class _SamplerIterator(BufferedIterator):
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         arrays, begin = self._convert(chunk), self.position
         if begin == 0:
-            if (
-                self.start.done
-                and (self.start.source_state or {}).get("first", self._crc) != self._crc
-            ):
+            saved = self.start.source_state or {}
+            if self.start.done and saved.get("first", self._crc) != self._crc:
                 raise self._order_changed()
             self.order.first_step = self.start.epoch, self._crc
         self.position += sum(map(len, arrays))

@@ -103,15 +103,12 @@ class BatchPlan:
         self._host = host
         self._pinned = pinned
         self._converted = [plan for plan in field_plans if plan.on_host]
-        on_cpu = [plan for plan in field_plans if plan.device.type == "cpu"]
-        self._on_cpu = on_cpu
+        self._on_cpu = on_cpu = [plan for plan in field_plans if plan.device.type == "cpu"]
         self._layouts = pack([(plan.leaf, plan.host_field) for plan in on_cpu])
         self._wrappers: list[tuple[int, Callable[[Array], Any]]] = [
             (plan.leaf, wrap) for plan in on_cpu if (wrap := backends.on_host(plan.backend))
         ]
-        self.slab_copies = _slab_copies(
-            [plan for plan in field_plans if plan.device.type == "cuda"]
-        )
+        self.slab_copies = _slab_copies([p for p in field_plans if p.device.type == "cuda"])
 
     def allocate(
         self,

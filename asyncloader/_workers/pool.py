@@ -4,7 +4,7 @@ import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job
@@ -31,6 +31,7 @@ class WorkerPool(ABC):
     """Starts its workers when they are first needed, and keeps them until `dismiss`."""
 
     count: int
+    _group: Any = None  # the running workers
 
     @abstractmethod
     def open(self, spec: WorkerSpec) -> Exchange:
@@ -42,6 +43,8 @@ class WorkerPool(ABC):
 
     def close(self) -> list[threading.Thread]:
         """Like `dismiss`, but the user asked for it, so it may warn of calls that it kills."""
+        if group := self._group:
+            group.dismiss(warn=True)
         return self.dismiss()
 
 

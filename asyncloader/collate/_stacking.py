@@ -328,7 +328,4 @@ def unstack(batch: Any, count: int, source: str) -> list[Any]:
                 f"{source} was given {count} samples, but {field_name(path)} of its result has "
                 f"{f'{len(leaf)} entries' if sized else 'no first axis'}.{hint}"
             )
-    rows = zip(*leaves, strict=True)
-    if structure.kind is tuple and all(child is trees.LEAF for child in structure.children):
-        return list(rows)
-    return [structure.build(row) for row in rows]
+    return list(map(structure.builder(), zip(*leaves, strict=True)))

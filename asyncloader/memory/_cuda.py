@@ -7,7 +7,7 @@ from asyncloader.errors import OptionError, OutOfMemory
 from asyncloader.memory._device import Device
 from asyncloader.memory._driver import Kind, cuda
 from asyncloader.memory._resolve import resolve_device
-from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
+from asyncloader.memory._resource import Buffer, MemoryResource, check_request
 
 _NATIVE_ALIGNMENT = 256
 
@@ -46,7 +46,7 @@ class _CudaMemory(MemoryResource):
     def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
         base = self._live.pop(buffer, None)
         if base is None:
-            raise not_allocated(self, buffer)
+            raise self._not_allocated(buffer)
         # After a CUDA error nothing can be freed, and every other call reports that error.
         with contextlib.suppress(RuntimeError), self._driver.on(self._gpu):
             self._driver.free(self._kind, base)

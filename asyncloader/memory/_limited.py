@@ -5,13 +5,7 @@ from typing import Any
 
 from asyncloader._util import checks
 from asyncloader.errors import OutOfMemory
-from asyncloader.memory._resource import (
-    Adaptor,
-    Buffer,
-    MemoryResource,
-    check_request,
-    not_allocated,
-)
+from asyncloader.memory._resource import Adaptor, Buffer, MemoryResource, check_request
 
 
 class Limited(Adaptor):
@@ -48,7 +42,7 @@ class Limited(Adaptor):
     def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
         nbytes = self._live.pop(buffer, None)
         if nbytes is None:
-            raise not_allocated(self, buffer)
+            raise self._not_allocated(buffer)
         try:
             self.upstream.deallocate(buffer, stream=stream)
         finally:

@@ -6,13 +6,7 @@ from collections import deque
 from typing import Any
 
 from asyncloader._util import checks
-from asyncloader.memory._resource import (
-    Adaptor,
-    Buffer,
-    MemoryResource,
-    check_request,
-    not_allocated,
-)
+from asyncloader.memory._resource import Adaptor, Buffer, MemoryResource, check_request
 
 # The idle blocks of one size class, oldest first. An entry has the time of its return, its size,
 # the block, and the stream that it was returned with.
@@ -58,7 +52,7 @@ class Pooled(Adaptor):
         except IndexError:
             block, reused = None, 0
         if block is None:
-            block, granted = self._allocate_upstream(size, nbytes, alignment, stream)
+            block, granted = self._new_block(size, nbytes, alignment, stream)
             if granted != size:
                 free, size = None, granted  # too small for its class, so never kept
         with self._lock:
@@ -76,7 +70,7 @@ class Pooled(Adaptor):
         try:
             free, size, block = self._live.pop(buffer)
         except KeyError:
-            raise not_allocated(self, buffer) from None
+            raise self._not_allocated(buffer) from None
         buffer.owner = None
         bound = self._max_idle
         if bound is None:
@@ -103,9 +97,7 @@ class Pooled(Adaptor):
             for _ in range(len(free)):
                 self._evict(free)
 
-    def _allocate_upstream(
-        self, size: int, nbytes: int, alignment: int, stream: Any
-    ) -> tuple[Buffer, int]:
+    def _new_block(self, size: int, nbytes: int, alignment: int, stream: Any) -> tuple[Buffer, int]:
         """A new block and its size: `size` if at all possible, and otherwise `nbytes`."""
         for _ in range(2):
             try:

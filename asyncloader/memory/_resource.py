@@ -55,6 +55,13 @@ class MemoryResource(ABC):
         Finalizers call this: on any thread, and even in the middle of this resource's `allocate`.
         """
 
+    def _not_allocated(self, buffer: object) -> UsageError:
+        """The error for a double or foreign deallocation."""
+        return UsageError(
+            f"{buffer!r} is not in use from {self!r}: it was deallocated already, "
+            "or it came from another resource."
+        )
+
 
 class Adaptor(MemoryResource):
     """A resource whose memory comes from `upstream`, and lies where that one's does."""
@@ -82,7 +89,7 @@ class OwnedMemory(MemoryResource):
         try:
             self._live.remove(buffer)
         except KeyError:
-            raise not_allocated(self, buffer) from None
+            raise self._not_allocated(buffer) from None
         buffer.owner = None
 
 
@@ -95,11 +102,3 @@ def check_request(nbytes: int, alignment: int) -> tuple[int, int]:
     if alignment & (alignment - 1):
         raise OptionError(f"alignment must be a power of two, not {alignment}.")
     return nbytes, alignment
-
-
-def not_allocated(resource: MemoryResource, buffer: object) -> UsageError:
-    """The error for a double or foreign deallocation."""
-    return UsageError(
-        f"{buffer!r} is not in use from {resource!r}: it was deallocated already, "
-        "or it came from another resource."
-    )

@@ -12,7 +12,7 @@ from asyncloader.errors import OptionError, OutOfMemory
 from asyncloader.memory._device import Device
 from asyncloader.memory._driver import cuda
 from asyncloader.memory._resolve import resolve_device
-from asyncloader.memory._resource import Buffer, MemoryResource, check_request, not_allocated
+from asyncloader.memory._resource import Buffer, MemoryResource, check_request
 from asyncloader.memory._shared_file import Block, SharedFile
 
 _REMEDIES = {
@@ -78,7 +78,7 @@ class SharedMemory(MemoryResource):
         try:
             file, block = self._live.pop(buffer)
         except KeyError:
-            raise not_allocated(self, buffer) from None
+            raise self._not_allocated(buffer) from None
         if file.pid == os.getpid():  # in a forked child, the pages are still the parent's
             self._unpin(buffer)
             file.give_back(block)

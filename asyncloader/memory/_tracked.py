@@ -4,13 +4,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from asyncloader.memory._resource import (
-    Adaptor,
-    Buffer,
-    MemoryResource,
-    check_request,
-    not_allocated,
-)
+from asyncloader.memory._resource import Adaptor, Buffer, MemoryResource, check_request
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +55,7 @@ class Tracked(Adaptor):
     def deallocate(self, buffer: Buffer, *, stream: Any = None) -> None:
         nbytes = self._live.pop(buffer, None)
         if nbytes is None:
-            raise not_allocated(self, buffer)
+            raise self._not_allocated(buffer)
         # Counted first: once upstream has the bytes, another thread may be given them.
         with self._lock:
             self._deallocations += 1

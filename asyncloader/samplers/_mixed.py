@@ -65,7 +65,7 @@ class Mixed(IndexSampler):
         earlier = epoch % max(1, _PERIOD // self._length) * length
 
         @cache
-        def source_order(number: int) -> Take:
+        def order(number: int) -> Take:
             size = mixture.sizes[number]
             if not self._shuffle:
                 return lambda start, stop: np.arange(start, stop, dtype=np.int64) % size
@@ -81,9 +81,7 @@ class Mixed(IndexSampler):
             for at in range(0, len(indices), MAX_RUN):
                 run = indices[at : at + MAX_RUN]
                 for number, first, places in mixture.run(earlier + start + at, len(run)):
-                    run[places] = (
-                        source_order(number)(first, first + len(places)) + mixture.starts[number]
-                    )
+                    run[places] = order(number)(first, first + len(places)) + mixture.starts[number]
             return indices
 
         return take

@@ -17,15 +17,7 @@ from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader._util.threads import join
 from asyncloader.datasets._readers import readers_of
 from asyncloader.testing import _fixes, _rules
-from asyncloader.testing._rules import (
-    THREADS,
-    Violation,
-    in_threads,
-    reporting,
-    require,
-    rule,
-    timed_out,
-)
+from asyncloader.testing._rules import THREADS, Violation, in_threads, reporting, require, rule
 from asyncloader.testing._snapshot import Snapshot
 
 _METHODS = {
@@ -107,10 +99,7 @@ class _Reader:
 
         def work(number: int) -> None:
             start.wait()
-            with (
-                self._reading(indices[number]),
-                _forced_switches(_SWITCHES if len(indices) > 1 else 0),
-            ):
+            with self._reading(indices[number]), _switching(_SWITCHES if len(indices) > 1 else 0):
                 results[number] = self._unwrap(self._call(indices[number]))
 
         in_threads(*(functools.partial(work, number) for number in range(len(indices))), what=what)
@@ -127,7 +116,7 @@ class _Reader:
         try:
             return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.PATIENCE)
         except TimeoutError:
-            raise timed_out(what) from None
+            raise _rules.timed_out(what) from None
 
     def _reading(self, index: int) -> contextlib.AbstractContextManager[None]:
         # The scope needs no reset, since the thread or the task ends with the call.
@@ -154,7 +143,7 @@ class _Reader:
 
 
 @contextlib.contextmanager
-def _forced_switches(times: int) -> Iterator[None]:
+def _switching(times: int) -> Iterator[None]:
     """Yield to other threads at each line and each call, so that a rare race becomes likely."""
 
     def switch(*_: object) -> Any:

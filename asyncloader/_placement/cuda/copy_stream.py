@@ -76,10 +76,7 @@ class CopyStream:
         the whole copy, even if it is cancelled. Call the result when the batch is delivered.
         """
         driver = self._driver
-        transfers = [
-            _Transfer(slab_copy, host, self._resource(slab_copy.backend))
-            for slab_copy, host in copies
-        ]
+        transfers = [_Transfer(copy, host, self._resource(copy.backend)) for copy, host in copies]
         try:
             with driver.on(self._device):
                 reclaimer = self._activate()

@@ -112,9 +112,7 @@ class ProcessGroup:
                 for n, (near, _) in enumerate(pairs[1:])
             ]
             self._resources = ours.pop_all()
-        self.closer = threading.Thread(
-            target=self._close_when_dismissed, name="asyncloader.workers", daemon=True
-        )
+        self.closer = threading.Thread(target=self._close, name="asyncloader.workers", daemon=True)
         self.closer.start()
 
     def _start(self, sockets: list[int], files: list[int]) -> "subprocess.Popen[bytes]":
@@ -139,9 +137,7 @@ class ProcessGroup:
         """Whether this process started the group, and no worker has been lost."""
         if self.parent != os.getpid() or any(c.job and not c.busy for c in self.channels):
             return False
-        return all(
-            self.exit_status(channel.worker)[1] is None for channel in self.channels[::DEPTH]
-        )
+        return all(self.exit_status(c.worker)[1] is None for c in self.channels[::DEPTH])
 
     def exit_status(self, worker: int) -> tuple[int, int | None]:
         """A worker's pid, 0 before it has started, and its exit code once that is known."""
@@ -202,7 +198,8 @@ class ProcessGroup:
     def _channels_of(self, worker: int) -> list[Channel]:
         return self.channels[worker * DEPTH : (worker + 1) * DEPTH]
 
-    def _close_when_dismissed(self) -> None:
+    def _close(self) -> None:
+        """Wait for `dismiss`, and then end the workers. The `closer` thread runs this."""
         warn = self._dismissed.get()
         with self._changed:
             self._open = False
@@ -231,11 +228,7 @@ class ProcessGroup:
 
     def _running_calls(self) -> list[str]:
         """Describe each call of the user's code that is still running."""
-        return [
-            location
-            for channel in self.channels
-            if channel.busy and (location := channel.location())
-        ]
+        return [location for c in self.channels if c.busy and (location := c.location())]
 
     def _is_idle(self) -> bool:
         return not any(channel.busy for channel in self.channels)

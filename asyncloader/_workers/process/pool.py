@@ -56,11 +56,6 @@ class ProcessPool(WorkerPool):
                 self._latest = latest
             return latest.exchange
 
-    def close(self) -> list[threading.Thread]:
-        if group := self._group:
-            group.dismiss(warn=True)
-        return self.dismiss()
-
     def dismiss(self) -> list[threading.Thread]:
         group, self._group, self._latest = self._group, None, None
         if group is None:
@@ -93,9 +88,8 @@ class _LoadedSpec:
         reply, failures = None, list[Exception]()
         try:
             with context.on_stop(cancel):
-                message = Message(
-                    serial, self.spec_file.number, list(map(self._offer, slabs)), task
-                )
+                offers = list(map(self._offer, slabs))
+                message = Message(serial, self.spec_file.number, offers, task)
                 reply = self._request(channel, message, failures)
             job.progress = None
         except (EOFError, OSError):

@@ -86,9 +86,7 @@ class ActorGroup:
         self._warned = False
         self._dismissed: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._actors = [self._spawn(number) for number in range(count)]
-        self.closer = threading.Thread(
-            target=self._close_when_dismissed, name="asyncloader.actors", daemon=True
-        )
+        self.closer = threading.Thread(target=self._close, name="asyncloader.actors", daemon=True)
         self.closer.start()
 
     def is_healthy(self) -> bool:
@@ -191,7 +189,8 @@ class ActorGroup:
         with contextlib.suppress(UsageError), self.connection.locked() as ray:
             ray.kill(handle)
 
-    def _close_when_dismissed(self) -> None:
+    def _close(self) -> None:
+        """Wait for `dismiss`, and then end the workers. The `closer` thread runs this."""
         warn = self._dismissed.get()
         with self._changed:
             self._changed.wait_for(lambda: not any(actor.calls for actor in self._actors), _GRACE)

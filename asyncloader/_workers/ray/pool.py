@@ -58,11 +58,6 @@ class ActorPool(WorkerPool):
                         group.spec = digest, [ray.put(tuple(new))]
             return functools.partial(self._exchange, group)
 
-    def close(self) -> list[threading.Thread]:
-        if group := self._group:
-            group.dismiss(warn=True)
-        return self.dismiss()
-
     def dismiss(self) -> list[threading.Thread]:
         group, self._group = self._group, None
         if group is None:
