@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from asyncloader._workers.process import forkserver
 from tests import ROOT
 from tests.loader.support import FRONTS, Front, our_threads
 
@@ -76,6 +77,18 @@ def _fixtures_of_the_folder(request):
     for name, paths in _APPLIES_TO.items():
         if any(_is_under(request.path, path) for path in paths):
             request.getfixturevalue(name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_preloading(request):
+    """Workers import torch if this process has it, which costs seconds at each start.
+
+    A module that wants them to sets `PRELOADS = True`. The tests on a real GPU always do.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if not (getattr(request.module, "PRELOADS", False) or _is_under(request.path, "gpu")):
+            patch.setattr(forkserver, "PRELOADED", ())
+        yield
 
 
 @pytest.fixture

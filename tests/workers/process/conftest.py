@@ -2,7 +2,6 @@ import pytest
 
 from asyncloader._workers import steps
 from asyncloader._workers.pool import WorkerPool
-from asyncloader._workers.process import forkserver
 from asyncloader._workers.process.pool import ProcessPool
 from tests.workers.process.support import children, processes
 
@@ -20,17 +19,8 @@ class Borrowed(WorkerPool):
         return []
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _quick_start(request):
-    """Another test may have imported torch, which would cost seconds at each start."""
-    with pytest.MonkeyPatch.context() as patch:
-        if not getattr(request.module, "PRELOADS", False):
-            patch.setattr(forkserver, "PRELOADED", ())
-        yield
-
-
 @pytest.fixture(scope="module")
-def _pool(_quick_start):
+def _pool(_no_preloading):
     pool = ProcessPool(2, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steps, "ProcessPool", lambda *_: Borrowed(pool))
