@@ -208,7 +208,7 @@ def test_a_stream_resumes_through_the_state_of_its_iterator(sync):
         sync.take(other)
 
 
-class Lapping:
+class CountsEpochs:
     """Counts its own epochs, and has no set_epoch."""
 
     at = 0
@@ -227,10 +227,10 @@ class Lapping:
 
 @pytest.mark.parametrize(("batches", "place"), [(None, 6), (1, 4)], ids=["whole", "short"])
 def test_a_state_from_before_a_later_epochs_first_batch_keeps_the_place(sync, batches, place):
-    loader = sync.loader(Lapping(), 4, transform=failing(place + 1, KeyError))
+    loader = sync.loader(CountsEpochs(), 4, transform=failing(place + 1, KeyError))
     sync.take(loader.epoch(batches))
     assert sync.until_error(loader, KeyError)[0] == []
-    (resumed := sync.loader(Lapping(), 4)).load_state_dict(saved(loader))
+    (resumed := sync.loader(CountsEpochs(), 4)).load_state_dict(saved(loader))
     assert flat(sync.take(resumed)) == list(range(place, 12 if place == 6 else 6))
 
 
@@ -238,11 +238,11 @@ def test_a_state_from_before_a_later_epochs_first_batch_keeps_the_place(sync, ba
 def test_out_of_order_a_stream_resumes_while_its_first_batch_is_still_out(sync, epoch):
     options = {"in_order": False, "num_workers": 2}
     with Gate(6 * epoch) as gate:
-        loader = sync.loader(Lapping(), 2, transform=gate, **options)
+        loader = sync.loader(CountsEpochs(), 2, transform=gate, **options)
         for _ in range(epoch):
             sync.take(loader)
         seen, state = sync.take(loader, 1), saved(loader)
-    (resumed := sync.loader(Lapping(), 2, **options)).load_state_dict(state)
+    (resumed := sync.loader(CountsEpochs(), 2, **options)).load_state_dict(state)
     assert sorted(flat(seen + sync.take(resumed))) == list(range(6 * epoch, 6 * epoch + 6))
 
 

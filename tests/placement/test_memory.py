@@ -15,7 +15,7 @@ DATA = np.repeat(np.arange(ROWS, dtype="f4"), 1024).reshape(ROWS, 1024)
 FLOWS = [{}, {"in_order": False, "num_workers": 3}, {"num_workers": 0}, {"background": True}]
 
 
-class Ledger(HostMemory):
+class ListedMemory(HostMemory):
     """Lists what is in use, and so is false when nothing is."""
 
     def __len__(self):
@@ -27,13 +27,13 @@ class Ledger(HostMemory):
 
 @pytest.mark.parametrize("dtype", [None, "float16"])
 def test_batches_lie_in_the_resource_with_no_pool_between(path, dtype):
-    ledger = Ledger()
-    with through(path, (DATA, DATA[:, 0]), 2, memory=ledger, dtype=dtype) as loader:
-        assert loader.options.memory is ledger
+    listed = ListedMemory()
+    with through(path, (DATA, DATA[:, 0]), 2, memory=listed, dtype=dtype) as loader:
+        assert loader.options.memory is listed
         batches = list(loader)
-        assert all(ledger.holds(x) and x.ctypes.data % 256 == 0 for b in batches for x in b)
+        assert all(listed.holds(x) and x.ctypes.data % 256 == 0 for b in batches for x in b)
     del batches
-    assert not ledger
+    assert not listed
 
 
 @pytest.mark.parametrize("flow", FLOWS)

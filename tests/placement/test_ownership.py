@@ -16,7 +16,7 @@ IMAGES = np.repeat(np.arange(ROWS, dtype="f4"), 1024).reshape(ROWS, 1024)
 LABELS = np.arange(ROWS, dtype="i4")
 
 
-class Scribbler(HostMemory):
+class OverwritesOnReturn(HostMemory):
     """Spoils what is returned, so that a batch which is given back too early shows it."""
 
     def deallocate(self, buffer, *, stream=None):
@@ -36,7 +36,7 @@ class Scribbler(HostMemory):
         ("jax", np.asarray),
     ],
 )
-@pytest.mark.parametrize("memory", [None, Scribbler()])
+@pytest.mark.parametrize("memory", [None, OverwritesOnReturn()])
 def test_what_is_kept_of_a_batch_stays_valid_after_close(path, backend, keep, memory):
     with through(path, (IMAGES, LABELS), 2, backend=backend, memory=memory) as loader:
         kept = [keep(x) for x, _ in loader]

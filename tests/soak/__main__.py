@@ -1,8 +1,8 @@
 import faulthandler
 import sys
 
+from tests.soak.leaks import return_freed_memory
 from tests.soak.run import main
-from tests.soak.vitals import return_freed_memory
 
 return_freed_memory()
 # A round that hangs where no timeout reaches ends the process, with the stack of every thread.

@@ -9,8 +9,8 @@ from collections import Counter
 import psutil
 
 from asyncloader.errors import WorkerError
+from tests.soak.checker import BatchChecker, Failure, entry
 from tests.soak.data import Glitch
-from tests.soak.ledger import Failure, Ledger, entry
 from tests.soak.scenario import REMOTE
 
 _MOVES = 14
@@ -48,7 +48,7 @@ class Round:
         self._held = []
 
     async def play(self):
-        self._ledger = Ledger(self.scenario, self._first_epoch)
+        self._checker = BatchChecker(self.scenario, self._first_epoch)
         self._loader = self._resident or self.scenario.loader(self._folder)
         try:
             self._loader.set_epoch(self._first_epoch)
@@ -67,12 +67,12 @@ class Round:
             for order in self._folder.iterdir():
                 order.unlink(missing_ok=True)
         self._check_held(0)
-        self.tally["samples"] = self._ledger.samples
+        self.tally["samples"] = self._checker.samples
 
     async def _take(self, patience=None):
         """One batch, and the end of the epoch if that was its last."""
         await self._ask(patience)
-        while not self._ledger.owed:
+        while not self._checker.owed:
             await self._ask(None)
 
     async def _ask(self, patience):
@@ -96,10 +96,10 @@ class Round:
     def _receive(self, batch):
         if batch is None:
             self._batches = None
-            self._ledger.end_epoch()
+            self._checker.end_epoch()
             self.tally["epochs"] += 1
             return
-        got = self._ledger.receive(batch)
+        got = self._checker.receive(batch)
         if (pid := int(batch["pid"][0])) not in (0, os.getpid()):
             self._pid = pid
             self.pids.add(pid)
@@ -135,8 +135,8 @@ class Round:
     # The moves. Each gets a number from 0 to 1.
 
     async def _finish(self, _):
-        epoch = self._ledger.epoch
-        while self._ledger.epoch == epoch:
+        epoch = self._checker.epoch
+        while self._checker.epoch == epoch:
             await self._take()
 
     async def _leave(self, _):
@@ -144,7 +144,7 @@ class Round:
         await self._take()
         if self._batches is not None:
             self._batches = None
-            self._ledger.begin(self._ledger.epoch + 1)
+            self._checker.begin(self._checker.epoch + 1)
             while self._batches is None:  # a state names that epoch only once it has begun
                 await self._take()
 
@@ -155,10 +155,10 @@ class Round:
         self._batches = None
 
     async def _save(self, _):
-        self._saved = self._state(), self._ledger.epoch, self._ledger.owed
+        self._saved = self._state(), self._checker.epoch, self._checker.owed
 
     async def _rewind(self, _):
-        state, self._ledger.epoch, self._ledger.owed = self._saved
+        state, self._checker.epoch, self._checker.owed = self._saved
         self._loader.load_state_dict(state)
         self._batches = None
 
@@ -174,7 +174,7 @@ class Round:
 
     async def _peek(self, _):
         try:
-            self._ledger.check(await self._loader.peek())
+            self._checker.check(await self._loader.peek())
         except Glitch as error:
             self._excuse(error)
         except WorkerError as error:
@@ -189,11 +189,11 @@ class Round:
         async def consume():
             async for batch in self._loader:
                 self._receive(batch)
-                if not self._ledger.owed:
+                if not self._checker.owed:
                     return
 
         await self._resume(dice)
-        before = self._state(), self._ledger.owed
+        before = self._state(), self._checker.owed
         task = asyncio.create_task(consume())
         await asyncio.sleep(dice**2 / 100)
         self.tally["tasks cancelled"] += task.cancel()
@@ -203,10 +203,10 @@ class Round:
             pass
         except (Glitch, WorkerError) as error:
             self._excuse(error)
-        if self._ledger.owed:
+        if self._checker.owed:
             await self._resume(0)
         else:  # the epoch may or may not be over: bad samples may be left
-            state, self._ledger.owed = before
+            state, self._checker.owed = before
             self._loader.load_state_dict(state)
 
     async def _glitch(self, _):

@@ -17,8 +17,8 @@ from random import Random, SystemRandom
 
 import uvloop
 
-from tests.soak import vitals
-from tests.soak.ledger import Failure
+from tests.soak import leaks
+from tests.soak.checker import Failure
 from tests.soak.rounds import Round
 from tests.soak.scenario import EXECUTORS, REMOTE, Scenario
 from tests.workers.ray.local import local_ray
@@ -90,7 +90,7 @@ class Soak:
             print(f"{name}, by thirds of the run: " + ", ".join(f"{m:.0f}" for m in medians))
 
     def _cycle(self, executors, seconds, only):
-        began, watch, reported = time.monotonic(), vitals.Vitals(), 0
+        began, watch, reported = time.monotonic(), leaks.LeakCheck(), 0
         numbers = {executor: itertools.count() for executor in executors}
         for cycle in itertools.count(1):
             for executor in executors:
@@ -99,7 +99,7 @@ class Soak:
             if only is None:
                 watch.read(self._resident_pids)
             elapsed = time.monotonic() - began
-            if elapsed >= seconds and (only is not None or cycle >= vitals.MINIMUM):
+            if elapsed >= seconds and (only is not None or cycle >= leaks.MINIMUM):
                 break
             if elapsed // _REPORT_EVERY > reported:
                 reported = elapsed // _REPORT_EVERY

@@ -57,13 +57,13 @@ class Attributes(dict):
         self.__dict__ = self
 
 
-class Tally(collections.defaultdict):
+class IntDict(collections.defaultdict):
     def __init__(self):
         super().__init__(int)
 
 
 def tally(entries):
-    made = Tally()
+    made = IntDict()
     made.update(entries)
     return made
 

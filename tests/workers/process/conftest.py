@@ -6,7 +6,7 @@ from asyncloader._workers.process.pool import ProcessPool
 from tests.workers.process.support import children, processes
 
 
-class Borrowed(WorkerPool):
+class SharedPool(WorkerPool):
     """Real workers, which outlast the loader that has them."""
 
     def __init__(self, pool):
@@ -23,7 +23,7 @@ class Borrowed(WorkerPool):
 def _pool(_no_preloading):
     pool = ProcessPool(2, None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(steps, "ProcessPool", lambda *_: Borrowed(pool))
+        patch.setattr(steps, "ProcessPool", lambda *_: SharedPool(pool))
         with processes([0]) as loader:
             list(loader)
     yield pool
@@ -34,7 +34,7 @@ def _pool(_no_preloading):
 @pytest.fixture
 def warm(_pool, monkeypatch):
     """Every loader of the test gets the module's two workers."""
-    monkeypatch.setattr(steps, "ProcessPool", lambda *_: Borrowed(_pool))
+    monkeypatch.setattr(steps, "ProcessPool", lambda *_: SharedPool(_pool))
 
 
 @pytest.fixture(autouse=True)

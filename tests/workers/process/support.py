@@ -27,7 +27,7 @@ def is_gone(process):
         return True
 
 
-class Trap:
+class FileGate:
     """Holds the worker that reads one index, until it is opened."""
 
     def __init__(self, folder, index):
@@ -47,7 +47,7 @@ class Trap:
 
         return read
 
-    def victim(self):
+    def held_worker(self):
         eventually(self.reached.exists)
         return psutil.Process(int(self.reached.read_text()))
 

@@ -14,7 +14,7 @@ import pytest
 import asyncloader as al
 from tests.loader import kinds
 from tests.loader.support import chunks, eventually, flat, notes, plain
-from tests.workers.process.support import WORKERS, Trap, is_gone, processes
+from tests.workers.process.support import WORKERS, FileGate, is_gone, processes
 
 
 def raising(make, at=5):
@@ -207,11 +207,11 @@ def test_a_worker_that_died_between_epochs_is_replaced(sync):
 
 
 def test_workers_end_with_the_loader_though_their_leader_was_killed(tmp_path):
-    trap = Trap(tmp_path, 1)
-    with processes(range(9), transform=trap.hook(), prefetch=1) as loader:
+    gate = FileGate(tmp_path, 1)
+    with processes(range(9), transform=gate.hook(), prefetch=1) as loader:
         batches = iter(loader)
         next(batches)
-        worker = trap.victim()
+        worker = gate.held_worker()
         family = worker.parent().children()
         worker.parent().kill()
         worker.kill()
@@ -244,17 +244,17 @@ def patiently(batches, until):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_timeout_names_the_stuck_sample_and_consumes_nothing(tmp_path, count):
-    trap = Trap(tmp_path, 6)
-    with processes(range(20), 4, transform=trap.hook(), timeout=0.1, num_workers=count) as loader:
+    gate = FileGate(tmp_path, 6)
+    with processes(range(20), 4, transform=gate.hook(), timeout=0.1, num_workers=count) as loader:
         batches, seen = iter(loader), []
 
         def names_it():
-            before, error = patiently(batches, trap.reached.exists)
+            before, error = patiently(batches, gate.reached.exists)
             seen.extend(before)
             return "stuck in the fetch stage, at sample 6." in str(error)
 
         eventually(names_it)
-        trap.open()
+        gate.open()
         seen += rest(batches)
     assert seen == chunks(range(20), 4)
 
@@ -270,36 +270,36 @@ def rest(batches):
 
 
 def test_a_timeout_says_when_the_workers_are_not_ready(tmp_path):
-    trap = Trap(tmp_path, 0)
-    hook = trap.hook()
+    gate = FileGate(tmp_path, 0)
+    hook = gate.hook()
 
     class Slow(kinds.Indexed):
         def __setstate__(self, state):
             hook(0)
 
     with processes(Slow(3), timeout=0.1, num_workers=1) as loader:
-        _, error = patiently(iter(loader), trap.reached.exists)
+        _, error = patiently(iter(loader), gate.reached.exists)
     assert "stuck in the unpickling of the dataset" in str(error)
 
 
 def test_a_timeout_names_the_sample_of_an_earlier_loop_that_holds_the_only_worker(tmp_path):
-    trap, indices = Trap(tmp_path, 9), [9]
-    options = {"transform": trap.hook(), "timeout": 0.1, "num_workers": 1, "prefetch": 1}
+    gate, indices = FileGate(tmp_path, 9), [9]
+    options = {"transform": gate.hook(), "timeout": 0.1, "num_workers": 1, "prefetch": 1}
     with processes(range(10), sampler=indices, **options) as loader:
-        patiently(iter(loader), trap.reached.exists)
+        patiently(iter(loader), gate.reached.exists)
         indices[:] = [0]
         batches = iter(loader)
         eventually(lambda: "at sample 9" in str(patiently(batches, lambda: True)[1]))
-        trap.open()
+        gate.open()
         assert rest(batches) == [[0]]
 
 
 def test_a_worker_stuck_in_a_loop_that_was_left_holds_up_no_other_and_is_killed(sync, tmp_path):
-    trap, indices = Trap(tmp_path, 99), [0, 1, 2, 3, 99]
-    loader = sync.loader(range(100), sampler=indices, transform=trap.hook(), prefetch=4, **WORKERS)
+    gate, indices = FileGate(tmp_path, 99), [0, 1, 2, 3, 99]
+    loader = sync.loader(range(100), sampler=indices, transform=gate.hook(), prefetch=4, **WORKERS)
     batches = iter(loader)
     next(batches)
-    worker = trap.victim()
+    worker = gate.held_worker()
     indices[:] = range(30)
     assert flat(sync.take(loader)) == indices
     with pytest.warns(RuntimeWarning, match="killed a worker.*at sample 99"):

@@ -17,7 +17,7 @@ import pytest
 import asyncloader as al
 from tests.loader import kinds
 from tests.loader.support import eventually, flat, our_threads, plain
-from tests.workers.process.support import WORKERS, Trap, children, is_gone, processes
+from tests.workers.process.support import WORKERS, FileGate, children, is_gone, processes
 
 
 def footprint():
@@ -127,8 +127,8 @@ def test_workers_load_at_the_same_time(tmp_path, warm):
 
 
 def test_a_worker_leaves_a_batch_that_is_no_longer_wanted(tmp_path):
-    trap, indices = Trap(tmp_path, 3), list(range(6))
-    hook = trap.hook()
+    gate, indices = FileGate(tmp_path, 3), list(range(6))
+    hook = gate.hook()
 
     def read(index):
         (tmp_path / f"read{index}").touch()
@@ -138,9 +138,9 @@ def test_a_worker_leaves_a_batch_that_is_no_longer_wanted(tmp_path):
     with processes(dataset, 3, sampler=indices, **options) as loader:
         batches = iter(loader)
         next(batches)
-        trap.victim()
+        gate.held_worker()
         del batches, indices[1:]
-        trap.open()
+        gate.open()
         assert plain(list(loader)) == [[0]]
     assert sorted(path.name for path in tmp_path.glob("read*")) == [f"read{i}" for i in range(4)]
 

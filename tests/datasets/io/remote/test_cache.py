@@ -120,8 +120,8 @@ def test_a_lock_that_is_never_given_up_fails_no_read(server, tmp_path, monkeypat
     file = served(server, DATA, cache=tmp_path)
     file.read_ranges([0], [1])
     monkeypatch.setattr(cache, "_LOCK_WAIT", 0.01)
-    with open(tmp_path / "blocks-v1" / "used") as ledger:
-        fcntl.flock(ledger, fcntl.LOCK_EX)
+    with open(tmp_path / "blocks-v1" / "used") as used_file:
+        fcntl.flock(used_file, fcntl.LOCK_EX)
         assert whole(file) == DATA
     assert len(entries(tmp_path)) == 1
 

@@ -27,11 +27,11 @@ class Rows:
         return index, al.rng().integers(2**62)
 
 
-class Diary:
+class ReadLog:
     """A `read` that notes the index and the process."""
 
     def __init__(self, folder):
-        self.path = Path(folder, "diary")
+        self.path = Path(folder, "log")
         self.path.touch()
 
     def __call__(self, index):
@@ -50,7 +50,7 @@ class Diary:
         return set(self.column(1))
 
 
-class Fatal(Diary):
+class KillsItself(ReadLog):
     """Kills its own process at one index, the first few `times`."""
 
     def __init__(self, folder, index, times):
@@ -64,7 +64,7 @@ class Fatal(Diary):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-class Stuck(Diary):
+class Stuck(ReadLog):
     """Never returns from the first read of one index."""
 
     def __init__(self, folder, index):

@@ -10,41 +10,41 @@ import asyncloader as al
 from asyncloader._workers.ray import group
 from asyncloader.errors import OptionError, WorkerError
 from tests.loader.support import notes
-from tests.workers.ray.cluster.support import Diary, Fatal, Rows, Stuck, eventually
+from tests.workers.ray.cluster.support import KillsItself, ReadLog, Rows, Stuck, eventually
 from tests.workers.ray.local import CPUS
 
 
 def test_killed_actors_lose_and_repeat_nothing(sync, tmp_path):
-    diary = Fatal(tmp_path, index=40, times=1)
-    loader = sync.loader(Rows(120, diary), 4, shuffle=True, executor=al.RayExecutor(2))
+    log = KillsItself(tmp_path, index=40, times=1)
+    loader = sync.loader(Rows(120, log), 4, shuffle=True, executor=al.RayExecutor(2))
     threads = sync.loader(Rows(120), 4, shuffle=True)
     assert sync.take(loader) == sync.take(threads)
-    assert diary.indices.count(40) == 2
+    assert log.indices.count(40) == 2
 
-    os.kill(diary.column(1)[-1], signal.SIGKILL)  # while it is idle
+    os.kill(log.column(1)[-1], signal.SIGKILL)  # while it is idle
     assert sync.take(loader) == sync.take(threads)
 
 
 def test_only_the_batch_that_kills_its_actors_runs_out_of_retries(sync, tmp_path):
-    diary = Fatal(tmp_path, index=9, times=99)
-    loader = sync.loader(Rows(40, diary), 4, executor=al.RayExecutor(1, retries=1))
+    log = KillsItself(tmp_path, index=9, times=99)
+    loader = sync.loader(Rows(40, log), 4, executor=al.RayExecutor(1, retries=1))
     expected = sync.take(sync.loader(Rows(40), 4))
     seen, error = sync.until_error(loader, WorkerError)
     assert seen == expected[:2]
     assert "actor died on this batch, and retries=1" in str(error)
     assert "sample 8, sample 9, sample 10, sample 11" in notes(error)
-    assert diary.indices.count(9) >= 2
+    assert log.indices.count(9) >= 2
 
-    diary.times = 0
+    log.times = 0
     loader.load_state_dict(loader.state_dict())
     assert sync.take(loader) == expected[2:]
 
 
 def test_a_stuck_actor_is_passed_over_by_the_next_loop(sync, tmp_path, no_grace, recwarn):
-    diary = Stuck(tmp_path, index=0)
-    loader = sync.loader(Rows(40, diary), 4, executor=al.RayExecutor(2), timeout=0.2)
+    log = Stuck(tmp_path, index=0)
+    loader = sync.loader(Rows(40, log), 4, executor=al.RayExecutor(2), timeout=0.2)
     batches = iter(loader)
-    while 0 not in diary.indices:
+    while 0 not in log.indices:
         with pytest.raises(TimeoutError, match=r"fetch stage.*sample 0"):
             next(batches)
     loader.reset()
@@ -65,11 +65,11 @@ def test_a_stuck_actor_is_passed_over_by_the_next_loop(sync, tmp_path, no_grace,
 def test_actors_without_room_get_no_work_and_waiting_for_all_is_explained(
     sync, tmp_path, monkeypatch, recwarn
 ):
-    diary = Diary(tmp_path)
+    log = ReadLog(tmp_path)
     greedy = al.RayExecutor(3, actor_options={"num_cpus": CPUS})
-    first = sync.loader(Rows(40, diary), 4, executor=greedy)
+    first = sync.loader(Rows(40, log), 4, executor=greedy)
     expected = sync.take(first)
-    assert len(expected) == 10 and len(diary.pids) == 1
+    assert len(expected) == 10 and len(log.pids) == 1
 
     monkeypatch.setattr(group, "_PATIENCE", 0.1)
     second, batches = sync.loader(Rows(40), 4, executor=al.RayExecutor(1)), []

@@ -10,7 +10,7 @@ import pytest
 import asyncloader as al
 from asyncloader.errors import UsageError
 from tests.workers.ray import local
-from tests.workers.ray.cluster.support import Diary, Rows, Stuck, eventually
+from tests.workers.ray.cluster.support import ReadLog, Rows, Stuck, eventually
 
 
 def are_gone(pids):
@@ -18,14 +18,14 @@ def are_gone(pids):
 
 
 def test_actors_stay_between_epochs_and_end_on_close(sync, tmp_path):
-    diary = Diary(tmp_path)
-    loader = sync.loader(Rows(40, diary), 4, executor=al.RayExecutor(2))
-    eventually(lambda: sync.take(loader) and len(diary.pids) == 2)
-    pids, kept = diary.pids, iter(loader)
+    log = ReadLog(tmp_path)
+    loader = sync.loader(Rows(40, log), 4, executor=al.RayExecutor(2))
+    eventually(lambda: sync.take(loader) and len(log.pids) == 2)
+    pids, kept = log.pids, iter(loader)
     next(kept)
     for count in (3, None, None):
         sync.take(loader, count)
-    assert diary.pids == pids and all(map(psutil.pid_exists, pids))
+    assert log.pids == pids and all(map(psutil.pid_exists, pids))
     loader.close()
     eventually(lambda: are_gone(pids))
     assert len(sync.take(loader)) == 10
@@ -33,30 +33,30 @@ def test_actors_stay_between_epochs_and_end_on_close(sync, tmp_path):
 
 @pytest.mark.parametrize("ending", ["close", "drop"])
 def test_a_stuck_actor_ends_with_its_loader(tmp_path, ending, no_grace):
-    diary = Stuck(tmp_path, index=4)
-    loader = al.DataLoader(Rows(40, diary), 4, executor=al.RayExecutor(1), prefetch=1)
+    log = Stuck(tmp_path, index=4)
+    loader = al.DataLoader(Rows(40, log), 4, executor=al.RayExecutor(1), prefetch=1)
     batches = iter(loader)
     next(batches)
-    eventually(lambda: 4 in diary.indices)
+    eventually(lambda: 4 in log.indices)
     if ending == "close":
         with pytest.warns(RuntimeWarning, match=r"killed a Ray actor.*sample 4, sample 5"):
             loader.close()
     else:
         del loader, batches
         gc.collect()
-    eventually(lambda: are_gone(diary.pids))
+    eventually(lambda: are_gone(log.pids))
 
 
 def test_prefetch_bounds_the_work_under_a_slow_consumer(sync, tmp_path):
-    diary = Diary(tmp_path)
-    loader = sync.loader(Rows(400, diary), 4, executor=al.RayExecutor(1), prefetch=5)
+    log = ReadLog(tmp_path)
+    loader = sync.loader(Rows(400, log), 4, executor=al.RayExecutor(1), prefetch=5)
     batches = iter(loader)
     for taken in range(1, 4):
         next(batches)
         allowed = 4 * (taken + 5)
-        eventually(lambda allowed=allowed: len(diary.indices) >= allowed)
+        eventually(lambda allowed=allowed: len(log.indices) >= allowed)
         time.sleep(0.2)  # time for a read too many; a slow machine can only miss it
-        assert sorted(diary.indices) == list(range(allowed))
+        assert sorted(log.indices) == list(range(allowed))
 
 
 def test_the_timeline_is_on_our_clock_whatever_the_actor_has(sync, tmp_path):
@@ -82,11 +82,11 @@ def test_the_timeline_is_on_our_clock_whatever_the_actor_has(sync, tmp_path):
 def test_no_cluster_is_started_for_the_user_and_a_new_one_is_used(sync, tmp_path, ray_home):
     import ray
 
-    diary = Stuck(tmp_path, index=4)
-    loader = sync.loader(Rows(40, diary), 4, executor=al.RayExecutor(1), prefetch=1)
+    log = Stuck(tmp_path, index=4)
+    loader = sync.loader(Rows(40, log), 4, executor=al.RayExecutor(1), prefetch=1)
     batches = iter(loader)
     next(batches)
-    eventually(lambda: 4 in diary.indices)
+    eventually(lambda: 4 in log.indices)
     ray.shutdown()
     try:
         with pytest.raises(UsageError, match=r"ray\.shutdown\(\) was called"):

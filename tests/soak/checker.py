@@ -19,7 +19,7 @@ def entry(batch, width):
     return tuple(zip(indices, batch["draw"].tolist(), strict=True))
 
 
-class Ledger:
+class BatchChecker:
     def __init__(self, scenario, epoch):
         self._scenario = scenario
         self._epochs = {}

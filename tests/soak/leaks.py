@@ -7,7 +7,7 @@ import statistics
 
 import psutil
 
-from tests.soak.ledger import Failure
+from tests.soak.checker import Failure
 
 _M_TRIM_THRESHOLD = -1
 MINIMUM = 6  # readings
@@ -27,7 +27,7 @@ def return_freed_memory():
         mallopt(_M_TRIM_THRESHOLD, 128 << 10)  # the default, which once set no longer rises
 
 
-class Vitals:
+class LeakCheck:
     def __init__(self):
         self._readings = []
         self._first_sizes = {}
