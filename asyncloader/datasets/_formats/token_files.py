@@ -42,9 +42,9 @@ def find_ids(file: File, dtype: DType | None, offset: int | None) -> tuple[Ids, 
         try:
             start = stream.read(npy.START_BYTES)
         except DataError:
-            if not _may_be_raw(file, offset):
-                raise
             start = bytes(file.read_ranges([0], [min(_SAMPLE_BYTES, file.size)])[0])
+            if not _may_be_plain(file, start, offset):
+                raise
         else:
             if file._codec:
                 data = headers.read_at_most(stream, start=start)
@@ -52,8 +52,10 @@ def find_ids(file: File, dtype: DType | None, offset: int | None) -> tuple[Ids, 
     return _locate(place, start, file.size, dtype, offset), None
 
 
-def _may_be_raw(file: File, offset: int | None) -> bool:
-    """Whether a file whose start does not decompress holds ids that spell a magic by chance."""
+def _may_be_plain(file: File, start: bytes, offset: int | None) -> bool:
+    """Whether a file that does not decompress may spell a compression's magic by chance."""
+    if has_header(start, file.size):  # A Mila file of 559,903 ids begins as gzip does.
+        return True
     is_gzip = file._codec == "gzip" and offset is None
     return not (is_gzip or filenames.COMPRESSED.search(file.path))
 

@@ -173,5 +173,7 @@ def _check_gather(indices: Array, out: Array) -> None:
         )
     if not isinstance(out, np.ndarray) or out.dtype.hasobject:
         raise OptionTypeError("out must be a NumPy array that holds no Python objects.")
+    if not out.flags.writeable:
+        raise OptionError("out is read-only.")
     if out.shape[:1] != indices.shape:
         raise OptionError(f"out has the shape {out.shape}, but there are {len(indices)} indices.")

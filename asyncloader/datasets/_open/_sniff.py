@@ -1,29 +1,28 @@
 """Which format a file has: by its content where that tells, and by its name otherwise."""
 
 import contextlib
-import io
 import os
 import re
-from typing import IO, Literal
+from typing import Literal
 
 from asyncloader._codecs.images import formats as images
+from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers, idx, token_files
-from asyncloader.datasets._formats.tar import members as _tar_members
-from asyncloader.datasets._io import _compressed
+from asyncloader.datasets._formats.tar import members
 from asyncloader.datasets._io.file import File
+from asyncloader.errors import DataError
 
 Kind = Literal["npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image"]
 
 _HEAD = 1 << 16
 _HDF5 = b"\x89HDF\r\n\x1a\n"
-_HDF5_OFFSETS = (0, *(512 << n for n in range(7)))  # it may follow a user block, as MATLAB's does
+_HDF5_OFFSETS = (0, *(512 << n for n in range(7)))  # A user block may come first, as in MATLAB.
 _TWO_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\}[ \t\r]*\n\s*\{")
-_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zst)\Z")
 _EXTENSIONS: dict[Kind, tuple[str, ...]] = {
     "npy": (".npy", ".npz"),
     "IDX": (".idx", "-ubyte"),
     "HDF5": (".h5", ".hdf5"),
-    "tar": (".tar", ".tgz", ".tbz2", ".txz"),
+    "tar": (".tar", ".tgz", ".tbz2", ".txz", ".tzst"),
     "Parquet": (".parquet", ".pq"),
     "CSV": (".csv", ".tsv"),
     "JSONL": (".jsonl", ".ndjson"),
@@ -31,42 +30,39 @@ _EXTENSIONS: dict[Kind, tuple[str, ...]] = {
 
 
 def by_name(path: str) -> Kind | None:
-    name = _COMPRESSED.sub("", os.path.basename(path).lower())
+    name = filenames.COMPRESSED.sub("", os.path.basename(path).lower())
     return next((kind for kind, ends in _EXTENSIONS.items() if name.endswith(ends)), None)
 
 
 def kind_of(file: File) -> Kind | None:
     """A damaged file still goes by its name, so that its own reader can say what is wrong."""
-    with file.open() as stream:
-        start = stream.read(_HEAD)
-        if _tar_members.is_header(start[: _tar_members.BLOCK]):
-            return "tar"
-        if codec := _compressed.codec_of(start):
-            stream.seek(0)
-            start = b""
-            with contextlib.suppress(_compressed.Damaged):
-                start = next(_compressed.pieces(stream, codec), b"")
-            kind: Kind | None = None
-            if _tar_members.is_header(start[: _tar_members.BLOCK]):
-                kind = "tar"
-        else:
-            kind = _binary_kind(start, stream, file.size)
-    if kind is None and idx.is_idx(start):
-        kind = "IDX"
-    return kind or by_name(file.path) or ("JSONL" if _TWO_OBJECTS.match(start) else None)
+    start = _start(file)
+    if members.is_header(start[: members.BLOCK]):
+        return "tar"
+    kind = _binary_kind(file, start) or ("IDX" if idx.is_idx(start) else by_name(file.path))
+    return kind or ("JSONL" if _TWO_OBJECTS.match(start) else None)
 
 
-def _binary_kind(start: bytes, stream: IO[bytes], size: int) -> Kind | None:
+def _start(file: File) -> bytes:
+    """The first bytes of the content, or of the file itself if they do not decompress."""
+    start = b""
+    with file.open(decompress=True) as stream, contextlib.suppress(DataError):
+        while len(start) < _HEAD and (piece := stream.read1(_HEAD)):  # type: ignore[attr-defined]
+            start += piece
+    return start or bytes(file.read_ranges([0], [min(_HEAD, file.size)])[0])
+
+
+def _binary_kind(file: File, start: bytes) -> Kind | None:
     if start.startswith(headers.NPY):
         return "npy"
     if start.startswith(headers.ZIP):
         first_name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
         return "npy" if first_name.endswith(b".npy") else None
-    if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+    is_plain = file._codec is None  # HDF5, Parquet and images cannot be read compressed.
+    if is_plain and any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
         return "HDF5"
-    if start.startswith(b"PAR1"):  # which may also be a column's name in a CSV file
-        stream.seek(-4, io.SEEK_END)
-        return "Parquet" if stream.read() == b"PAR1" else None
-    if token_files.has_header(start, size):
+    if is_plain and start.startswith(b"PAR1"):  # A CSV file may also begin so.
+        return "Parquet" if file.read_ranges([file.size - 4], [4])[0] == b"PAR1" else None
+    if token_files.has_header(start, file.size):
         return "token"
-    return "image" if images.format_of(start) else None
+    return "image" if is_plain and images.format_of(start) else None

@@ -16,7 +16,7 @@ from asyncloader.errors import OptionError
 
 # Often there is one of these for each image, and opening them all would be slow.
 _NOTES = (".txt", ".md", ".xml", ".html", ".yaml", ".yml")
-_SUMMARIES = ("_metadata", "_common_metadata")  # Parquet footers without rows
+_SUMMARIES = ("_metadata", "_common_metadata")  # These are Parquet footers without rows.
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev)(?:ing|id|idation)?(?![a-z])")
 
 
@@ -66,7 +66,7 @@ def _kind(path: str) -> Kind | None:
 def refuse_splits(root: str, kind: Kind, paths: list[str]) -> None:
     """Joining a training set and a test set would go unnoticed, and spoil every score."""
     names = {path[len(root) :].lstrip(os.sep) for path in paths}
-    if kind == "image":  # a class may well be called "test tube"
+    if kind == "image":  # A class may well be called "test tube".
         names = {name.partition(os.sep)[0] for name in names}
     find = _SPLIT.fullmatch if kind == "image" else _SPLIT.search
     splits = {match[1]: name for name in sorted(names) if (match := find(name.lower()))}

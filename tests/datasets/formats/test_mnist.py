@@ -12,6 +12,7 @@ from asyncloader.datasets import MNIST, FashionMNIST
 from asyncloader.datasets._formats import mnist
 from asyncloader.datasets._readers import readers_of
 from asyncloader.errors import DataError, DownloadError, MissingFileError, OptionError
+from tests.datasets.io.compressors import COMPRESS
 from tests.datasets.support import idx_bytes
 
 IMAGES = (np.arange(10 * 28 * 28) % 251).astype("u1").reshape(10, 28, 28)
@@ -23,7 +24,7 @@ DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 def write(folder, names=NAMES, images=IMAGES, labels=LABELS):
     for name, array in zip(names, (images, labels), strict=True):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        pack = gzip.compress if name.endswith(".gz") else bytes
+        pack = COMPRESS.get(Path(name).suffix, bytes)
         (folder / name).write_bytes(pack(idx_bytes(array)))
 
 
@@ -37,6 +38,9 @@ def labels_of(dataset):
     [
         "t10k-{}-idx{}-ubyte",
         "t10k-{}-idx{}-ubyte.gz",
+        "t10k-{}-idx{}-ubyte.zst",
+        "t10k-{}-idx{}-ubyte.bz2",
+        "t10k-{}-idx{}-ubyte.xz",
         "t10k-{}.idx{}-ubyte",
         "t10k-{}.idx{}-ubyte.gz",
         "test_{}_idx{}_ubyte",

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import asyncloader as al
 from asyncloader.datasets import TokenDataset
 from asyncloader.errors import DataError, OptionError
+from tests.datasets.io.compressors import COMPRESS
 from tests.datasets.support import open_under, read, read_all
 
 IDS = np.random.default_rng(0).integers(50_000, size=200)
@@ -175,3 +176,34 @@ def test_milas_public_file_holds_its_known_values(public_data, file):
     dataset = TokenDataset(file(content), 5)
     assert (dataset.num_tokens, dataset[0][0].tolist()) == (647_452, [3238, 57, 82, 2, 16])
     assert dataset.get_batch(range(len(dataset)))[1].max() < 7970
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_raw_ids_that_spell_a_compression_are_read_as_ids(file, suffix):
+    content = COMPRESS[suffix](raw("u2"))[:10] + raw("u2", IDS[::-1])
+    options = {"offset": 0} if suffix == ".gz" else {}
+    dataset = TokenDataset(file(content, "a.bin"), 7, "uint16", **options)
+    assert read_all(dataset) == windows(np.frombuffer(content, "u2"), 7, 7)
+    with pytest.raises(DataError, match="truncated or damaged"):
+        TokenDataset(file(content, f"a.bin{suffix}"), 7, "uint16", **options)
+
+
+def test_a_mila_file_whose_count_spells_gzip_is_read(file):
+    path = file(mila(np.arange(0x088B1F) % 999))
+    assert path.read_bytes().startswith(gzip.compress(b"")[:3])
+    assert read(al.datasets.open(path.rename(path.with_name("a")), seq_len=2), [1]) == [
+        ([2, 3], [3, 4])
+    ]
+
+
+@pytest.mark.parametrize("suffix", COMPRESS)
+def test_a_cut_file_that_began_to_decompress_is_refused_under_any_name(file, suffix):
+    member = COMPRESS[suffix](raw("u2", np.tile(IDS, 500)))
+    with pytest.raises(DataError, match="cut short"):
+        TokenDataset(file(member + member[:-6], "a.bin"), 7, "uint16", offset=0)
+
+
+def test_overlapping_windows_in_memory_pickle_as_their_ids(file):
+    content = raw("u2", np.tile(IDS, 100))
+    dataset = TokenDataset(file(gzip.compress(content)), 128, "uint16", stride=1)
+    assert len(pickle.dumps(dataset)) < 1.1 * len(content)
