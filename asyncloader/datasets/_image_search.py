@@ -15,7 +15,7 @@ EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
 )
 _OTHER_IMAGES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".dng"})
-_CLUTTER = frozenset(
+_SYSTEM_FILES = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
     | {"lost+found", "thumbs.db", "desktop.ini", "icon\r"}
 )
@@ -36,7 +36,7 @@ def _composed(name: str) -> str:
 
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
+        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
     return sorted(kept, key=lambda entry: (_composed(entry.name), entry.name))
 
 
@@ -45,7 +45,7 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-class _Search:
+class _ImageFinder:
     def __init__(self, extensions: frozenset[str] | None) -> None:
         self._extensions = extensions
         self.skipped = Counter[str]()
@@ -84,7 +84,7 @@ def scan(root: str, extensions: frozenset[str] | None) -> dict[str, list[str]]:
         raise MissingFileError(f"There is no folder {root!r}.")
     if not os.path.isdir(root):
         raise OptionError(f"{root!r} is a file. ImageFolder needs a folder of class folders.")
-    real, search, entries = Path(root).resolve(), _Search(extensions), visible_entries(root)
+    real, search, entries = Path(root).resolve(), _ImageFinder(extensions), visible_entries(root)
     above = {_identity(folder) for folder in (real, *real.parents)}
     classes, loose, left_out = dict[str, list[str]](), [], []
     for entry in entries:

@@ -25,7 +25,7 @@ class _Windows(Column):
         self._windows = sliding_window_view(ids[shift:], seq_len)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self._arguments  # a pickled view would spell out every window
+        return type(self), self._arguments  # A pickled view would repeat the overlaps.
 
     def read_into(self, indices: Array, out: Array) -> None:
         out[...] = self._windows[indices]
@@ -78,7 +78,7 @@ class TextDataset(ColumnDataset):
 
     def _narrow_ids(self, text: str) -> Array:
         points, known = _code_points(text), _code_points(self._alphabet)
-        size = len(known)  # also the id of what is unknown
+        size = len(known)  # This is also the id of an unknown character.
         table = np.full(known.max(initial=0) + 2, size, np.min_scalar_type(size))
         table[known] = np.arange(size)
         ids = table.take(points, mode="clip")

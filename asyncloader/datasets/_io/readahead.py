@@ -20,9 +20,9 @@ from asyncloader._util.dtypes import Array
 
 _NOWAIT: int | None = getattr(os, "RWF_NOWAIT", None)
 _THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
-_PATIENCE = 16  # batches that are advised after a miss; a partly cached file passes most probes
+_PATIENCE = 16  # This many reads are advised after a miss, as a partly cached file often passes.
 _MOST_ARRAYS = 256  # This bounds what is remembered of a caller whose offsets keep changing.
-_MOST_PER_CALL = 128 * 1024  # Linux cuts longer advice to the device's window, by default this
+_MOST_PER_CALL = 128 * 1024  # Linux cuts longer advice to the device's window, by default this.
 
 
 @functools.cache
@@ -42,7 +42,7 @@ def bulk_limit() -> int:
         group = Path(line.split(":", 2)[2].lstrip("/"))
         for folder in (group, *group.parents):
             for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
-                with suppress(OSError, ValueError):  # absent, or "max"
+                with suppress(OSError, ValueError):  # The file may be absent, or say "max".
                     limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits) // 4
 
@@ -53,7 +53,7 @@ def major_faults() -> int:
 
 
 class ReadAhead:
-    """Whether some rows have lately been cold. Races between threads cost only speed."""
+    """Tracks whether a file has lately been cold. Races between threads cost only speed."""
 
     def __init__(self) -> None:
         self._remaining = 0
@@ -72,7 +72,7 @@ class ReadAhead:
             except BlockingIOError:
                 self.missed()
             except (OSError, NotImplementedError):
-                self._can_probe = False  # not on this file system; page faults still tell
+                self._can_probe = False  # This file system cannot, but page faults still tell.
         if self._remaining <= 0:
             return False
         self._remaining -= 1

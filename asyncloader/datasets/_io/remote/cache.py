@@ -27,7 +27,7 @@ from asyncloader._util import checks, filenames
 from asyncloader.errors import OptionError, OptionTypeError
 
 BLOCK = 1 << 20
-_PAGE = 1 << 14  # a short read checks only the pages that it touches
+_PAGE = 1 << 14  # A short read checks only the pages that it touches.
 _MAGIC = b"ALBLOCK1"
 _ENTRIES = "[0-9a-f]" * 2 + "/" + "[0-9a-f]" * 64
 _DEFAULT_BYTES = 10 << 30
@@ -39,7 +39,7 @@ _log = logging.getLogger("asyncloader")
 
 
 class Cache:
-    """It never fails a read: what cannot be found, trusted or written is a miss."""
+    """A disk cache that never fails a read. A block that is absent or damaged is a miss."""
 
     def __init__(self, folder: filenames.PathLike, most_bytes: int | None) -> None:
         if not isinstance(folder, str | bytes | os.PathLike):
@@ -62,7 +62,7 @@ class Cache:
         try:
             with open(self._folder / name[:2] / name, "rb", buffering=0) as entry:
                 pieces = _checked(entry.fileno(), name, size, cuts)
-                with suppress(OSError):  # a cache that cannot be written still serves
+                with suppress(OSError):  # A read-only cache can still be read.
                     if os.fstat(entry.fileno()).st_mtime < time.time() - _TOUCH_AFTER:
                         os.utime(entry.fileno())
                 return pieces
@@ -74,27 +74,27 @@ class Cache:
         head = _MAGIC + _sums(name, 0, block)
         try:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            ledger = os.open(self._folder / "used", os.O_RDWR | os.O_CREAT, 0o666)
+            usage_fd = os.open(self._folder / "used", os.O_RDWR | os.O_CREAT, 0o666)
             try:
-                if _lock(ledger):
-                    self._reserve(ledger, _on_disk(len(head) + len(block)))
+                if _lock(usage_fd):
+                    self._reserve(usage_fd, _on_disk(len(head) + len(block)))
                     self._publish(name, head, block)
             finally:
-                with suppress(OSError):  # a child forked meanwhile would keep the lock
-                    fcntl.flock(ledger, fcntl.LOCK_UN)
-                os.close(ledger)
+                with suppress(OSError):  # A child forked meanwhile would keep the lock.
+                    fcntl.flock(usage_fd, fcntl.LOCK_UN)
+                os.close(usage_fd)
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
                 _log.warning("Cannot write to the cache in %r: %s", str(self._folder), error)
 
-    def _reserve(self, ledger: int, size: int) -> None:
+    def _reserve(self, usage_fd: int, size: int) -> None:
         """Count an entry before it is written, so that a kill leaves the count too high."""
-        record = os.pread(ledger, 12, 0)
+        record = os.pread(usage_fd, 12, 0)
         used = int.from_bytes(record[:8], "little")
         if record != _record(used) or used + size > self.most_bytes:
             used = self._trim(self.most_bytes * 9 // 10 - size)
-        os.pwrite(ledger, _record(used + size), 0)
+        os.pwrite(usage_fd, _record(used + size), 0)
 
     def _trim(self, target: int) -> int:
         """Remove the entries that were used longest ago, and return the size of the rest."""

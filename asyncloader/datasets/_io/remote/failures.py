@@ -1,4 +1,4 @@
-"""obstore's errors as ours. Its messages quote URLs and servers' answers, which can hold keys."""
+"""Translating obstore's errors, whose messages quote URLs and answers that can hold keys."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ _STATUS = re.compile(r"status code: (\d{3})")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _OS_MESSAGE = re.compile(r'message: "([^"]*)"|\b(TimedOut|InvalidCertificate)\b')
 _URL = re.compile(r"\w+://\S+")
-_LASTING = re.compile("Content-Length Header missing|redirect|builder error|InvalidCertificate")
+_PERMANENT = re.compile("Content-Length Header missing|redirect|builder error|InvalidCertificate")
 _NO_RANGES = re.compile("Range request not supported|non-partial response")
 
 
@@ -36,14 +36,14 @@ class Failure:
             code = _CODE.search(text)
             self.cause = f"the server answered {self.status} {responses.get(self.status, '')}"
             self.cause += f" ({code[1]})" if code else ""
-            self.passing = self.status in (408, 429) or self.status >= 500
-            self.passing &= self.status != 501
+            self.transient = self.status in (408, 429) or self.status >= 500
+            self.transient &= self.status != 501
         else:
             detail = _OS_MESSAGE.search(text)
             line = text.partition("\n")[0] + (f" ({detail[1] or detail[2]})" if detail else "")
             self.cause = repr(scrub(line, options))
-            is_ours = isinstance(error, ValueError | TypeError)  # such as a key that it refuses
-            self.passing = not (is_ours or self._ignored_range or _LASTING.search(text))
+            is_refusal = isinstance(error, ValueError | TypeError)  # obstore may refuse a key.
+            self.transient = not (is_refusal or self._ignored_range or _PERMANENT.search(text))
 
     def error(self, path: str, attempts: int) -> LoaderError:
         if self.status == 404:

@@ -1,4 +1,4 @@
-"""An object as a `File`."""
+"""A `File` in an object store or on a web server."""
 
 import bisect
 import io
@@ -20,8 +20,8 @@ from asyncloader.errors import DownloadError, MissingFileError
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_GAP = 1 << 17  # unwanted bytes that are fetched to save a request
-_MOST_BYTES = 1 << 23  # in one request, so that a long range is fetched in parallel
+_GAP = 1 << 17  # Up to this many unwanted bytes are fetched to save a request.
+_MOST_BYTES = 1 << 23  # A longer range is split into requests that run in parallel.
 
 
 class _Span(NamedTuple):
@@ -40,13 +40,13 @@ class RemoteFile(File):
 
     remote = True
 
-    def __init__(self, store: Store, url: str, stamp: ObjectVersion | None) -> None:
+    def __init__(self, store: Store, url: str, listed: ObjectVersion | None) -> None:
         self._store, self._location = store, Location(url)
         self.path = self._location.path
-        self._stamp = stamp or objects.stamp(store, self._location)
-        self.size = self._stamp.size
+        self._seen = listed or objects.current_version(store, self._location)
+        self.size = self._seen.size
         # With no version, nothing that an earlier run kept can be trusted.
-        self.version = self._stamp.version or uuid.uuid4().hex
+        self.version = self._seen.version or uuid.uuid4().hex
         self._identity = json.dumps([url, store.service(), self.size, self.version])
         self._downloading = threading.Lock()
 
@@ -111,7 +111,7 @@ class RemoteFile(File):
         return span.cut(data)
 
     def _download(self, spans: Sequence[_Span]) -> list[list[bytes]]:
-        """For a server that sends only whole objects: one pass that caches every block."""
+        """Read from a server that sends only whole objects, in one pass that caches every block."""
         cache = self._store.cache
         if sum(end - start for span in spans for start, end in span.cuts) >= self.size:
             data = self._store.request(self._location, lambda client: self._body(client, self.size))
@@ -150,16 +150,16 @@ class RemoteFile(File):
         return data
 
     def _answer(self, client: Any, **options: Any) -> Any:
-        # Checked here, not by If-Match, which some servers ignore and a weak ETag never meets.
+        # If-Match is not used, because some servers ignore it and a weak ETag never meets it.
         answer = client.get(self._location.key, options=options)
         now = ObjectVersion.of(answer.meta)
-        if now != self._stamp:
+        if now != self._seen:
             raise self._changed(now.size)
         return answer
 
 
-def read_whole(store: Store, url: str, stamp: ObjectVersion | None) -> bytes:
-    """An object that may be empty. Without a stamp it is read as it is now."""
+def read_whole(store: Store, url: str, listed: ObjectVersion | None) -> bytes:
+    """Read an object, which may be empty. Unless a listing gave its version, any will do."""
     location = Location(url)
 
     def get(client: Any) -> bytes:
@@ -168,9 +168,9 @@ def read_whole(store: Store, url: str, stamp: ObjectVersion | None) -> bytes:
         _check_length(len(data), size)
         return data
 
-    if stamp is None and store.cache is None:
+    if listed is None and store.cache is None:
         return store.request(location, get)
-    file = RemoteFile(store, url, stamp)
+    file = RemoteFile(store, url, listed)
     return bytes(file.read_ranges([0], [file.size])[0])
 
 

@@ -13,10 +13,10 @@ from asyncloader.errors import MissingFileError
 
 
 class ObjectVersion(NamedTuple):
-    """What tells one content of an object from the next."""
+    """An object's size and version, which change when its content does."""
 
     size: int
-    version: str  # empty if the server gives neither an ETag nor a date
+    version: str  # It is empty if the server gives neither an ETag nor a date.
 
     @classmethod
     def of(cls, meta: Mapping[str, Any]) -> "ObjectVersion":
@@ -25,13 +25,13 @@ class ObjectVersion(NamedTuple):
         return cls(meta["size"], tag or str(int(meta["last_modified"].timestamp()) or ""))
 
 
-def stamp(store: Store, location: Location) -> ObjectVersion:
-    """Asks for one byte, since a signed URL allows no HEAD."""
+def current_version(store: Store, location: Location) -> ObjectVersion:
+    """Ask for the object's first byte, since a signed URL allows no HEAD request."""
 
     def first_byte(client: Any) -> ObjectVersion:
         answer = client.get(location.key, options={"range": (0, 1)})
         found = ObjectVersion.of(answer.meta)
-        answer.bytes()  # only then can the connection be used again
+        answer.bytes()  # Only then can the connection be used again.
         return found
 
     try:
@@ -43,7 +43,7 @@ def stamp(store: Store, location: Location) -> ObjectVersion:
 
 
 def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersion | None]]:
-    """The names, with the matches of each remote glob or prefix in its place, and their stamps."""
+    """Replace each remote glob or prefix with its matches, and give their listed versions."""
     listing = functools.lru_cache(1)(functools.partial(_listing, store))
     for name in names:
         if not filenames.is_url(name) or not (pattern := Location(name)).is_pattern:
@@ -55,7 +55,7 @@ def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersio
         fixed = next(n for n, part in enumerate(parts) if filenames.WILDCARD.search(part))
         folder = "/".join([pattern.root, *parts[:fixed], ""])
         listed = listing(folder, len(parts) > fixed + 1 or parts[-1] == "**")
-        if pattern.key in listed:  # a name that only looks like a glob
+        if pattern.key in listed:  # The name only looks like a glob.
             keys = [pattern.key]
         else:
             keys = [key for key in listed if _matches(key.split("/"), parts)]
@@ -94,7 +94,7 @@ def _is_folder(store: Store, url: str) -> bool:
 
 def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     """The rules of `glob`: `*` stays within a folder, `**` does not, and both skip dot files."""
-    reached = {0}  # how many of the names the parts so far can stand for
+    reached = {0}  # These are the numbers of names that the parts so far can match.
     for number, part in enumerate(parts):
         if part == "**":
             for n, name in enumerate(names):

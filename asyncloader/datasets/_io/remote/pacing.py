@@ -17,7 +17,7 @@ MOST_REQUESTS = 16
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_jitter = random.SystemRandom()  # the global generator is the user's, and equal in every rank
+_jitter = random.SystemRandom()  # The global generator is the user's, and equal in every rank.
 _scopes: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
     "asyncloader.remote", default=()
 )
@@ -80,7 +80,7 @@ class RequestLimiter:
             self._in_flight -= 1
             if not throttled:
                 self.size = min(self.size + 0.25 / self.size, MOST_REQUESTS)
-            elif entered == self._cuts:  # requests that were sent together count once
+            elif entered == self._cuts:  # Requests that were sent together count once.
                 self._cuts += 1
                 self.size = max(self.size / 2, 1)
             self._room.notify_all()
@@ -99,7 +99,7 @@ def wanted() -> Iterator[None]:
 
 
 def is_unwanted(after: float = 0) -> bool:
-    """Whether nobody waits for the present request, `after` that many seconds at the latest."""
+    """Whether the caller has given up on this request. Wait up to `after` seconds for that."""
     events = (exiting, *_scopes.get())
     return events[-1].wait(after) or any(event.is_set() for event in events)
 

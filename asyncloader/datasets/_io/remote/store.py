@@ -1,4 +1,4 @@
-"""The requests of one dataset."""
+"""Sending and retrying the requests of one dataset."""
 
 import os
 import time
@@ -17,7 +17,7 @@ from asyncloader.errors import DownloadError, LoaderError, OptionError, OptionTy
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_MOST_CLIENTS = 32  # each signed URL needs its own
+_MOST_CLIENTS = 32  # Each signed URL needs a client of its own.
 _CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 # obstore's own limit is on the whole request, which a large object on a slow line would exceed.
 _TIMEOUTS = {"read_timeout": "30s", "timeout": "1day"}
@@ -27,7 +27,7 @@ _started_in: int | None = None
 
 
 class Store:
-    """Clients, threads and a cache. Nothing in it belongs to an event loop.
+    """The clients, threads and cache of one dataset. Nothing in it belongs to an event loop.
 
     It pickles as its settings, keys included, and starts anew where it is loaded.
     """
@@ -40,7 +40,7 @@ class Store:
         self._options = {name: value for name, value in options.items() if value is not None}
         self.cache = cache
         self._retries = pacing.Retries(self._options.get("retry_config", {}))
-        self._window = pacing.RequestLimiter()
+        self._limiter = pacing.RequestLimiter()
         self._clients: OrderedDict[str, Any] = OrderedDict()
         self._for_files = ThreadPool("remote-files", pacing.MOST_REQUESTS)
         self._for_requests = ThreadPool("remote", pacing.MOST_REQUESTS)
@@ -64,7 +64,7 @@ class Store:
         while True:
             attempts += 1
             failure = None
-            entered = self._window.enter()
+            entered = self._limiter.enter()
             try:
                 if pacing.is_unwanted():
                     raise DownloadError(f"The read of {location.path!r} was given up.")
@@ -74,8 +74,8 @@ class Store:
             except Exception as error:
                 failure = failures.Failure(error, self._options)
             finally:
-                self._window.leave(entered, throttled=failure is not None and failure.throttled)
-            delay = next(delays, None) if failure.passing else None
+                self._limiter.leave(entered, throttled=failure is not None and failure.throttled)
+            delay = next(delays, None) if failure.transient else None
             if delay is None or time.monotonic() + delay > deadline or pacing.is_unwanted(delay):
                 raise failure.error(location.path, attempts)
 
@@ -107,7 +107,7 @@ class Store:
 
     def _connect(self, location: Location) -> Any:
         stores = require("obstore.store", purpose="Remote data", install="'asyncloader[remote]'")
-        # Not `stores.from_url`, which takes some https URLs for buckets and looks for their keys.
+        # `stores.from_url` would take some https URLs for buckets, and look for their keys.
         kind = getattr(stores, _CLASSES.get(location.scheme, "HTTPStore"))
         client_options = {
             "allow_http": location.scheme != "https",
