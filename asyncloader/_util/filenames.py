@@ -55,11 +55,11 @@ def shown(url: str) -> str:
     return re.split(r"[?#]", url)[0] if url.lower().startswith("http") else url
 
 
-def expand(paths: Any, *, urls: bool = False) -> Iterator[str]:
+def expand(paths: Any) -> Iterator[str]:
     """At least one path. A list and braces keep their order; globs and sets come in natural order.
 
-    The plain entries of a list are not looked up, since there may be millions. With `urls`, a URL
-    passes through with its braces expanded and its wildcards as they are.
+    The plain entries of a list are not looked up, since there may be millions. A URL passes
+    through with its braces expanded and its wildcards as they are.
     """
     if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
         path = text(paths)
@@ -73,8 +73,6 @@ def expand(paths: Any, *, urls: bool = False) -> Iterator[str]:
     for path in (name for entry in paths for name in _unbraced(text(entry))):
         is_empty = False
         if is_url(path):
-            if not urls:
-                raise OptionError(f"{shown(path)!r} is a URL, but this dataset reads local files.")
             yield path
         elif _is_glob(path):
             matches = set(filter(os.path.isfile, glob.iglob(path, recursive=True)))

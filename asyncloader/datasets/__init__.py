@@ -20,7 +20,7 @@ from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._mix import Mix
 
 # Not in __all__, so that a star import does not hide the built-in.
-from asyncloader.datasets._open._choose import open as open
+from asyncloader.datasets._open.choose import open as open
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.datasets._text import TextDataset
 

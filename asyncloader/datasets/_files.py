@@ -79,9 +79,7 @@ class FileDataset(CheckedDataset):
     ) -> None:
         self._store = open_store(storage_options, cache, cache_bytes)
         try:
-            self._paths = _PackedPaths(
-                objects.find(self._store, filenames.expand(paths, urls=True))
-            )
+            self._paths = _PackedPaths(objects.find(self._store, filenames.expand(paths)))
         finally:
             self._store.release()
         self._al_length = len(self._paths)

@@ -252,4 +252,4 @@ def test_the_built_in_open_is_not_shadowed():
         for name, module in sys.modules.items()
         if name.startswith("asyncloader") and vars(module).get("open", open) is not builtins.open
     }
-    assert shadowed == {"asyncloader.datasets", "asyncloader.datasets._open._choose"}
+    assert shadowed == {"asyncloader.datasets", "asyncloader.datasets._open.choose"}

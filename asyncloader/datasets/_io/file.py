@@ -1,6 +1,5 @@
 """`File`, through which every format reads its data, whether local, compressed or remote."""
 
-import functools
 import io
 import itertools
 from abc import ABC, abstractmethod
@@ -35,6 +34,10 @@ class File(ABC):
     remote: bool
     """Whether the file is read over the network."""
 
+    # This holds `_codec` once it is known. Before Python 3.12, `cached_property` would make the
+    # requests of all files wait for one lock.
+    _detected: tuple[compression.Codec | None, ...] = ()
+
     def open(self, *, decompress: bool = False) -> BinaryIO:
         """Open a seekable binary stream, which the caller closes.
 
@@ -47,7 +50,8 @@ class File(ABC):
         if not decompress:
             return stream
         try:
-            codec = self._codec = compression.detect(stream)
+            codec = compression.detect(stream)
+            self._detected = (codec,)
             return stream if codec is None else compression.decompressed(stream, codec, self.path)
         except BaseException:
             stream.close()
@@ -103,11 +107,13 @@ class File(ABC):
 
     # The built-in formats also use the members below.
 
-    @functools.cached_property
+    @property
     def _codec(self) -> compression.Codec | None:
         """The compression that the first bytes name. Raw data may begin with them by chance."""
-        with self._open_stored() as stream:
-            return compression.detect(stream)
+        if not self._detected:
+            with self._open_stored() as stream:
+                self._detected = (compression.detect(stream),)
+        return self._detected[0]
 
     def _map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
         """Call a function that reads files on each item, concurrently if this file is remote."""

@@ -33,7 +33,7 @@ def open_files(
     """
     store = open_store(storage_options, cache, cache_bytes)
     try:
-        found = list(objects.find(store, filenames.expand(paths, urls=True)))
+        found = list(objects.find(store, filenames.expand(paths)))
         urls = [entry for entry in found if filenames.is_url(entry[0])]
         remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
     finally:

@@ -8,6 +8,8 @@ import pytest
 import asyncloader as al
 from asyncloader.datasets import IDXDataset, NpyDataset, TokenDataset
 from asyncloader.errors import DataError, OptionError
+from tests.cli import files
+from tests.datasets.formats import tar_files
 from tests.datasets.formats.test_tokens import IDS, llmc, mila, raw, windows
 from tests.datasets.io.compressors import COMPRESS, PLAIN_OR_COMPRESS
 from tests.datasets.io.remote.support import saved
@@ -83,6 +85,25 @@ def test_a_cache_serves_rows_that_were_fetched(tmp_path, server, name):
 def test_a_compressed_file_that_goes_on_after_its_array_is_refused(put, suffix):
     with pytest.raises(DataError, match="goes on after"):
         NpyDataset(put("a", COMPRESS[suffix](saved(np.save, ROWS) + bytes(1 << 20))))
+
+
+def write_other_formats(folder):
+    files.hdf5(folder / "a.h5", {"x": np.arange(3)})
+    files.parquet(folder / "a.parquet", {"x": [0, 1, 2]})
+    tar_files.write(folder / "a.tar", tar_files.pairs(range(3)))
+    (folder / "a.csv").write_text("x\n0\n1\n2\n")
+    (folder / "a.jsonl").write_text("".join(f'{{"x": {x}}}\n' for x in range(3)))
+
+
+@pytest.mark.parametrize("suffix", PLAIN_OR_COMPRESS)
+@pytest.mark.parametrize("extension", ["h5", "parquet", "tar", "csv", "jsonl"])
+def test_open_recognises_the_other_formats_too(put, tmp_path, extension, suffix):
+    write_other_formats(tmp_path)
+    plain = tmp_path / f"a.{extension}"
+    name = f"b.csv{suffix}" if extension == "csv" else "b"
+    dataset = al.datasets.open(put(name, PLAIN_OR_COMPRESS[suffix](plain.read_bytes())))
+    expected = al.datasets.open(plain)
+    assert (type(dataset), read(dataset, [2, 0])) == (type(expected), read(expected, [2, 0]))
 
 
 def test_idx_refuses_a_pattern_of_several_files(put):

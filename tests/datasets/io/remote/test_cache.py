@@ -133,7 +133,7 @@ def test_local_files_make_no_cache(tmp_path):
 
 _KILLED = """
 import os, signal, sys
-from asyncloader.datasets._remote import cache
+from asyncloader.datasets._io.remote import cache
 
 def block(number):
     return memoryview(bytes([number]) * cache.BLOCK)

@@ -19,8 +19,9 @@ from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._io import opening
-from asyncloader.datasets._open import _sniff, _survey
-from asyncloader.datasets._open._sniff import Kind
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._open import sniff, survey
+from asyncloader.datasets._open.sniff import Kind
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 _DATASETS: dict[Kind, type] = {
@@ -61,8 +62,8 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
     found: dict[Kind | None, list[str]] = {}
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
-        for file in files[:1] if files[0].remote else files:
-            if (kind := _sniff.kind_of(file)) is None and "seq_len" not in options:
+        for file in files[:1] if files[0].remote else [file for file in files if not file.remote]:
+            if (kind := sniff.kind_of(file)) is None and "seq_len" not in options:
                 with file.open() as stream:
                     error = headers.wrong_format(repr(file.path), "a dataset", stream.read(64))
                 raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
@@ -78,19 +79,15 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
         raise OptionError(
             f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
         )
-    if files[0].remote:
-        if kind == "HDF5" and "keys" not in options and calibration.has_layout(files[0]):
-            return _make(CalibrationDataset, path, options)
-        if kind not in ("npy", "HDF5", "tar", "Parquet", "CSV", "JSONL"):
-            raise OptionError(f"{paths[0]!r} is {kind}, which is read from disk only. Download it.")
-        return _make(_DATASETS[kind], path, options)
-    return _local(kind, paths, options)
+    # A file's `path` lacks a URL's signature, so URLs are passed on as they were given.
+    source = path if any(file.remote for file in files) else paths
+    return _of_kind(kind, source, [file.path for file in files], files[0], options)
 
 
 def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
-    named, found = _survey.named_datasets(root), _survey.files_by_kind(root)
+    named, found = survey.named_datasets(root), survey.files_by_kind(root)
     unknown = found.pop(None, [])
-    if named:  # their own files are not another dataset
+    if named:  # Their own files are not another dataset.
         others = {
             kind: [path for path in paths if os.path.basename(path) not in cifar.ARCHIVES]
             for kind, paths in found.items()
@@ -111,28 +108,33 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
         )
     ((kind, paths),) = found.items()
     assert kind is not None
-    _survey.refuse_splits(root, kind, paths)
-    return _make(ImageFolder, root, options) if kind == "image" else _local(kind, paths, options)
+    survey.refuse_splits(root, kind, paths)
+    if kind == "image":
+        return _make(ImageFolder, root, options)
+    return _of_kind(kind, paths, paths, opening.open_files(paths[0])[0], options)
 
 
-def _local(kind: Kind, paths: list[str], options: dict[str, Any]) -> Dataset[Any]:
+def _of_kind(
+    kind: Kind, source: Any, paths: list[str], first: File, options: dict[str, Any]
+) -> Dataset[Any]:
+    """The dataset for the `source` argument, which stands for `paths`, of which `first` is one."""
     dataset = _DATASETS[kind]
     if kind == "npy" and "seq_len" in options:
         dataset = TokenDataset
-    elif (
-        kind == "HDF5"
-        and "keys" not in options
-        and calibration.has_layout(*opening.open_files(paths[0]))
-    ):
+    elif kind == "HDF5" and "keys" not in options and calibration.has_layout(first):
         dataset = CalibrationDataset
     if dataset not in (IDXDataset, CalibrationDataset):
-        return _make(dataset, paths, options)
+        return _make(dataset, source, options)
     if len(paths) > 1:
         raise OptionError(
             f"{dataset.__name__} reads one file, and there are {len(paths)}, such as "
             f"{paths[0]!r} and {paths[1]!r}. Open one of them."
         )
-    return _make(dataset, paths[0], options)
+    return _make(dataset, _first(source), options)
+
+
+def _first(paths: Any) -> str:
+    return filenames.text(paths if isinstance(paths, _ONE_PATH) else next(iter(paths)))
 
 
 def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
@@ -140,9 +142,8 @@ def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
     try:
         signature.bind(path, **options)
     except TypeError as error:
-        first = filenames.text(path if isinstance(path, _ONE_PATH) else next(iter(path)))
         raise OptionTypeError(
-            f"{filenames.shown(first)!r} is read by {dataset.__name__}: {error}. "
+            f"{filenames.shown(_first(path))!r} is read by {dataset.__name__}: {error}. "
             f"Its options, which open passes on, are {list(signature.parameters)[1:]}."
         ) from None
     made: Dataset[Any] = dataset(path, **options)

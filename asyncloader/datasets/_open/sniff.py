@@ -58,11 +58,12 @@ def _binary_kind(file: File, start: bytes) -> Kind | None:
     if start.startswith(headers.ZIP):
         first_name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
         return "npy" if first_name.endswith(b".npy") else None
-    is_plain = file._codec is None  # HDF5, Parquet and images cannot be read compressed.
-    if is_plain and any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+    if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
         return "HDF5"
-    if is_plain and start.startswith(b"PAR1"):  # A CSV file may also begin so.
+    if start.startswith(b"PAR1"):  # A CSV file may also begin so.
+        if file._codec:  # The end is out of reach.
+            return by_name(file.path) or "Parquet"
         return "Parquet" if file.read_ranges([file.size - 4], [4])[0] == b"PAR1" else None
     if token_files.has_header(start, file.size):
         return "token"
-    return "image" if is_plain and images.format_of(start) else None
+    return "image" if not file._codec and images.format_of(start) else None

@@ -10,8 +10,8 @@ from asyncloader._util import filenames
 from asyncloader.datasets import _image_search
 from asyncloader.datasets._formats import cifar, mnist
 from asyncloader.datasets._io.local import LocalFile
-from asyncloader.datasets._open import _sniff
-from asyncloader.datasets._open._sniff import Kind
+from asyncloader.datasets._open import sniff
+from asyncloader.datasets._open.sniff import Kind
 from asyncloader.errors import OptionError
 
 # Often there is one of these for each image, and opening them all would be slow.
@@ -59,8 +59,8 @@ def _kind(path: str) -> Kind | None:
     if extension in _image_search.EXTENSIONS:
         return "image"
     if extension in _NOTES or not os.path.isfile(path) or not os.path.getsize(path):
-        return _sniff.by_name(path)
-    return _sniff.kind_of(LocalFile(path))
+        return sniff.by_name(path)
+    return sniff.kind_of(LocalFile(path))
 
 
 def refuse_splits(root: str, kind: Kind, paths: list[str]) -> None:
