@@ -46,7 +46,7 @@ def not_a_file(path: str) -> OptionError:
 
 
 def is_url(path: str) -> bool:
-    return _URL.match(path) is not None
+    return ":" in path and _URL.match(path) is not None
 
 
 def shown(url: str) -> str:
