@@ -137,7 +137,7 @@ class CheckedDataset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         """One sample (to be awaited, if what lies beneath is async), or a `Subset` for a slice."""
-        return self._al_sample(self._al_index(index))
+        return self._al_sample(_indices.one(index, self._al_length, type(self).__name__))
 
     def _al_index(self, index: Any) -> int:
         return _indices.one(index, self._al_length, type(self).__name__)

@@ -23,6 +23,7 @@ from asyncloader.datasets._readers import Readers, is_async
 from asyncloader.errors import OptionError, OptionTypeError, UsageError
 
 _TEXT = "SUT"  # NumPy's kinds of dtype
+_IMMUTABLE = (str, bytes, int, float, complex, type(None), np.number, np.bool_)
 
 
 class _Fields:
@@ -36,7 +37,10 @@ class _Fields:
             _check_field(trees.field_name(path), field)
         self.build, self.flatten = structure.builder(), structure.flattener()
         self.tree = self.build(self.leaves)
-        self.numeric = all(dtypes.category(field.dtype) != "other" for field in self.leaves)
+        others = [field.dtype for field in self.leaves if dtypes.category(field.dtype) == "other"]
+        self.numeric = not others
+        self.numeric_or_text = all(dtype.kind in _TEXT for dtype in others)
+        self.objects = [n for n, field in enumerate(self.leaves) if field.dtype.kind == "O"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.tree,)
@@ -140,10 +144,7 @@ class RowDataset(CheckedDataset, ABC):
                     f"{type(self).__name__}.{name} hides the method of that name. Rename it."
                 )
         # The loader's collate step decides what a batch of other objects looks like.
-        collates = self._al_collates or all(
-            field.dtype.kind in _TEXT or dtypes.category(field.dtype) != "other"
-            for field in fields.leaves
-        )
+        collates = self._al_collates or fields.numeric_or_text
         return Readers(
             read_into=functools.partial(fields.fill, self.read_rows) if fields.numeric else None,
             schema=fields.tree if fields.numeric else None,
@@ -179,7 +180,8 @@ class RowDataset(CheckedDataset, ABC):
         return list(map(self._al_fields.build, zip(*columns, strict=True)))
 
     def _al_sample(self, index: int) -> Any:
-        return self._al_samples([index])[0]
+        arrays = self._al_read(np.array([index], np.int64))
+        return self._al_fields.build([self._al_split(rows)[0] for rows in arrays])
 
     def _al_batched(self, rows: Array) -> Any:
         """One field's rows as a batch holds them: an array of numbers, or else a list."""
@@ -215,8 +217,7 @@ class BlockDataset(RowDataset):
         nbytes: The rough size of all blocks once decoded. By default an object counts as 1 KiB.
     """
 
-    # Objects of these types leave the cache without being copied.
-    _al_immutable: tuple[type, ...] = (str, bytes, int, float, complex, type(None), np.number)
+    _al_copies = True  # A built-in turns this off if its objects are immutable or it copies them.
 
     def __init__(
         self,
@@ -248,9 +249,9 @@ class BlockDataset(RowDataset):
         """Copy rows from the cache, after decoding any blocks that it lacks."""
         arrays = self._al_fields.flatten(out)
         self._al_cache.read_into(indices, arrays, self._al_read_blocks)
-        for array in arrays:
-            if array.dtype == object and object not in self._al_immutable:
-                _copy_mutable(array, self._al_immutable)
+        if self._al_copies:
+            for leaf in self._al_fields.objects:
+                _copy_mutable(arrays[leaf])
 
     def _al_read_blocks(self, blocks: list[int], outs: list[list[Array]]) -> None:
         """A built-in format may override this to fetch several small blocks in one request."""
@@ -274,9 +275,9 @@ def _bounds(block_sizes: Any) -> Array:
     return np.cumsum([0, *sizes], dtype=np.int64)
 
 
-def _copy_mutable(array: Array, immutable: tuple[type, ...]) -> None:
+def _copy_mutable(array: Array) -> None:
     """Replace each object that a user could change with a copy."""
-    kinds = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, immutable)}
+    kinds = {kind for kind in set(map(type, array.flat)) if not issubclass(kind, _IMMUTABLE)}
     if kinds:
         copies = (_copy(value) if type(value) in kinds else value for value in array.flat)
         array[...] = np.fromiter(copies, object, array.size).reshape(array.shape)

@@ -107,6 +107,9 @@ class BlockCache:
         call it at once, but never for the same block. Its error goes to the read that called it,
         and the next read of those blocks tries again.
         """
+        if not self._packing.is_used:
+            self._read(indices, outs, load)
+            return
         stored = self._packing.destinations(outs)
         self._read(indices, stored, load)
         self._packing.unpack(stored, outs)

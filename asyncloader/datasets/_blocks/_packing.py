@@ -29,30 +29,32 @@ class PackedScalars:
         self._apart = [i for i in range(len(fields)) if i not in small]
         self._packed = sorted(small, key=lambda i: -small[i].nbytes)  # This order needs no padding.
         self._record = np.dtype([(str(i), small[i].dtype) for i in self._packed], align=True)
+        self._names = [(i, str(i)) for i in self._packed]
+        self.is_used = bool(small)
         self.stored = [fields[i] for i in self._apart]
         if small:
             self.stored.append(Field((self._record.itemsize,), np.uint8))
 
     def views(self, stored: list[Array]) -> list[Array]:
         """An array for each field, which shares its memory with the arrays of `stored`."""
-        if not self._packed:
+        if not self.is_used:
             return stored
         arrays = dict(zip(self._apart, stored, strict=False))
         records = stored[-1].view(self._record)[:, 0]
-        arrays.update((i, records[str(i)]) for i in self._packed)
+        arrays.update((i, records[name]) for i, name in self._names)
         return [arrays[i] for i in range(self._count)]
 
     def destinations(self, outs: Sequence[Array]) -> list[Array]:
         """The arrays that the stored fields are read into, on their way to `outs`."""
-        stored = [outs[i] for i in self._apart]
-        if self._packed:
-            stored.append(np.empty((len(outs[0]), self._record.itemsize), np.uint8))
-        return stored
+        records = np.empty((len(outs[0]), self._record.itemsize), np.uint8)
+        return [*(outs[i] for i in self._apart), records]
 
     def unpack(self, stored: list[Array], outs: Sequence[Array]) -> None:
         """Copy the packed fields from `destinations(outs)` to `outs`."""
-        if self._packed:
-            views, step = self.views(stored), max(1024, _TILE_BYTES // self._record.itemsize)
-            for first in range(0, len(outs[0]), step):
-                for i in self._packed:
-                    outs[i][first : first + step] = views[i][first : first + step]
+        records = stored[-1].view(self._record)[:, 0]
+        step = max(1024, _TILE_BYTES // self._record.itemsize)
+        for first in range(0, len(records), step):
+            tile = slice(first, first + step)
+            part = records[tile]
+            for i, name in self._names:
+                outs[i][tile] = part[name]

@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 class ColumnDataset(RowDataset):
     """A dataset whose samples take one row from each `Column` of a tree."""
 
+    _al_one_by_one = True
+
     def __init__(self, tree: Any) -> None:
         self._al_columns: list[Column] = trees.flatten(tree)[0]
         super().__init__(self._al_columns[0].length, trees.map_leaves(lambda c: c.field, tree))
@@ -45,12 +47,15 @@ class ColumnDataset(RowDataset):
             column.release()
 
     def _al_readers(self, plain: bool) -> Any:
-        changes: dict[str, Any] = {"get_items": None, "tensors": all(self._al_tensors)}
-        if self._al_mixed:
-            changes.update(read_into=None, schema=None, rowwise=False, in_memory=False)
+        readers = super()._al_readers(plain)
+        changes: dict[str, Any] = {"tensors": all(self._al_tensors)}
         if type(self).read_rows is not ColumnDataset.read_rows:
             changes.update(in_memory=False)  # A subclass's code might block the event loop.
-        return dataclasses.replace(super()._al_readers(plain), **changes)
+        elif readers.read_into is not None:
+            changes.update(read_into=self.read_rows)  # Our own code needs no check of `out`.
+        if self._al_mixed:
+            changes.update(read_into=None, schema=None, rowwise=False, in_memory=False)
+        return dataclasses.replace(readers, **changes)
 
     def _al_batch(self, indices: Array) -> Any:
         pairs = zip(self._al_read(indices), self._al_tensors, strict=True)

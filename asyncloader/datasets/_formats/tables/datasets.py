@@ -17,13 +17,14 @@ if TYPE_CHECKING:
 class _RecordDataset(BlockDataset):
     """Samples that are dicts, from the blocks of Arrow columns of a `TableFormat`."""
 
-    _al_immutable = (object,)  # `read_rows` makes the copies.
+    _al_copies = False  # `read_rows` makes the copies.
 
     def __init__(self, source: "TableFormat", fill_null: Any) -> None:
         from asyncloader.datasets._formats.tables.records import Records
 
         self._al_records = records = Records(source, fill_null)
-        self._al_collates = not any(converter.is_nested for converter in records.converters)
+        self._al_nested = [converter for converter in records.converters if converter.is_nested]
+        self._al_collates = not self._al_nested
         super().__init__(source.sizes, records.fields, nbytes=records.nbytes)
 
     def read_block(self, block: int, out: Any) -> None:
@@ -31,9 +32,8 @@ class _RecordDataset(BlockDataset):
 
     def read_rows(self, indices: Array, out: Any) -> None:
         super().read_rows(indices, out)
-        for converter in self._al_records.converters:
-            if converter.is_nested:
-                converter.to_python(out[converter.name])
+        for converter in self._al_nested:
+            converter.to_python(out[converter.name])
 
     def locate(self, index: int) -> str:
         return self._al_records.path(index)
@@ -43,7 +43,7 @@ class _RecordDataset(BlockDataset):
         self._al_records.source.release()
 
     def _al_batched(self, rows: Array) -> Any:
-        return rows.tolist() if rows.dtype == object else rows  # Dates stay in arrays.
+        return rows.tolist() if rows.dtype.kind == "O" else rows  # Dates stay in arrays.
 
     _al_split = _al_batched
 

@@ -88,20 +88,22 @@ class TarDataset(RowDataset):
 
     def read_rows(self, indices: Array, out: Any) -> None:
         index = self._al_members
-        columns = np.empty((len(index.fields), len(indices)), object)
-        shards = index.shards(indices)
+        out[KEY][:] = index.keys(indices)
+        columns, shards = tuple([out[name] for name in index.fields]), index.shards(indices)
         cached = self._al_is_compressed[shards]
+        if cached.all():
+            self._al_unpacked.read_rows(indices, columns)
+            return
         if len(places := np.flatnonzero(cached)):
-            unpacked = np.empty((len(columns), len(places)), object)
-            self._al_unpacked.read_rows(indices[places], tuple(unpacked))
-            columns[:, places] = unpacked
-        if len(places := np.flatnonzero(~cached)):
-            places = places[shards[places].argsort(kind="stable")]
-            members = self._al_read_in_place(indices[places], shards[places])
-            columns[:, places] = np.array(members, object).reshape(len(places), -1).T
-        out[KEY][:] = np.array(index.keys(indices), object)
-        for name, column in zip(index.fields, columns, strict=True):
-            out[name][:] = column
+            unpacked = tuple(np.empty((len(columns), len(places)), object))
+            self._al_unpacked.read_rows(indices[places], unpacked)
+            for column, values in zip(columns, unpacked, strict=True):
+                column[places] = values
+        places = np.flatnonzero(~cached)
+        places = places[shards[places].argsort(kind="stable")]
+        members = np.array(self._al_read_in_place(indices[places], shards[places]), object)
+        for number, column in enumerate(columns):
+            column[places] = members[number :: len(columns)]
 
     def _al_read_in_place(self, indices: Array, shards: Array) -> list[bytes]:
         """Each field of each sample in turn. `shards` is sorted."""
@@ -176,7 +178,7 @@ def _map(
 class _UnpackedShards(BlockDataset):
     """Each shard as a block that holds its samples' fields. Only compressed ones are read so."""
 
-    _al_immutable = (object,)  # It holds only bytes.
+    _al_copies = False  # It holds only bytes.
 
     def __init__(self, files: list[File], index: Index) -> None:
         self._files, self._index = files, index
