@@ -45,10 +45,10 @@ def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:
 class Column(ABC):
     """Rows of one shape and dtype. Indices are trusted to be in range."""
 
-    field: Field  # of one row, in native byte order
+    field: Field  # It describes one row, in native byte order.
     length: int
     in_memory = False
-    tensor = False  # its rows are handed out as torch tensors
+    tensor = False  # Its rows are handed out as torch tensors.
 
     @abstractmethod
     def read_into(self, indices: Array, out: Array) -> None:
@@ -89,7 +89,7 @@ class ArrayColumn(Column):
 
     def read_into(self, indices: Array, out: Array) -> None:
         if self.takes:
-            self.array.take(indices, 0, out, "clip")  # the default mode buffers `out`
+            self.array.take(indices, 0, out, "clip")  # The default mode would buffer `out`.
         else:
             out[...] = self.array[indices]
 

@@ -57,7 +57,7 @@ def item_reader(base: Readers) -> Reader:
 
 
 def _then(base: Readers, read: Reader, finish: Callable[[Any, Any], Any]) -> Reader:
-    """A reader of the colour of `base` that gives `finish(key, read(key))`."""
+    """A reader that gives `finish(key, read(key))`, and is async if `base` is."""
     if not base.is_async:
         return lambda key: finish(key, read(key))
 
@@ -136,7 +136,7 @@ def enumerated(base: Readers) -> Readers:
 
 
 def mapped(base: Readers, function: Reader) -> Readers:
-    """Sample i is `function(sample i of base)`. A plain half of an async pair gets a thread."""
+    """Sample i is `function(sample i of base)`. If just one is async, the other uses a thread."""
     read, unsafe = item_reader(base), distinct([base.unsafe, unsafe_of(function)])
     if not base.is_async and not is_async(function):
         return Readers(

@@ -88,18 +88,18 @@ class Dataset(Generic[_Sample]):
         """
         _check_callable("filter", predicate)
         refuse_mixture(self, "filter")
-        reading = readers_of(self, plain=True)
+        readers = readers_of(self, plain=True)
         length = len(self)  # type: ignore[arg-type]
-        if not reading.is_async and not is_async(predicate):
-            return Subset(self, _select.matches(reading, length, predicate))
+        if not readers.is_async and not is_async(predicate):
+            return Subset(self, _select.matches(readers, length, predicate))
 
         async def select() -> Subset:
-            return Subset(self, await _select.matches_async(reading, length, predicate))
+            return Subset(self, await _select.matches_async(readers, length, predicate))
 
         return select()
 
     def split(self, sizes: Sequence[float], *, seed: int = 0) -> list[Subset]:
-        """Deal the samples at random into subsets that do not overlap and leave none out.
+        """Divide the samples at random into subsets that do not overlap and leave none out.
 
         `sizes` are counts that add up to the length, or fractions that add up to 1. The result
         depends only on them, the length and the seed.
@@ -115,13 +115,13 @@ class CheckedDataset(Dataset[Any]):
     _al_length: int
 
     def _al_readers(self, plain: bool) -> Readers:
-        """Its readers. `_al_reading` keeps them, so they must not refer to `self`."""
+        """Its readers. Any that `_al_reading` keeps must not refer to `self`."""
         raise NotImplementedError
 
     @functools.cached_property
     def _al_reading(self) -> Readers:
-        reading, mixture = self._al_readers(True), mixture_of(self)
-        return _combine.computed(reading, mixture.unshuffled) if mixture else reading
+        readers, mixture = self._al_readers(True), mixture_of(self)
+        return _combine.computed(readers, mixture.unshuffled) if mixture else readers
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_al_reading"}
@@ -148,7 +148,11 @@ class CheckedDataset(Dataset[Any]):
     @property
     def schema(self) -> Any:
         """The `shape` and `dtype` of each field of a sample; None unless `read_into` works."""
-        return self._al_reading.schema
+        return self._al_schema
+
+    @functools.cached_property
+    def _al_schema(self) -> Any:
+        return self._al_readers(True).schema
 
     def get_batch(self, indices: Any) -> Any:
         """The samples at `indices`, stacked along a new first axis."""
@@ -167,13 +171,16 @@ class CheckedDataset(Dataset[Any]):
 
     def read_into(self, indices: Any, out: Any) -> None:
         """Write the samples at `indices` into `out`: C-contiguous arrays, shaped like a batch."""
-        reading = self._al_reading
-        if reading.read_into is None:
+        if self._al_schema is None:
             raise OptionTypeError(f"{self!r} has no fixed numeric schema, which read_into needs.")
         checked = _indices.many(indices, self._al_length, type(self).__name__)
-        arrays = _destinations(reading.schema, len(checked), out)
+        arrays = _destinations(self._al_schema, len(checked), out)
         if len(checked):
-            reading.read_into(checked, arrays)
+            self._al_fill(checked, arrays)
+
+    def _al_fill(self, indices: Array, out: Any) -> None:
+        assert self._al_reading.read_into is not None
+        self._al_reading.read_into(indices, out)
 
 
 def _destinations(schema: Any, rows: int, out: Any) -> Any:

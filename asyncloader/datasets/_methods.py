@@ -12,7 +12,7 @@ _ABSENT = object()
 
 
 class _Definition(NamedTuple):
-    depth: int  # in the method resolution order; -1 on the instance
+    depth: int  # It counts along the method resolution order, and is -1 on the instance.
     owner: Any
     value: Any
 

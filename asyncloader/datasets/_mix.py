@@ -87,8 +87,8 @@ def _sources(datasets: Any) -> list[Any]:
                 f"{name} is a mixture itself. List its datasets in the outer Mix, and multiply "
                 "their weights by its own."
             )
-        flows = isinstance(source, Iterable | AsyncIterable | ChunkDataset)
-        if flows and not is_indexed(source):
+        is_stream = isinstance(source, Iterable | AsyncIterable | ChunkDataset)
+        if is_stream and not is_indexed(source):
             raise OptionTypeError(
                 f"{name} is a stream, but Mix needs datasets with __len__ and __getitem__, to find "
                 "each one's place in any epoch. Read the files with an indexed dataset, such as "

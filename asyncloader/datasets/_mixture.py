@@ -11,14 +11,14 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 
 MIN_SHARE = 1e-12
-MAX_RUN = 2**16  # draws that `Mixture.run` takes at once, so that its products fit in 64 bits
+MAX_RUN = 2**16  # With no more draws than this, the products in `Mixture.run` fit in 64 bits.
 _MAX_DENOMINATOR = 2**44
 
 
-class _Fork(NamedTuple):
-    """Deals its draws out between two branches. A branch is a fork or a source's number."""
+class _Split(NamedTuple):
+    """Divides its draws between two branches. A branch is a split or a source's number."""
 
-    share: Fraction  # that goes to the lighter branch
+    share: Fraction  # This share of the draws goes to the lighter branch.
     lighter: Any
     heavier: Any
 
@@ -31,7 +31,7 @@ class _Fork(NamedTuple):
 class Mixture:
     """An endless sequence of sources in which each keeps within 2 draws of its share.
 
-    The sources are the leaves of a Huffman tree. Each fork rounds by at most half a draw, and
+    The sources are the leaves of a Huffman tree. Each split rounds by at most half a draw, and
     passes on to a source only that source's part of the error, which falls off up the tree.
     So any stretch can be computed without those before it.
     """
@@ -45,8 +45,8 @@ class Mixture:
         for number in range(len(shares), len(shares) + len(heap) - 1):
             (light, _, lighter), (heavy, _, heavier) = heapq.heappop(heap), heapq.heappop(heap)
             share = (light / (light + heavy)).limit_denominator(_MAX_DENOMINATOR)
-            heapq.heappush(heap, (light + heavy, number, _Fork(share, lighter, heavier)))
-        self._root: _Fork | int = heap[0][2]
+            heapq.heappush(heap, (light + heavy, number, _Split(share, lighter, heavier)))
+        self._root: _Split | int = heap[0][2]
 
     def run(self, first: int, count: int) -> Iterator[tuple[int, int, Array]]:
         """For each source in these draws: its number, its draws before them, and its places."""
@@ -68,7 +68,7 @@ class Mixture:
     def unshuffled(self, draw: int) -> int:
         """The index that a draw gives when each source is walked in its own order."""
         branch = self._root
-        while isinstance(branch, _Fork):
+        while isinstance(branch, _Split):
             before = branch.to_lighter(draw)[0]
             if branch.to_lighter(draw + 1)[0] > before:
                 branch, draw = branch.lighter, before

@@ -22,7 +22,7 @@ from asyncloader.datasets._io.file import File
 from asyncloader.datasets._readers import Readers, is_async
 from asyncloader.errors import OptionError, OptionTypeError, UsageError
 
-_TEXT = "SUT"  # NumPy's kinds of dtype
+_TEXT = "SUT"  # These are NumPy's kinds of dtype for text.
 _IMMUTABLE = (str, bytes, int, float, complex, type(None), np.number, np.bool_)
 
 
@@ -91,8 +91,7 @@ class RowDataset(CheckedDataset, ABC):
     _al_length = functools.cached_property(_uninitialised)
     _al_fields = functools.cached_property(_uninitialised)
 
-    # Built-in formats may override the next three, and `_al_sample`, `_al_batched`, `_al_split`,
-    # `_al_release` and `_al_details`.
+    # Built-in formats may override these three settings, and the `_al_` methods below.
     _al_in_memory = False  # `read_rows` only copies memory, so it may run on the event loop.
     _al_collates = False  # Lists are right for its objects, so a batch needs no collate step.
     _al_one_by_one = False  # Reading several samples in one call gains nothing.
@@ -146,7 +145,7 @@ class RowDataset(CheckedDataset, ABC):
         # The loader's collate step decides what a batch of other objects looks like.
         collates = self._al_collates or fields.numeric_or_text
         return Readers(
-            read_into=functools.partial(fields.fill, self.read_rows) if fields.numeric else None,
+            read_into=self._al_fill if fields.numeric else None,
             schema=fields.tree if fields.numeric else None,
             get_batch=self._al_batch if collates else None,
             get_items=None if self._al_one_by_one else self._al_samples,
@@ -158,10 +157,10 @@ class RowDataset(CheckedDataset, ABC):
             release=self._al_release,
         )
 
-    @property
-    def _al_reading(self) -> Readers:
-        """These readers refer to the dataset, so keeping them would make a reference cycle."""
-        return self._al_readers(True)
+    # Its readers refer to the dataset, so these methods bypass the cached `_al_reading`.
+
+    def _al_fill(self, indices: Array, out: Any) -> None:
+        self._al_fields.fill(self.read_rows, indices, out)
 
     def _al_read(self, indices: Array) -> list[Array]:
         fields, rows = self._al_fields, len(indices)

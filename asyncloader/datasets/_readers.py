@@ -29,7 +29,7 @@ _READERS = {
 }
 
 
-def _nowhere(index: int) -> str | None:
+def _no_location(index: int) -> str | None:
     return None
 
 
@@ -47,23 +47,23 @@ class Readers:
     Where `mixture_of(dataset)` is set, the indices are those of its sources laid end to end.
     """
 
-    # (int64 array, tree of C-contiguous arrays: `schema` with a first axis added). Never async.
+    # It fills C-contiguous arrays shaped like `schema`, for an int64 array. It is never async.
     read_into: Callable[[Array, Any], None] | None = None
-    get_batch: Callable[[Array], Any] | None = None  # int64 array -> the collated batch
-    get_items: Callable[[list[int]], Any] | None = None  # -> a list of samples
-    get_item: Callable[[int], Any] | None = None  # -> one sample
+    get_batch: Callable[[Array], Any] | None = None  # It returns the collated batch.
+    get_items: Callable[[list[int]], Any] | None = None  # It returns a list of samples.
+    get_item: Callable[[int], Any] | None = None  # It returns one sample.
 
-    schema: Any = None  # with read_into: a tree of `Field`, shaped like one sample
-    is_async: bool = False  # every reader that is set returns an awaitable
-    in_memory: bool = False  # read_into is our own code on RAM, so it may run on the event loop
-    # read_into is our own code and a row depends on its index alone, so batches may be merged.
+    schema: Any = None  # With `read_into`, this is a tree of `Field` shaped like one sample.
+    is_async: bool = False  # Every reader that is set returns an awaitable.
+    in_memory: bool = False  # `read_into` only copies memory, so it may run on the event loop.
+    # A row of `read_into` depends only on its index, so several batches may be read in one call.
     rowwise: bool = False
-    tensors: bool = False  # the arrays that read_into fills stand for torch tensors
-    # The user's objects behind the readers that only one thread at a time may call.
+    tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
+    # These are the user's objects behind the readers that only one thread at a time may call.
     unsafe: tuple[object, ...] = ()
-    blocks: Blocks | None = None  # which samples are stored together, if that matters
-    locate: Callable[[int], str | None] = _nowhere  # the file that holds a sample
-    # Lets go of our files and threads without blocking, and returns the threads for joining.
+    blocks: Blocks | None = None  # It says which samples are stored together, if that matters.
+    locate: Callable[[int], str | None] = _no_location  # It names the file that holds a sample.
+    # It closes our files and threads without blocking, and returns the threads for joining.
     # Reads in flight finish, and later reads open what they need again.
     release: Callable[[], list[Thread]] = _nothing_to_release
 
@@ -104,13 +104,13 @@ def is_indexed(dataset: Any) -> bool:
 
 
 def mixture_of(dataset: Any) -> Mixture | None:
-    """That of a `Mix`, or of a view that keeps its order."""
+    """The mixture of a `Mix` or of a view that keeps its order, and otherwise None."""
     mixture: Mixture | None = _methods.attribute(dataset, "_al_mixture")
     return mixture
 
 
 def refuse_mixture(dataset: Any, use: str) -> None:
-    """`use` chooses samples by index, which would make every epoch of a `Mix` its first."""
+    """Refuse to choose samples of a `Mix` by index, which would make all its epochs the same."""
     if mixture_of(dataset):
         raise OptionError(
             f"{use} cannot be applied to a Mix, whose samples change from epoch to epoch. Apply it "
@@ -210,7 +210,7 @@ def _builtin(dataset: Any, plain: bool) -> Readers:
         tensors=own.tensors and found.read_into is not None,
         unsafe=distinct([found.unsafe, own.unsafe]),
         blocks=own.blocks if len(dataset) == held else None,
-        locate=own.locate if len(dataset) == held else _nowhere,
+        locate=own.locate if len(dataset) == held else _no_location,
         release=own.release,
     )
 
@@ -221,10 +221,10 @@ def _inspect(dataset: Any, readers: dict[str, Any]) -> Readers:
             f"{type(dataset).__name__}.read_into cannot be `async def`. "
             "Make it plain, or define `async def get_batch` instead."
         )
-    colour = is_async(next(iter(readers.values())))
-    kept = {_READERS[name]: call for name, call in readers.items() if is_async(call) == colour}
+    awaits = is_async(next(iter(readers.values())))
+    kept = {_READERS[name]: call for name, call in readers.items() if is_async(call) == awaits}
     schema = _fields(dataset) if "read_into" in kept else None
-    return Readers(**kept, schema=schema, is_async=colour, unsafe=unsafe_of(dataset))
+    return Readers(**kept, schema=schema, is_async=awaits, unsafe=unsafe_of(dataset))
 
 
 def _fields(dataset: Any) -> Any:
@@ -242,7 +242,7 @@ def _fields(dataset: Any) -> Any:
 
 
 def _through_torch(dataset: Any, found: Readers) -> Readers:
-    """Two torch subsets of one dataset share its file handles, so they must share its turn."""
+    """Two torch subsets of one dataset share its file handles, so they must share its lock."""
     if _is_instance(dataset, "torch.utils.data", "Subset"):
         members = [dataset.dataset]
     elif _is_instance(dataset, "torch.utils.data", "ConcatDataset"):

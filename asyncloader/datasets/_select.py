@@ -57,33 +57,33 @@ def _counts(length: int, sizes: Any) -> list[int]:
 
 
 @contextmanager
-def _noting(reading: Readers, index: int) -> Iterator[None]:
+def _noting(readers: Readers, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        place = reading.locate(index)
+        place = readers.locate(index)
         error.add_note(f"In filter, at sample {index}" + (f" ({place!r})." if place else "."))
         raise
 
 
-def matches(reading: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
+def matches(readers: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
     """A mask of the samples that pass."""
-    read, mask = _combine.item_reader(reading), np.zeros(length, bool)
+    read, mask = _combine.item_reader(readers), np.zeros(length, bool)
     for index in range(length):
-        with _noting(reading, index):
+        with _noting(readers, index):
             mask[index] = bool(predicate(read(index)))
     return mask
 
 
-async def matches_async(reading: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
+async def matches_async(readers: Readers, length: int, predicate: Callable[[Any], Any]) -> Array:
     """A mask of the samples that pass, where the dataset or the predicate is async."""
-    verdicts = _combine.mapped(reading, predicate)
+    verdicts = _combine.mapped(readers, predicate)
     read, mask = _combine.item_reader(verdicts), np.zeros(length, bool)
     remaining = iter(range(length))
 
     async def work() -> None:
         for index in remaining:
-            with _noting(reading, index):
+            with _noting(readers, index):
                 mask[index] = bool(await read(index))
 
     try:

@@ -13,10 +13,10 @@ from asyncloader.datasets._blocks._finder import BlockFinder
 from asyncloader.datasets._blocks._packing import PackedScalars
 from asyncloader.datasets._blocks._ring import RingBuffer
 
-CACHE_BYTES = 128 << 20  # what a cache may hold before anyone reserves more
-_CLAIM_BYTES = 2 << 20  # a thread decodes this much at a time, and leaves the rest to others
-_MARKS_PER_ROW = 256  # that can be scanned in the time that sorting takes for a row
-_OBJECT_BYTES = 1024  # assumed of a Python object when the dataset gives no estimate
+CACHE_BYTES = 128 << 20  # A cache holds this much unless more is reserved.
+_CLAIM_BYTES = 2 << 20  # A thread decodes this much at a time, and leaves the rest to others.
+_MARKS_PER_ROW = 256  # Scanning this many flags takes as long as sorting takes for one row.
+_OBJECT_BYTES = 1024  # An object counts as this size when the dataset gives no estimate.
 
 Load = Callable[[list[int], list[list[Array]]], None]
 
@@ -25,12 +25,12 @@ Load = Callable[[list[int], list[list[Array]]], None]
 class Blocks:
     """Which samples are stored together."""
 
-    bounds: Array  # int64; block k holds the places bounds[k]:bounds[k + 1], perhaps none
-    nbytes: int  # of all blocks once decoded, roughly; 0 if they need no decoding
-    reserve: Callable[[int], None]  # have the cache hold this many blocks at once
-    samples: Array | None = None  # the index of the sample at each place, if not the place itself
-    caches: int = 1  # that the blocks are spread over
-    release: Callable[[], None] = lambda: None  # empties the cache
+    bounds: Array  # Block k holds the places `bounds[k]:bounds[k + 1]`, which may be none.
+    nbytes: int  # This is the rough decoded size of all blocks, or 0 if they need no decoding.
+    reserve: Callable[[int], None]  # It makes the cache hold this many blocks at once.
+    samples: Array | None = None  # If set, it holds the index of the sample at each place.
+    caches: int = 1  # The blocks are spread over this many caches.
+    release: Callable[[], None] = lambda: None  # It empties the cache.
 
     def rereads(self, batch_size: int) -> float:
         """Roughly how often an epoch of a full shuffle decodes each block."""
@@ -39,7 +39,7 @@ class Blocks:
         if self.nbytes == 0 or count == 0:
             return 0.0
         held = self.caches * (CACHE_BYTES / self.nbytes + int(sizes.max()) / rows)
-        needed = 1 - (1 - 1 / count) ** batch_size  # the chance that a batch touches a block
+        needed = 1 - (1 - 1 / count) ** batch_size  # A batch touches a block with this chance.
         return max(1.0, rows / batch_size * needed * (1 - held))
 
 
@@ -72,8 +72,8 @@ class BlockCache:
         self._claim_rows = _CLAIM_BYTES // row_bytes
         self._changed = threading.Condition(threading.Lock())
         self._ring: RingBuffer | None = None
-        self._loading = np.zeros(len(self._sizes), bool)  # into this ring or an earlier one
-        self.loads = 0  # blocks decoded so far
+        self._loading = np.zeros(len(self._sizes), bool)  # A load may outlive its ring.
+        self.loads = 0  # It counts the blocks that have been decoded.
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._bounds, self._fields, self._nbytes, self._capacity
@@ -123,7 +123,7 @@ class BlockCache:
             ring.copy(indices, outs, None)
             return
         blocks = self._find(indices)
-        places = None  # in `outs`, of the rows that are still to come; None for all
+        places = None  # These rows of `outs` are still to be filled. None means all.
         while len(blocks):
             wanted = self._distinct(blocks)
             held = np.zeros(len(wanted), bool)
@@ -176,7 +176,7 @@ class BlockCache:
             self._decode(ring, claimed, load)
 
     def _claim(self, ring: RingBuffer, blocks: Array) -> list[int]:
-        """Room for a few of these distinct blocks that nobody is decoding, pinned."""
+        """Reserve and pin room for a few of these blocks that no other thread is decoding."""
         free = blocks[~self._loading[blocks]]
         count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
         claimed = []
@@ -190,7 +190,7 @@ class BlockCache:
     def _decode(self, ring: RingBuffer, blocks: list[int], load: Load) -> None:
         decoded = False
         try:
-            load(list(blocks), [self._packing.views(ring.blank(block)) for block in blocks])
+            load(list(blocks), [self._packing.views(ring.rows_of(block)) for block in blocks])
             decoded = True
         finally:
             with self._changed:

@@ -5,8 +5,8 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 
 _CELLS_PER_BLOCK = 32
-_MAX_BLOCKS = 4096  # beyond which the table would leave the processor's cache
-_MIN_ROWS = 256  # below which one call of NumPy beats several
+_MAX_BLOCKS = 4096  # For more blocks, the table would not fit in the processor's cache.
+_MIN_ROWS = 256  # For fewer rows, one call of NumPy is faster than several.
 
 
 class BlockFinder:

@@ -1,4 +1,4 @@
-"""The memory of a block cache: one array for each column, in which blocks take turns."""
+"""The memory of a block cache: one array for each column, whose rows are reused by later blocks."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ class RingBuffer:
     """A ring of `capacity` rows, in which a new block replaces the oldest that are not pinned.
 
     If all blocks fit, each has its own place for good. The cache's lock guards everything but
-    `blank` and `copy`, for which the caller has pinned the blocks.
+    `rows_of` and `copy`, for which the caller has pinned the blocks.
     """
 
     def __init__(self, bounds: Array, fields: Sequence[Field], capacity: int) -> None:
@@ -22,12 +22,12 @@ class RingBuffer:
         self._objects = [column for column in self._columns if column.dtype == object]
         self._holds_all = capacity >= bounds[-1]
         self._unfilled = int(np.count_nonzero(np.diff(bounds)))
-        self.complete = False  # every row lies at its own index, and will stay there
+        self.complete = False  # If set, every row lies at its own index and will stay there.
         self.ready = np.zeros(len(bounds) - 1, bool)
         self.pins = np.zeros(len(bounds) - 1, np.int32)
-        self.shifts = np.zeros(len(bounds) - 1, np.int64)  # from a row's index to its place here
+        self.shifts = np.zeros(len(bounds) - 1, np.int64)  # A row lies at its index plus this.
         self._head = 0
-        # (block, start, stop) in rising order, on either side of the head.
+        # These hold (block, start, stop) in rising order, on either side of the head.
         self._behind: deque[tuple[int, int, int]] = deque()
         self._ahead: deque[tuple[int, int, int]] = deque()
 
@@ -71,7 +71,7 @@ class RingBuffer:
         return 0
 
     def _lies_at(self, block: int, start: int) -> bool:
-        """False for the room of a failed load, once the block has been given another."""
+        """Whether the block is still at `start`. After a failed load it may be placed again."""
         return bool(self._bounds.item(block) + self.shifts.item(block) == start)
 
     def _evict(self, block: int, start: int, stop: int) -> None:
@@ -80,8 +80,8 @@ class RingBuffer:
         for column in self._objects:
             column[start:stop] = None
 
-    def blank(self, block: int) -> list[Array]:
-        """The room of a block in each column."""
+    def rows_of(self, block: int) -> list[Array]:
+        """The rows that are reserved for a block, in each column."""
         shift = self.shifts.item(block)
         rows = slice(self._bounds.item(block) + shift, self._bounds.item(block + 1) + shift)
         return [column[rows] for column in self._columns]
@@ -96,6 +96,6 @@ class RingBuffer:
         """Copy these rows to `places` in `outs`, or to the whole of them."""
         for column, out in zip(self._columns, outs, strict=True):
             if places is None:
-                column.take(rows, 0, out, "clip")  # the default mode buffers `out`
+                column.take(rows, 0, out, "clip")  # The default mode would buffer `out`.
             else:
                 out[places] = column.take(rows, 0)

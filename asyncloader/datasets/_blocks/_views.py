@@ -7,7 +7,7 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._blocks._cache import Blocks
 
-_MAX_RUNS = 1 << 16  # into which a dataset without blocks is cut
+_MAX_RUNS = 1 << 16  # A dataset without blocks is cut into at most this many runs.
 
 
 def of_subset(base: Blocks | None, chosen: range | Array) -> Blocks | None:

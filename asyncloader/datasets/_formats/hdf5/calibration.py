@@ -111,7 +111,7 @@ class _Samples:
                 value = file.find(root, "value")
                 if not _h5.is_group(value):
                     raise DataError(f"{file.path!r} has no group 'value'. {_LAYOUT}")
-                self.is_raw = "rawData" in value.attrs  # ONE never looks at its value
+                self.is_raw = "rawData" in value.attrs  # ONE never looks at its value.
                 self.length = self._numbered(value)
                 if self.length == 0:
                     raise DataError(f"{file.path!r} holds no samples. {_LAYOUT}")

@@ -36,29 +36,29 @@ class HDF5Dataset(RowDataset):
     ) -> None:
         if keys is not None:
             _names(keys)
-        search = LinkResolver(
+        resolver = LinkResolver(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            names, structure = _names(default_keys(search.given[0]) if keys is None else keys)
+            names, structure = _names(default_keys(resolver.given[0]) if keys is None else keys)
             parts: list[list[Column]] = [[] for _ in names]
-            for file in search.given:
-                found = [search.parts(file, name) for name in names]
+            for file in resolver.given:
+                found = [resolver.parts(file, name) for name in names]
                 _check_lengths(file.path, names, found)
                 for name, earlier, own in zip(names, parts, found, strict=True):
                     earlier += own
-                    _check_alike(name, (search.given[0].path, earlier[0]), (file.path, own[0]))
+                    _check_alike(name, (resolver.given[0].path, earlier[0]), (file.path, own[0]))
                 file.close()
         finally:
-            search.close()
+            resolver.close()
         columns = list(map(KeyColumn, parts))
         self._al_table = KeyTable(columns)
-        self._al_h5_files = search.files
-        count = len(search.given)
+        self._al_h5_files = resolver.files
+        count = len(resolver.given)
         self._al_summary = [
             repr(structure.build(column.schema for column in columns)),
-            repr(search.given[0].path) if count == 1 else f"{count} files",
-            " and ".join(sorted({way for column in columns for way in column.ways})),
+            repr(resolver.given[0].path) if count == 1 else f"{count} files",
+            " and ".join(sorted({how for column in columns for how in column.methods})),
         ]
         chunked = self._al_table.chunked
         super().__init__(

@@ -28,8 +28,8 @@ from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.local import most_open
 from asyncloader.errors import DataError, LoaderError
 
-MAX_LINKS = 16  # HDF5's own limit
-_MAX_OPEN = 32  # each has a cache of metadata
+MAX_LINKS = 16  # This is HDF5's own limit.
+_MAX_OPEN = 32  # Each open file has a cache of metadata.
 _EXIT_SECONDS = 2.0  # Exit waits this long for a read in flight.
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # What h5py turns the library's errors into.
@@ -59,27 +59,27 @@ class _Stream:
             raise
 
 
-class _Slot:
-    """One process's open file, if any, and the turn to use it."""
+class _OpenFile:
+    """One process's open file, if any, and the lock that guards it."""
 
     def __init__(self) -> None:
-        self.turn = threading.Lock()
+        self.lock = threading.Lock()
         self.root: Any = None
-        self.stream: _Stream | None = None  # unless h5py opened the file by its path
+        self.stream: _Stream | None = None  # It is None if h5py opened the file by its path.
         self.closers: list[threading.Thread] = []
 
     def close(self, *, timeout: float = -1) -> bool:
         """Wait up to `timeout` for a read in flight, and return whether the file is closed."""
-        if not self.turn.acquire(timeout=timeout):
+        if not self.lock.acquire(timeout=timeout):
             return False
         try:
             self.drop()
         finally:
-            self.turn.release()
+            self.lock.release()
         return True
 
     def drop(self) -> None:
-        """Close the file. The caller has the turn."""
+        """Close the file. The caller holds the lock."""
         _open.pop(id(self), None)
         root, self.root, self.stream = self.root, None, None
         if root is not None:
@@ -98,22 +98,22 @@ class _Slot:
                     _open[key] = reference
 
 
-# The slots with an open file, oldest first. Each step on it is atomic under the GIL.
-_open: "OrderedDict[int, weakref.ref[_Slot]]" = OrderedDict()
+# These are the open files, oldest first. Each step on it is atomic under the GIL.
+_open: "OrderedDict[int, weakref.ref[_OpenFile]]" = OrderedDict()
 
 
 @atexit.register
 def _close_streams() -> None:
     """HDF5 closes what is still open after Python has ended, and would crash on a `_Stream`."""
     for reference in list(_open.values()):
-        if (slot := reference()) is not None and slot.stream is not None:
-            slot.close(timeout=_EXIT_SECONDS)
+        if (opened := reference()) is not None and opened.stream is not None:
+            opened.close(timeout=_EXIT_SECONDS)
 
 
 class ExternalLink(NamedTuple):
     """Where an external link leads."""
 
-    link: str  # as a message names it
+    link: str  # This names the link in messages.
     filename: str
     path: str
 
@@ -124,11 +124,11 @@ class H5File:
     def __init__(self, file: File, spool: Spool) -> None:
         is_compressed = file._codec is not None and not _has_user_block(file)
         self.data = DecompressedFile(file, spool) if is_compressed else file
-        self._slots: dict[int, _Slot] = {}  # by process id, since a fork copies locks as they are
+        self._by_process: dict[int, _OpenFile] = {}  # A forked child must not use copied locks.
         self.path = file.path
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_slots": {}}
+        return {**vars(self), "_by_process": {}}
 
     @contextmanager
     def reading(self) -> Iterator[Any]:
@@ -136,49 +136,49 @@ class H5File:
 
         h5py's errors leave it as `DataError`.
         """
-        h5py, slot = library(), self._slot()
-        with slot.turn, _collection_paused() if self.data.remote else nullcontext():
+        h5py, opened = library(), self._current()
+        with opened.lock, _collection_paused() if self.data.remote else nullcontext():
             check_unchanged(self.data)
             try:
-                if slot.root is None:
-                    slot.hold(self._open(h5py, slot))
-                yield slot.root
+                if opened.root is None:
+                    opened.hold(self._open(h5py, opened))
+                yield opened.root
             except _H5_ERRORS as error:
-                self._check(slot)
+                self._check(opened)
                 if isinstance(error, LoaderError):
                     raise
                 raise DataError(
                     f"{self.path!r} cannot be read. It may be truncated, damaged or still open "
                     f"for writing: {str(error)[:300]!r}."
                 ) from error
-            self._check(slot)  # Past the end of a file that shrank, HDF5 reads zeros.
+            self._check(opened)  # Past the end of a file that shrank, HDF5 reads zeros.
 
-    def _check(self, slot: _Slot) -> None:
+    def _check(self, opened: _OpenFile) -> None:
         """Raise the real cause if a read failed or the file changed, whatever h5py made of it."""
-        if slot.stream is not None and (errors := slot.stream.errors):
-            slot.drop()
+        if opened.stream is not None and (errors := opened.stream.errors):
+            opened.drop()
             raise errors.pop()  # A variable would tie it, and h5py's objects, into a cycle.
         check_unchanged(self.data)
 
     def close(self) -> None:
         """Wait for the read in flight, and close. A later read opens the file again."""
-        self._slot().close()
+        self._current().close()
         self.data.release()
 
     def release(self) -> list[threading.Thread]:
         """Close without blocking, which takes a thread if h5py has the file open."""
-        slot = self._slot()
-        if slot.root is None and not slot.turn.locked():
+        opened = self._current()
+        if opened.root is None and not opened.lock.locked():
             self.data.release()
             return self.closing()
         thread = threading.Thread(target=self.close, name="asyncloader-hdf5-close", daemon=True)
-        slot.closers = [*self.closing(), thread]
+        opened.closers = [*self.closing(), thread]
         thread.start()
-        return slot.closers
+        return opened.closers
 
     def closing(self) -> list[threading.Thread]:
         """The threads that `release` started and that have not ended."""
-        return [thread for thread in self._slot().closers if thread.is_alive()]
+        return [thread for thread in self._current().closers if thread.is_alive()]
 
     def place(self, node: Any) -> str:
         """A group or a dataset, as a message names it."""
@@ -188,9 +188,9 @@ class H5File:
         """`trace`, refusing whatever lies in another file. Use it instead of `group[path]`."""
         node = self.trace(group, path)
         if isinstance(node, ExternalLink):
-            raise _elsewhere(node.link, "is a link to another file")
+            raise _external_error(node.link, "is a link to another file")
         if is_dataset(node) and node.is_virtual:
-            raise _elsewhere(self.place(node), "is a virtual dataset")
+            raise _external_error(self.place(node), "is a virtual dataset")
         return node
 
     def trace(self, group: Any, path: str) -> Any:
@@ -222,7 +222,7 @@ class H5File:
             else:
                 node = node[name]
         if is_dataset(node) and node.external:
-            raise _elsewhere(self.place(node), "has external storage")
+            raise _external_error(self.place(node), "has external storage")
         return node
 
     def numeric_field(self, dataset: Any) -> Field:
@@ -233,13 +233,13 @@ class H5File:
             raise DataError(f"{self.place(dataset)} holds {str(dataset.dtype)!r}, not numbers.")
         return Field(dataset.shape, np.dtype(dataset.dtype.str).newbyteorder("="))
 
-    def _slot(self) -> _Slot:
-        return self._slots.setdefault(os.getpid(), _Slot())
+    def _current(self) -> _OpenFile:
+        return self._by_process.setdefault(os.getpid(), _OpenFile())
 
-    def _open(self, h5py: Any, slot: _Slot) -> Any:
-        slot.stream = None if is_on_disk(self.data) else _Stream(self.data)
+    def _open(self, h5py: Any, opened: _OpenFile) -> Any:
+        opened.stream = None if is_on_disk(self.data) else _Stream(self.data)
         try:
-            return h5py.File(slot.stream or self.path, "r")
+            return h5py.File(opened.stream or self.path, "r")
         except _H5_ERRORS:
             start = bytes(self.data.read_ranges([0], [min(64, self.data.size)])[0])
             if start.startswith(_SIGNATURE[:4]) or _has_user_block(self.data):
@@ -304,7 +304,7 @@ def _steps(path: str) -> list[str]:
     return [*names, "/"] if path.startswith("/") else names
 
 
-def _elsewhere(place: str, fault: str) -> DataError:
+def _external_error(place: str, fault: str) -> DataError:
     return DataError(
         f"{place} {fault}. That is refused, because it could read any file on this machine. "
         "Copy the data into the file itself."

@@ -61,7 +61,7 @@ def _unshuffle(data: Array, width: int, out: Array) -> None:
     planes, elements = data[:whole].reshape(width, count), out[:whole].reshape(count, width)
     if width > 16:
         elements[:] = planes.T
-    else:  # NumPy would make the short axis its inner loop
+    else:  # NumPy would make the short axis its inner loop.
         for byte in range(width):
             elements[:, byte] = planes[byte]
     out[whole:] = data[whole:]

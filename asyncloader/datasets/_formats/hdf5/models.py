@@ -17,8 +17,8 @@ from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, LoaderError, OptionError
 
 _IDENTIFIERS = {".circle": b"CIR0", ".tflite": b"TFL3"}
-_MAX_AXES = 64  # NumPy's limit
-_MAX_ONNX_BYTES = 2**31 - 1  # protobuf's limit
+_MAX_AXES = 64  # This is NumPy's limit.
+_MAX_ONNX_BYTES = 2**31 - 1  # This is protobuf's limit.
 # The flatbuffers runtime has no verifier: a bad offset fails in whichever call meets it.
 _FLATBUFFER_ERRORS = (struct.error, ValueError, TypeError, IndexError, OverflowError)
 
@@ -27,7 +27,7 @@ _FLATBUFFER_ERRORS = (struct.error, ValueError, TypeError, IndexError, OverflowE
 class ModelInput:
     name: str
     dtype: DType
-    shape: tuple[int | None, ...] | None  # None for a dynamic dimension, or an unknown rank
+    shape: tuple[int | None, ...] | None  # None is a dynamic dimension or an unknown rank.
 
     def __str__(self) -> str:
         sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
@@ -86,7 +86,7 @@ def _flatbuffer_inputs(file: File, suffix: str) -> list[ModelInput]:
         if not model.SubgraphsLength():
             raise ValueError("it has no subgraph")
         for number in range(model.BuffersLength()):
-            model.Buffers(number).DataAsNumpy()  # a view, which fails if the weights are cut short
+            model.Buffers(number).DataAsNumpy()  # This view fails if the weights are cut short.
         graph = model.Subgraphs(0)
         indices = graph.InputsAsNumpy().tolist() if graph.InputsLength() else []
         return [_tensor(file, graph, index, types) for index in indices]
@@ -122,7 +122,7 @@ def _onnx_inputs(file: File, start: bytes) -> list[ModelInput]:
         raise DataError(f"{file.path!r} is over 2 GiB, which an .onnx file cannot be.")
     try:
         with file.open() as stream:
-            model = onnx.load_model_from_string(stream.read())  # never opens external data
+            model = onnx.load_model_from_string(stream.read())  # This never opens external data.
         is_whole = model.ir_version > 0 and model.HasField("graph")
     except decode_error:
         is_whole = False

@@ -1,4 +1,4 @@
-"""The ways to read some rows of one HDF5 dataset, and the choice among them.
+"""The methods to read some rows of one HDF5 dataset, and the choice among them.
 
 A part keeps no h5py object. It is given its window, `rows`, when it is made, and its own rows count
 from the start of that.
@@ -18,8 +18,8 @@ from asyncloader.datasets._formats.hdf5 import filters as chunk_filters
 from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.errors import DataError
 
-MAX_CHUNKS = 1 << 26  # of one dataset; the table of them takes 20 bytes each
-_UNUSUAL = -1  # as a chunk's offset: leave this one to h5py
+MAX_CHUNKS = 1 << 26  # One dataset's table of chunks takes 20 bytes for each.
+_USE_H5PY = -1  # A chunk with this offset is left to h5py.
 
 # The first of some consecutive rows that lie within the same chunks, and the array that they fill.
 Run = tuple[int, Array]
@@ -31,7 +31,7 @@ class H5pyRows(Column):
     `height` is the rows in a chunk, or 0 if any row can be read alone.
     """
 
-    way = "read through h5py"
+    method = "read through h5py"
 
     def __init__(self, file: _h5.H5File, dataset: Any, rows: range) -> None:
         self.file, self.name, self.first = file, dataset.name, rows.start
@@ -67,7 +67,7 @@ class H5pyRows(Column):
 class DecodedRows(H5pyRows):
     """Chunks that we read at their offsets and decode, on any number of threads."""
 
-    way = "decoded by chunk"
+    method = "decoded by chunk"
 
     def __init__(
         self, file: _h5.H5File, dataset: Any, rows: range, filters: list[int], table: Array
@@ -76,24 +76,24 @@ class DecodedRows(H5pyRows):
         self._filters, self._table, self._stored = filters, table, _element(dataset.dtype)
         self._width = dataset.dtype.itemsize
         self._chunk = Field((*dataset.chunks, *dataset.dtype.shape), self.field.dtype)
-        self._is_usual = (table["offset"] != _UNUSUAL).all(axis=1)
+        self._is_decodable = (table["offset"] != _USE_H5PY).all(axis=1)
         self._across = _grid(dataset)[1:]
         if chunk_filters.DEFLATE in filters:
             chunk_filters.inflater()
 
     def read_runs(self, runs: list[Run]) -> None:
         """Fetch the chunks of all runs in one call, and then decode them."""
-        usual = []
+        decodable = []
         for start, out in runs:
             band, skipped = divmod(start + self.first, self.height)
-            if self._is_usual[band]:
-                usual.append((band, skipped, out))
+            if self._is_decodable[band]:
+                decodable.append((band, skipped, out))
             else:
                 super().read_runs([(start, out)])
-        entries = self._table[[band for band, _, _ in usual]].ravel()
+        entries = self._table[[band for band, _, _ in decodable]].ravel()
         stored = self.file.data.read_ranges(entries["offset"].tolist(), entries["size"].tolist())
         chunks = zip(stored, entries["mask"].tolist(), strict=True)
-        for band, skipped, out in usual:
+        for band, skipped, out in decodable:
             try:
                 if out.shape == self._chunk.shape and self._table.shape[1] == 1:
                     self._decode(*next(chunks), out)
@@ -128,17 +128,18 @@ class PlainChunkRows(Column):
         self.length, self.field = len(rows), _row_field(dataset)
         self._first, self._height, self._offsets = rows.start, dataset.chunks[0], offsets
         self._is_swapped = not _element(dataset.dtype).isnative
-        self._file = file.data
+        shape = file.data.size - self.field.nbytes + 1, self.field.nbytes
+        self._at_each_byte = FileRows(file.data, 0, shape, np.dtype(np.uint8), (1, 1))
 
     def read_into(self, indices: Array, out: Array) -> None:
         chunks, rows = np.divmod(indices + self._first, self._height)
         starts = self._offsets[chunks] + rows * self.field.nbytes
-        self._file.gather(starts, out.reshape(len(out), -1).view(np.uint8), stride=1)
+        self._at_each_byte.read_into(starts, out.reshape(len(out), -1).view(np.uint8))
         if self._is_swapped:
             out.byteswap(inplace=True)
 
     def locate(self, index: int) -> str:
-        return self._file.path
+        return self._at_each_byte.locate(index)
 
 
 def choose(file: _h5.H5File, dataset: Any, rows: range) -> Column:
@@ -167,7 +168,7 @@ def choose(file: _h5.H5File, dataset: Any, rows: range) -> Column:
 
 def _contiguous(file: _h5.H5File, dataset: Any, rows: range) -> Column | None:
     field, held = _row_field(dataset), dataset.id.get_storage_size()
-    if held == 0:  # never written; behind a user block it would still report an offset
+    if held == 0:  # It was never written, though behind a user block it reports an offset.
         return None
     offset, needed = dataset.id.get_offset(), field.nbytes * dataset.shape[0]
     if offset is None or held != needed or offset + needed > file.data.size:
@@ -188,7 +189,7 @@ def _chunked(file: _h5.H5File, dataset: Any, rows: range, pipeline: list[Any]) -
         return None
     table = _chunk_table(file, dataset, is_filtered=bool(filters))
     offsets = table["offset"][:, 0]
-    if not filters and dataset.chunks[1:] == dataset.shape[1:] and _UNUSUAL not in offsets:
+    if not filters and dataset.chunks[1:] == dataset.shape[1:] and _USE_H5PY not in offsets:
         return PlainChunkRows(file, dataset, rows, offsets.copy())
     return DecodedRows(file, dataset, rows, filters, table)
 
@@ -196,7 +197,7 @@ def _chunked(file: _h5.H5File, dataset: Any, rows: range, pipeline: list[Any]) -
 def _can_list_chunks(dataset: Any) -> bool:
     """Whether HDF5 will say truly where each chunk is."""
     is_old = _h5.library().version.hdf5_version_tuple < (2,)
-    if is_old and dataset.file.userblock_size:  # some releases leave it out of the offsets
+    if is_old and dataset.file.userblock_size:  # Some releases omit it from the offsets.
         return False
     # The newer index for one growing axis moves that axis to the front, and is listed so.
     growing = [axis for axis, most in enumerate(dataset.maxshape) if most is None]
@@ -206,7 +207,7 @@ def _can_list_chunks(dataset: Any) -> bool:
 def _chunk_table(file: _h5.H5File, dataset: Any, *, is_filtered: bool) -> Array:
     """Where each chunk lies, with a row for each band of chunks that hold the same rows."""
     grid, sides, shape = _grid(dataset), dataset.chunks, dataset.shape
-    table = np.full(grid, _UNUSUAL, [("offset", "i8"), ("size", "i8"), ("mask", "i4")])
+    table = np.full(grid, _USE_H5PY, [("offset", "i8"), ("size", "i8"), ("mask", "i4")])
     plain = math.prod(sides) * dataset.dtype.itemsize
     place = file.place(dataset)
 
@@ -214,11 +215,11 @@ def _chunk_table(file: _h5.H5File, dataset: Any, *, is_filtered: bool) -> Array:
         corner, mask, offset, size = chunk
         at = tuple(start // side for start, side in zip(corner, sides, strict=True))
         is_outside = any(map(int.__ge__, corner, shape)) or offset + size > file.data.size
-        if is_outside or table[at]["size"] != _UNUSUAL or not (is_filtered or size == plain):
+        if is_outside or table[at]["size"] != _USE_H5PY or not (is_filtered or size == plain):
             raise DataError(f"{place} is damaged: its index has an impossible chunk at {corner}.")
         # A writer may leave chunks at the edge unfiltered, by an option that h5py cannot see.
         if is_filtered and size == plain and any(map(_overhangs, corner, sides, shape)):
-            offset = _UNUSUAL
+            offset = _USE_H5PY
         table[at] = offset, size, mask & 0xFF
 
     with _h5.small_cache(dataset.file):
@@ -244,7 +245,7 @@ def _is_stored_as_numpy(dataset: Any) -> bool:
 
 
 def _element(dtype: DType) -> DType:
-    """The type of one value, without an array dtype's axes or h5py's notes."""
+    """The type of one value, without an array dtype's axes or h5py's metadata."""
     base = dtype.base
     return base if base.names else np.dtype(base.str)
 

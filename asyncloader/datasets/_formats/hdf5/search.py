@@ -14,20 +14,20 @@ from asyncloader.datasets._formats.spool import Spool
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
-_MAX_LISTED = 1000  # links that are looked at, to list the keys
+_MAX_LISTED = 1000  # Listing the keys looks at no more links than this.
 _MAX_SHOWN = 40
-_MAX_SOURCES = 100_000  # looked up for one key of one file; nested virtual datasets multiply
+_MAX_SOURCES = 100_000  # Nested virtual datasets multiply the look-ups for one key.
 
 
-class _Want(NamedTuple):
+class _Lookup(NamedTuple):
     """Rows of a dataset that is yet to be looked up."""
 
     file: _h5.H5File
     path: str
-    rows: range | None = None  # None for all
-    asker: str = ""  # the link or the virtual dataset that leads here
-    like: Any = None  # the row shape and the dtype that a virtual dataset expects
-    total: int | None = None  # and the rows, if it takes them all
+    rows: range | None = None  # None means all rows.
+    referrer: str = ""  # This names the link or the virtual dataset that leads here.
+    row_kind: Any = None  # A virtual dataset expects this row shape and dtype.
+    total: int | None = None  # It expects this many rows, if it takes them all.
     depth: int = 0
 
 
@@ -47,16 +47,16 @@ class LinkResolver:
 
     def parts(self, file: _h5.H5File, key: str) -> list[Column]:
         """At least one part. Together they hold the key's rows, in order."""
-        parts, pending = [], [_Want(file, key)]
+        parts, pending = [], [_Lookup(file, key)]
         for _ in range(_MAX_SOURCES):
-            want = pending.pop()
-            if want.depth > _h5.MAX_LINKS:
+            lookup = pending.pop()
+            if lookup.depth > _h5.MAX_LINKS:
                 raise DataError(
                     f"{key!r} in {file.path!r} leads through a loop of external links or virtual "
                     f"datasets, or more than {_h5.MAX_LINKS} of them."
                 )
-            with want.file.reading() as root:
-                found = self._look_up(want, root)
+            with lookup.file.reading() as root:
+                found = self._look_up(lookup, root)
             if isinstance(found, Column):
                 parts.append(found)
             else:
@@ -65,19 +65,21 @@ class LinkResolver:
                 return parts
         raise DataError(f"{key!r} in {file.path!r} has more than {_MAX_SOURCES} sources.")
 
-    def _look_up(self, want: _Want, root: Any) -> Column | list[_Want]:
-        file = want.file
-        node = file.trace(root, want.path)
+    def _look_up(self, lookup: _Lookup, root: Any) -> Column | list[_Lookup]:
+        file = lookup.file
+        node = file.trace(root, lookup.path)
         if isinstance(node, _h5.ExternalLink):
-            other = self._referred(file, node.filename, node.link)
+            other = self._referred_file(file, node.filename, node.link)
             return [
-                want._replace(file=other, path=node.path, asker=node.link, depth=want.depth + 1)
+                lookup._replace(
+                    file=other, path=node.path, referrer=node.link, depth=lookup.depth + 1
+                )
             ]
         if not _h5.is_dataset(node):
             fault = "has no dataset" if node is None else "has a group or a type, not a dataset, at"
-            reason = f", which {want.asker} refers to" if want.asker else ""
-            raise (DataError if want.asker else OptionError)(
-                f"{file.path!r} {fault} {want.path!r}{reason}. {_describe(*_datasets(root))}"
+            reason = f", which {lookup.referrer} refers to" if lookup.referrer else ""
+            raise (DataError if lookup.referrer else OptionError)(
+                f"{file.path!r} {fault} {lookup.path!r}{reason}. {_describe(*_datasets(root))}"
             )
         if _is_open_ended(node):
             raise _unsupported(file.place(node), "grows with its sources")
@@ -90,24 +92,24 @@ class LinkResolver:
                 f"{file.place(node)} holds references, which mean nothing outside the file. "
                 "Choose the datasets that they refer to."
             )
-        rows = range(node.shape[0]) if want.rows is None else want.rows
-        if want.like is not None and (
-            want.like != _row_kind(node)
+        rows = range(node.shape[0]) if lookup.rows is None else lookup.rows
+        if lookup.row_kind is not None and (
+            lookup.row_kind != _row_kind(node)
             or rows.stop > node.shape[0]
-            or want.total not in (None, node.shape[0])
+            or lookup.total not in (None, node.shape[0])
         ):
             raise DataError(
-                f"{want.asker} is a virtual dataset that needs {want.total or rows.stop} rows of "
-                f"{want.like[1]}{list(want.like[0])} from {file.place(node)}, which is "
-                f"{node.dtype}{list(node.shape)}."
+                f"{lookup.referrer} is a virtual dataset that needs {lookup.total or rows.stop} "
+                f"rows of {lookup.row_kind[1]}{list(lookup.row_kind[0])} from {file.place(node)}, "
+                f"which is {node.dtype}{list(node.shape)}."
             )
         if node.is_virtual and rows:
-            return self._sources(want, node, rows)
+            return self._sources(lookup, node, rows)
         return choose(file, node, rows)
 
-    def _sources(self, want: _Want, dataset: Any, rows: range) -> list[_Want]:
+    def _sources(self, lookup: _Lookup, dataset: Any, rows: range) -> list[_Lookup]:
         """Where a virtual dataset takes `rows` from."""
-        place, mappings = want.file.place(dataset), []
+        place, mappings = lookup.file.place(dataset), []
         everything = _h5.library().h5s.SEL_ALL
         for source in dataset.virtual_sources():
             here = _whole_rows(source.vspace, dataset.shape)
@@ -120,7 +122,7 @@ class LinkResolver:
                     place, f"does not map {source.file_name!r} to a run of whole rows"
                 )
             mappings.append((here, there, len(here) if takes_all else None, source))
-        wants, covered = [], 0
+        lookups, covered = [], 0
         for here, there, total, source in sorted(mappings, key=lambda each: each[0].start):
             if here.start != covered:
                 count = "no source" if here.start > covered else "two sources"
@@ -128,14 +130,14 @@ class LinkResolver:
             covered = here.stop
             if taken := there[max(0, rows.start - here.start) : max(0, rows.stop - here.start)]:
                 name, path = (n.replace("%%", "%") for n in (source.file_name, source.dset_name))
-                file = want.file if name == "." else self._referred(want.file, name, place)
-                like = _row_kind(dataset)
-                wants.append(_Want(file, path, taken, place, like, total, want.depth + 1))
+                file = lookup.file if name == "." else self._referred_file(lookup.file, name, place)
+                kind = _row_kind(dataset)
+                lookups.append(_Lookup(file, path, taken, place, kind, total, lookup.depth + 1))
         if covered < rows.stop:
             raise _unsupported(place, f"has no source for row {covered}")
-        return wants
+        return lookups
 
-    def _referred(self, file: _h5.H5File, name: str, asker: str) -> _h5.H5File:
+    def _referred_file(self, file: _h5.H5File, name: str, referrer: str) -> _h5.H5File:
         """The file that `file` calls `name`, if it lies where the user has pointed us."""
         is_remote = filenames.is_url(file.path)
         # HDF5 does the same, for folders that were moved.
@@ -144,13 +146,13 @@ class LinkResolver:
         path = _resolved(file.path, name)
         if not any(path.startswith(folder.rstrip("/") + "/") for folder in self._folders):
             raise DataError(
-                f"{asker} refers to {path!r}. That is refused, because it lies outside the folders "
-                "of the files that were given. Move it there, or open it directly."
+                f"{referrer} refers to {path!r}. That is refused, because it lies outside the "
+                "folders of the files that were given. Move it there, or open it directly."
             )
         if path not in self._by_path:
-            missing = MissingFileError(f"{asker} refers to {path!r}, which does not exist.")
+            missing = MissingFileError(f"{referrer} refers to {path!r}, which does not exist.")
             if is_remote and re.search(r"[*?[{]", path):
-                raise DataError(f"{asker} refers to {path!r}, which as a URL would be a pattern.")
+                raise DataError(f"{referrer} refers to {path!r}, which is a pattern in a URL.")
             if not (is_remote or os.path.exists(path)):
                 raise missing
             try:

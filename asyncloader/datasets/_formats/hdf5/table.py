@@ -16,9 +16,9 @@ from asyncloader.datasets._formats.hdf5.parts import H5pyRows, Run
 from asyncloader.datasets._formats.rows import ConcatColumn
 from asyncloader.datasets._protocol import BlockDataset
 
-_MAX_BLOCK_BYTES = 64 << 20  # taller chunks are cut into several blocks, and decoded for each
-_FREE_BLOCK_BYTES = 256 << 10  # of a block in a file that has no chunks of its own
-_OBJECT_BYTES = 1024  # a guess at a value of variable length
+_MAX_BLOCK_BYTES = 64 << 20  # A larger chunk is cut into several blocks, and decoded for each.
+_FREE_BLOCK_BYTES = 256 << 10  # Blocks have this size in a file that has no chunks.
+_OBJECT_BYTES = 1024  # A value of variable length counts as this size.
 _OBJECT = Field((), object)
 
 
@@ -28,12 +28,12 @@ def fields_of(field: Field) -> Any:
         return field
     members = {name: field.dtype[name] for name in field.dtype.names}
     return {
-        name: fields_of(Field(field.shape + dtype.shape, _without_notes(dtype.base)))
+        name: fields_of(Field(field.shape + dtype.shape, _without_metadata(dtype.base)))
         for name, dtype in members.items()
     }
 
 
-def _without_notes(dtype: DType) -> DType:
+def _without_metadata(dtype: DType) -> DType:
     return dtype if dtype.names else np.dtype(dtype.str)
 
 
@@ -44,9 +44,8 @@ class KeyColumn:
         self._parts = [part for part in parts if part.length] or [parts[0]]
         *self._starts, self.length = 0, *itertools.accumulate(p.length for p in self._parts)
         self._column = self._parts[0] if len(self._parts) == 1 else ConcatColumn(self._parts)
-        if (
-            len(stored := {part.field.dtype for part in self._parts}) > 1
-        ):  # in padding or text width
+        stored = {part.field.dtype for part in self._parts}
+        if len(stored) > 1:  # They differ in padding or in the width of text.
             widest = functools.reduce(np.promote_types, stored)
             self._column.field = Field(self._column.field.shape, widest)
         self._record = self._column.field
@@ -59,7 +58,7 @@ class KeyColumn:
         self._is_simple = self.fields == [self._record] and self._record != _OBJECT
         self.row_bytes = self._record.nbytes + _OBJECT_BYTES * self.fields.count(_OBJECT)
         self.is_blocked = any(map(_height, self._parts))
-        self.ways = {getattr(part, "way", "read in place") for part in self._parts}
+        self.methods = {getattr(part, "method", "read in place") for part in self._parts}
         self.locate = self._column.locate
 
     def bounds(self) -> Array:
@@ -135,12 +134,12 @@ class _ChunkedKeys(BlockDataset):
     """
 
     def __init__(self, keys: list[KeyColumn]) -> None:
-        leader = max(keys, key=lambda key: key.row_bytes)
-        self._keys, self._bounds = keys, leader.bounds()
+        largest = max(keys, key=lambda key: key.row_bytes)
+        self._keys, self._bounds = keys, largest.bounds()
         self._beneath = {
             number: _ChunkedKeys([key])
             for number, key in enumerate(keys)
-            if key is not leader and not np.isin(self._bounds, key.bounds()).all()
+            if key is not largest and not np.isin(self._bounds, key.bounds()).all()
         }
         fields = tuple(field for key in keys for field in key.fields)
         nbytes = sum(key.row_bytes * key.length for key in keys)

@@ -13,7 +13,7 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.errors import OptionError, OptionTypeError
 
-MAX_DEPTH = 30  # of nested values; a sample's own dict makes one more
+MAX_DEPTH = 30  # Values may nest this deep. A sample's own dict adds one level.
 
 
 class NullFound(Exception):
@@ -84,7 +84,7 @@ class Converter:
         self.is_nested = self._kind.num_fields > 0
         self._fill = self._checked(fill_null)
         if isinstance(fill_null, Mapping) and fill_null.get(name, 0) is None:
-            self._dtype, self.is_nested = None, True  # Python's numbers, with None among them
+            self._dtype, self.is_nested = None, True  # It gives Python numbers and None.
         if self._dtype is not None and not self._ragged:
             self.field, self.is_nested = Field(shape, self._dtype), False
         elif pa.types.is_timestamp(self._kind) or pa.types.is_duration(self._kind):

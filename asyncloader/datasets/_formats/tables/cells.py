@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
-Place = tuple[int, int]  # block, row
+Place = tuple[int, int]  # It is a block and a row in it.
 
-_GROUP = "[ '\u2019\u00a0\u202f{}]"  # between thousands
+_GROUP = "[ '\u2019\u00a0\u202f{}]"  # These may separate thousands.
 _SPECIAL = "(?i:nan|inf|infinity)"
 _DAYS = (
     *("%Y/%m/%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),
@@ -22,7 +22,7 @@ _DAYS = (
 _TIMES = ("", " %H:%M", " %H:%M:%S")
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 _SMALL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
-_CODE = re.compile("0[0-9]+")  # such as a postcode, which makes its column text
+_CODE = re.compile("0[0-9]+")  # A code, such as a postcode, makes its column text.
 # What a person would call a number, a date or a truth value, whether or not we can read it.
 _LOOKS_TYPED = (
     r"^((?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
@@ -35,7 +35,7 @@ _LOOKS_TYPED = (
 
 @dataclass(frozen=True)
 class CellOptions:
-    """The user's options."""
+    """The user's options for reading cells."""
 
     null_values: list[str]
     decimal: str | None
@@ -64,9 +64,9 @@ class CellOptions:
 class CellParser(NamedTuple):
     """One way to turn cells into values."""
 
-    kind: Any  # the Arrow type
-    form: str = ""  # a decimal mark, or a strptime format; nothing for plain integers and ISO 8601
-    stated: bool = False  # the user says that these are numbers, so 007 is one
+    kind: Any  # This is an Arrow type.
+    form: str = ""  # It is a decimal mark or a strptime format, or empty for integers and ISO 8601.
+    stated: bool = False  # The user says that these are numbers, so 007 is one.
 
     @property
     def is_number(self) -> bool:
@@ -146,9 +146,9 @@ def _require(cells: Any, pattern: str) -> None:
         raise ValueError("another spelling")
 
 
-def _readings(stated: Any, spelling: CellOptions) -> list[CellParser]:
-    """In order of preference."""
-    marks = spelling.decimal or ".,"
+def _candidate_parsers(stated: Any, options: CellOptions) -> list[CellParser]:
+    """The ways in which a column might be read, best first."""
+    marks = options.decimal or ".,"
     if stated is not None:
         forms = [""] if stated == pa.bool_() else marks
         return [CellParser(stated, form, True) for form in forms]
@@ -156,7 +156,7 @@ def _readings(stated: Any, spelling: CellOptions) -> list[CellParser]:
     formats = [day + time for day in _DAYS for time in _TIMES]
     dates = [
         CellParser(moment if any(code in form for code in ("%H", "%I")) else pa.date32(), form)
-        for form in ([spelling.date_format] if spelling.date_format else formats)
+        for form in ([options.date_format] if options.date_format else formats)
     ]
     numbers = [CellParser(pa.int64()), *(CellParser(pa.float64(), mark) for mark in marks)]
     iso = [CellParser(kind) for kind in (pa.date32(), moment, pa.timestamp("us", "UTC"))]
@@ -166,45 +166,47 @@ def _readings(stated: Any, spelling: CellOptions) -> list[CellParser]:
 class TypeInference:
     """What the cells seen so far say about one column."""
 
-    def __init__(self, name: str, stated: Any, spelling: CellOptions) -> None:
-        self._name, self._stated, self._spelling = name, stated, spelling
-        self._alive = [] if stated == pa.string() else _readings(stated, spelling)
+    def __init__(self, name: str, stated: Any, options: CellOptions) -> None:
+        self._name, self._stated, self._options = name, stated, options
+        self._candidates = [] if stated == pa.string() else _candidate_parsers(stated, options)
         self._filled = self._typed = 0
-        self._failure: tuple[Place, str] | None = None  # the cell that ended the last reading
-        self._example: tuple[Place, str] | None = None  # the first cell with a mark or a slash
-        self._separator = ""  # of the file that holds the example
+        self._failure: tuple[Place, str] | None = None  # The last candidate failed on this cell.
+        self._example: tuple[Place, str] | None = None  # It is the first cell with a mark or slash.
+        self._separator = ""  # This is the separator of the file that holds the example.
         self.first_null: Place | None = None
 
     def add(self, cells: Any, block: int, separator: str) -> None:
         if self._stated == pa.string():
             return
-        cells = self._spelling.values(cells)
+        cells = self._options.values(cells)
         if cells.null_count and self.first_null is None:
             self.first_null = block, pc.index(cells.is_null(), True).as_py()
         filled = len(cells) - cells.null_count
         self._filled += filled
         if not filled:
             return
-        settled = self._alive and all(reading.is_number for reading in self._alive)
+        settled = self._candidates and all(parser.is_number for parser in self._candidates)
         if settled and self._stated is None and _all_match(cells, _SMALL_INTEGER):
             self._typed += filled
             return
         self._typed += _matches(cells, _LOOKS_TYPED)
-        if not self._alive:
+        if not self._candidates:
             return
         if self._example is None:
             row = pc.index(pc.match_substring_regex(cells, r"[.,/]|\d-"), True).as_py()
             if row >= 0:
                 self._example, self._separator = ((block, row), cells[row].as_py()), separator
-        failures = [reading.first_failure(cells) for reading in self._alive]
-        self._alive = [r for r, row in zip(self._alive, failures, strict=True) if row is None]
-        if not self._alive:
+        failures = [parser.first_failure(cells) for parser in self._candidates]
+        self._candidates = [
+            r for r, row in zip(self._candidates, failures, strict=True) if row is None
+        ]
+        if not self._candidates:
             row = max(row for row in failures if row is not None)
             self._failure = (block, row), cells[row].as_py()
 
-    def verdict(self, where: Callable[[int, int], str]) -> CellParser | None:
-        """How to read the column; None for text."""
-        name, alive = self._name, self._alive
+    def conclude(self, where: Callable[[int, int], str]) -> CellParser | None:
+        """Return the column's parser, or None if it is text."""
+        name, candidates = self._name, self._candidates
         as_text = f"types={{{name!r}: str}}"
         is_code = self._failure is not None and _CODE.fullmatch(self._failure[1])
         is_typed = 2 * self._typed >= self._filled and not is_code
@@ -219,13 +221,13 @@ class TypeInference:
                 f"pass null_values=[{cell[:80]!r}] if it marks a missing value, date_format= for "
                 f"dates, or {as_text} to keep the column as text."
             )
-        if not alive or (self._stated is None and not self._filled):
+        if not candidates or (self._stated is None and not self._filled):
             return None
         if self._example is None:
-            return alive[0]
+            return candidates[0]
         place, cell = self._example
-        forms = [reading.form for reading in alive]
-        if alive[0].is_number and not self._spelling.decimal:
+        forms = [parser.form for parser in candidates]
+        if candidates[0].is_number and not self._options.decimal:
             # Where commas separate cells, a point is decimal and a comma may make a list.
             is_plain = "," not in cell and self._separator != ";"
             if (forms == [".", ","] and not is_plain) or (forms == [","] == [self._separator]):
@@ -239,4 +241,4 @@ class TypeInference:
                 f"day or the month comes first. Pass date_format={forms[0]!r} or "
                 f"date_format={forms[1]!r}, or {as_text}."
             )
-        return alive[0]
+        return candidates[0]

@@ -20,7 +20,7 @@ _TOTALS = {"total", "totals", "grand total", "sum"}
 class _Block(NamedTuple):
     span: Span
     header: Header
-    positions: list[int]  # of the chosen columns
+    positions: list[int]  # The chosen columns have these positions.
     is_padded: bool
 
 
@@ -31,25 +31,27 @@ class CSVBlocks(records.TableFormat):
         columns: list[str] | None,
         stated: dict[str, Any],
         layout: Layout,
-        spelling: CellOptions,
+        options: CellOptions,
     ) -> None:
-        super().__init__()
-        self._texts, self._spelling = texts, spelling
+        super().__init__(texts.files)
+        self._texts, self._options = texts, options
         self._blocks: list[_Block] = []
         self._columns, self._stated = columns, stated
-        evidence: dict[str, TypeInference] = {}
-        endings = [self._index(file, layout, evidence) for file in range(len(texts.files))]
+        inferences: dict[str, TypeInference] = {}
+        with_totals = [self._index(file, layout, inferences) for file in range(len(texts.files))]
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
-        self._readings = [column.verdict(self.place) for column in evidence.values()]
-        for (name, column), reading in zip(evidence.items(), self._readings, strict=True):
-            self.types[name] = pa.string() if reading is None else reading.kind
+        self._parsers = [column.conclude(self.place) for column in inferences.values()]
+        for (name, column), parser in zip(inferences.items(), self._parsers, strict=True):
+            self.types[name] = pa.string() if parser is None else parser.kind
             if column.first_null is not None:
                 self.first_nulls[name] = column.first_null
-        for blocks in filter(None, endings):
+        for blocks in filter(None, with_totals):
             self._refuse_totals(blocks)
 
-    def _index(self, file: int, layout: Layout, evidence: dict[str, TypeInference]) -> range | None:
+    def _index(
+        self, file: int, layout: Layout, inferences: dict[str, TypeInference]
+    ) -> range | None:
         """Read one file. Returns its blocks if its last row is labelled as a total."""
         where = functools.partial(self._texts.where, file)
         opening: tuple[int, Syntax] | None = None
@@ -68,7 +70,7 @@ class CSVBlocks(records.TableFormat):
             if header is None:
                 assert opening is not None
                 header = csv_syntax.header(data, *opening, layout, where)
-                positions = self._choose(header, file, evidence)
+                positions = self._choose(header, file, inferences)
                 line, data = span.line + count_lines(data[: header.end]), data[header.end :]
                 span = Span(file, span.start + header.end, len(data), line)
             unpadded = header.syntax.unpadded(data)
@@ -80,28 +82,28 @@ class CSVBlocks(records.TableFormat):
             self.sizes.append(len(cells[0]))
             self.paths.append(self._texts.files[file].path)
             self._refuse_unnamed(cells, number)
-            for column, position in zip(evidence.values(), positions, strict=True):
+            for column, position in zip(inferences.values(), positions, strict=True):
                 column.add(cells[position], number, header.syntax.separator)
                 self.object_bytes += cells[position].nbytes
             label = next(filter(None, (column[-1].as_py() for column in cells)))
         return range(first, len(self._blocks)) if label.strip(": ").lower() in _TOTALS else None
 
-    def _choose(self, header: Header, file: int, evidence: dict[str, TypeInference]) -> list[int]:
+    def _choose(self, header: Header, file: int, inferences: dict[str, TypeInference]) -> list[int]:
         named = [name for position, name in enumerate(header.names) if name or position == 0]
-        if not evidence:
+        if not inferences:
             chosen = self._columns or named
             records.check_known("types", self._stated, chosen)
-            evidence.update(
-                (n, TypeInference(n, self._stated.get(n), self._spelling)) for n in chosen
+            inferences.update(
+                (n, TypeInference(n, self._stated.get(n), self._options)) for n in chosen
             )
         elif self._columns is None:
             first, path = self._texts.files[0].path, self._texts.files[file].path
-            records.check_same_names(first, list(evidence), path, named)
+            records.check_same_names(first, list(inferences), path, named)
         place = f"The header in {self._texts.where(file, header.line)}"
         # Only the first column may go without a name.
         return [
             records.find_column(name, header.names if name else header.names[:1], place)
-            for name in evidence
+            for name in inferences
         ]
 
     def _refuse_unnamed(self, cells: list[Any], block: int) -> None:
@@ -117,7 +119,7 @@ class CSVBlocks(records.TableFormat):
 
     def _refuse_totals(self, blocks: range) -> None:
         """A last row that is labelled as a total is one if it also holds a column's sum."""
-        numeric = [i for i, reading in enumerate(self._readings) if reading and reading.is_number]
+        numeric = [i for i, parser in enumerate(self._parsers) if parser and parser.is_number]
         sums = dict.fromkeys(numeric, 0.0)
         for block in blocks:
             columns = self.read(block)
@@ -150,17 +152,14 @@ class CSVBlocks(records.TableFormat):
         span, header, positions, is_padded = self._blocks[block]
         data = self._texts.read(span)
         cells = self._cells(header.syntax.unpadded(data) if is_padded else data, span, header)
-        return list(map(self._column, self._readings, [cells[i] for i in positions]))
+        return list(map(self._column, self._parsers, [cells[i] for i in positions]))
 
-    def _column(self, reading: CellParser | None, cells: Any) -> Any:
-        if reading is None:
-            return self._spelling.text(cells)
-        return reading.read(self._spelling.values(cells))
+    def _column(self, parser: CellParser | None, cells: Any) -> Any:
+        if parser is None:
+            return self._options.text(cells)
+        return parser.read(self._options.values(cells))
 
     def place(self, block: int, row: int) -> str:
         span, header, *_ = self._blocks[block]
         rows = header.syntax.rows(self._texts.read(span), span.line)
         return self._texts.where(span.file, next(itertools.islice(rows, row, None))[0])
-
-    def release(self) -> None:
-        self._texts.release()

@@ -16,11 +16,11 @@ import pyarrow.csv
 from asyncloader.datasets._formats.tables.lines import count_lines, whole_lines
 from asyncloader.errors import DataError, OptionError
 
-Where = Callable[[int], str]  # a line's number -> its place, for messages
+Where = Callable[[int], str]  # It describes a line's place, for messages.
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 50
-_SAMPLE_CHARACTERS = 100_000  # under the csv module's limit on a field
+_SAMPLE_CHARACTERS = 100_000  # This is under the csv module's limit on a field.
 _DECLARATION = re.compile(rb'"?sep=([,;\t|: ])"?[,;\t]*\s*', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 _QUOTED = r'"(?>[^"]*(?:""[^"]*)*)"'
@@ -29,7 +29,7 @@ _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 
 @dataclass(frozen=True)
 class Layout:
-    """The user's options."""
+    """The user's options for finding rows and cells."""
 
     separator: str | None
     quoted: bool
@@ -82,7 +82,7 @@ class Syntax:
         return size
 
     def unpadded(self, data: bytes) -> bytes:
-        """Without the spaces around cells. Those inside quotes stay."""
+        """Remove the spaces around cells. Those inside quotes stay."""
         if self.separator == " " or b" " not in data:
             return data
         if not (data[:1] == b" " or data[-1:] == b" " or any(s in data for s in self._signs)):
@@ -136,9 +136,9 @@ def _end(pattern: re.Pattern[bytes], data: bytes, start: int, stop: int) -> int:
 
 class Header(NamedTuple):
     syntax: Syntax
-    names: list[str]  # empty for a column that has none
+    names: list[str]  # A column without a name has an empty one.
     line: int
-    end: int  # the offset of the first row of data
+    end: int  # The first row of data starts at this offset.
 
 
 def preamble(data: bytes, layout: Layout, where: Where) -> tuple[int, Syntax]:
@@ -185,12 +185,12 @@ def _separator(sample: str, quoted: bool, place: str) -> str:
 
 
 def _usual(widths: list[int]) -> int:
-    """The most common; of equally common ones, the widest."""
+    """The most common width. A tie goes to the largest."""
     return max(Counter(widths).items(), key=lambda item: item[::-1])[0]
 
 
 def header(data: bytes, start: int, syntax: Syntax, layout: Layout, where: Where) -> Header:
-    """The names of the columns, after checking that they look it. There must be a row."""
+    """The names of the columns, which must look like names. `data` has at least one row."""
     line = 1 + count_lines(data[:start])
     rows = list(itertools.islice(syntax.rows(data[start:], line), _SAMPLE_ROWS))
     if layout.names is not None:
@@ -198,7 +198,7 @@ def header(data: bytes, start: int, syntax: Syntax, layout: Layout, where: Where
     (line, end, names), body = rows[0], [cells for *_, cells in rows[1:]]
     names = [name.strip() for name in names]
     if body and all(len(cells) == len(names) + 1 and not cells[-1] for cells in body):
-        names.append("")  # each row but the header ends with a separator
+        names.append("")  # Each row but the header ends with a separator.
     # The first column may lack a name, as the index of a data frame does.
     used = {i for cells in body for i, cell in enumerate(cells) if cell and i}
     unnamed = sorted(i for i in used if i >= len(names) or not names[i])

@@ -25,7 +25,7 @@ class _RecordDataset(BlockDataset):
         self._al_records = records = Records(source, fill_null)
         self._al_nested = [converter for converter in records.converters if converter.is_nested]
         self._al_collates = not self._al_nested
-        super().__init__(source.sizes, records.fields, nbytes=records.nbytes)
+        super().__init__(source.sizes, records.fields, files=source.files, nbytes=records.nbytes)
 
     def read_block(self, block: int, out: Any) -> None:
         self._al_records.decode(block, out)
@@ -37,10 +37,6 @@ class _RecordDataset(BlockDataset):
 
     def locate(self, index: int) -> str:
         return self._al_records.path(index)
-
-    def release(self) -> None:
-        super().release()
-        self._al_records.source.release()
 
     def _al_batched(self, rows: Array) -> Any:
         return rows.tolist() if rows.dtype.kind == "O" else rows  # Dates stay in arrays.
@@ -124,12 +120,12 @@ class CSVDataset(_RecordDataset):
             checks.integer("skip_lines", skip_lines),
             _names("names", names),
         )
-        spelling = CellOptions(_strings("null_values", null_values), decimal, date_format)
+        options = CellOptions(_strings("null_values", null_values), decimal, date_format)
         chosen, stated = _names("columns", columns), stated_types(types)
         texts = TextFiles(
             paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
-        super().__init__(CSVBlocks(texts, chosen, stated, layout, spelling), fill_null)
+        super().__init__(CSVBlocks(texts, chosen, stated, layout, options), fill_null)
 
 
 class JSONLDataset(_RecordDataset):

@@ -16,16 +16,16 @@ from asyncloader.errors import DataError
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\r\n'))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-_EXACT = 2**53  # a float64 holds every integer up to here
+_EXACT = 2**53  # A float64 holds every integer up to here.
 
 
 class JSONLBlocks(records.TableFormat):
     def __init__(self, texts: TextFiles, columns: list[str] | None, stated: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__(texts.files)
         self._texts, self._columns, self._stated = texts, columns, stated
         self._spans: list[Span] = []
-        self._wide: set[int] = set()  # blocks with numbers that a float64 may have rounded
-        self._by_python: set[int] = set()  # blocks that Arrow refuses, for a NaN, say
+        self._may_round: set[int] = set()  # A float64 may have rounded numbers in these blocks.
+        self._needs_python: set[int] = set()  # Arrow refuses these blocks, as it does a NaN.
         keys = [self._index(file) for file in range(len(texts.files))]
         filled = [
             (file.path, found) for file, found in zip(texts.files, keys, strict=True) if found
@@ -40,7 +40,7 @@ class JSONLBlocks(records.TableFormat):
                     raise records.no_column(name, found, repr(path))
         records.check_known("types", stated, columns or list(self.types))
         self.types = {name: self._final(name, self.types[name]) for name in columns or self.types}
-        for block in sorted(self._wide):
+        for block in sorted(self._may_round):
             self._refuse_rounding(block)
 
     def _index(self, file: int) -> list[str]:
@@ -62,7 +62,7 @@ class JSONLBlocks(records.TableFormat):
                 rows = self._rewritten(data, block, keys)
                 table = self._checked(rows, None, block)
             if table.num_columns and len(table) != len(rows):
-                self._objects(data, span)  # finds the line with two objects
+                self._objects(data, span)  # This finds the line with two objects.
             self._add(table, rows, block)
         return list(keys)
 
@@ -118,7 +118,7 @@ class JSONLBlocks(records.TableFormat):
 
     def _rewritten(self, data: bytes, block: int, keys: dict[str, None]) -> list[bytes]:
         """Rows to settle types by, where Arrow refused: the chosen keys, with finite numbers."""
-        self._by_python.add(block)
+        self._needs_python.add(block)
         rows = []
         for row in self._objects(data, self._spans[block], lambda _: 0.5):
             keys.update(dict.fromkeys(row))
@@ -129,9 +129,9 @@ class JSONLBlocks(records.TableFormat):
         try:
             return _parse(b"\n".join(rows), schema)
         except pa.ArrowInvalid:
-            raise self._misfit(rows, schema, block) from None
+            raise self._mismatch_error(rows, schema, block) from None
 
-    def _misfit(self, rows: list[bytes], schema: Any, block: int) -> DataError:
+    def _mismatch_error(self, rows: list[bytes], schema: Any, block: int) -> DataError:
         """The error for the first row that does not go with those before it, or with `schema`."""
 
         def fault(count: int) -> str:
@@ -163,10 +163,10 @@ class JSONLBlocks(records.TableFormat):
                 pair = [pa.schema([(name, known)]), pa.schema([(name, kind)])]
                 self.types[name] = pa.unify_schemas(pair, promote_options="permissive")[0].type
             except (pa.ArrowInvalid, pa.ArrowTypeError):
-                raise self._misfit(rows, pa.schema([(name, known)]), block) from None
+                raise self._mismatch_error(rows, pa.schema([(name, known)]), block) from None
             self.object_bytes += 0 if arrow.is_number(kind) else column.nbytes
-            if name not in self._stated and any(map(_is_wide, column.chunks)):
-                self._wide.add(block)
+            if name not in self._stated and any(map(_has_large_numbers, column.chunks)):
+                self._may_round.add(block)
         if stated := [(n, self._final(n, self.types[n])) for n in names if n in self._stated]:
             self._checked(rows, pa.schema(stated), block)
 
@@ -192,7 +192,7 @@ class JSONLBlocks(records.TableFormat):
     def read(self, block: int) -> list[Any]:
         data = self._texts.read(self._spans[block])
         schema = pa.schema(self.types)
-        if block in self._by_python:
+        if block in self._needs_python:
             objects = self._objects(data, self._spans[block])
             return list(pa.Table.from_pylist(objects, schema).columns)
         return list(_parse(data, schema).columns)
@@ -202,9 +202,6 @@ class JSONLBlocks(records.TableFormat):
 
     def place(self, block: int, row: int) -> str:
         return self._where(self._texts.read(self._spans[block]), self._spans[block], row)
-
-    def release(self) -> None:
-        self._texts.release()
 
 
 def _lines(data: bytes, span: Span) -> Iterator[tuple[int, bytes]]:
@@ -231,11 +228,11 @@ def _without_times(kind: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _is_wide(array: Any) -> bool:
+def _has_large_numbers(array: Any) -> bool:
     if arrow.is_list(array.type):
-        return _is_wide(array.values)
+        return _has_large_numbers(array.values)
     if pa.types.is_struct(array.type):
-        return any(_is_wide(array.field(i)) for i in range(array.type.num_fields))
+        return any(_has_large_numbers(array.field(i)) for i in range(array.type.num_fields))
     if array.type not in (pa.int64(), pa.float64()):
         return False
     return any(abs(end.as_py() or 0) >= _EXACT for end in pc.min_max(array).values())

@@ -21,9 +21,9 @@ class Span(NamedTuple):
     """Whole rows of one file."""
 
     file: int
-    start: int  # in the file's UTF-8 text
+    start: int  # This is an offset in the file's UTF-8 text.
     length: int
-    line: int  # the number of its first line, from 1
+    line: int  # This is the number of its first line, counted from 1.
 
 
 def count_lines(data: bytes) -> int:
@@ -100,10 +100,6 @@ class TextFiles:
         return self._spool.read(
             span.file, span.start, span.length, lambda: self._decoded(span.file)
         )
-
-    def release(self) -> None:
-        for file in self.files:
-            file.release()
 
     def _decoded(self, file: int) -> Iterator[bytes]:
         decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1

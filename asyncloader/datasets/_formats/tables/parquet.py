@@ -16,7 +16,7 @@ from asyncloader.errors import DataError
 
 _MAGIC = b"PAR1"
 _ZSTD_NAMES = (".zst", ".zstd")
-_TAIL_BYTES = 1 << 16  # enough for most footers, so that a remote file takes one request
+_TAIL_BYTES = 1 << 16  # Most footers fit in this, so a remote file takes one request.
 # pyarrow reports damage as a plain OSError too, and the names in a footer may be any bytes.
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError)
 
@@ -26,21 +26,19 @@ class _Part(NamedTuple):
 
     file: File
     metadata: Any
-    names: list[str]  # its own spelling of the chosen columns
-    leaves: list[int]  # the stored columns that make them up
+    names: list[str]  # This file spells the chosen columns so.
+    leaves: list[int]  # These stored columns make them up.
 
 
 class RowGroups(TableFormat):
     def __init__(self, files: list[File], columns: list[str] | None) -> None:
-        super().__init__()
-        self._files: list[File] = []
-        self._groups: list[tuple[_Part, int, int]] = []  # file, row group, first row
+        super().__init__(files)
+        self._groups: list[tuple[_Part, int, int]] = []  # Each is (file, row group, first row).
         spool = Spool()
         for stored in files:
             file, tail = _content(stored, spool)
             footer = _footer(file, tail)
             file.release()
-            self._files.append(file)
             try:
                 self._add(file, pq.ParquetFile(pa.BufferReader(footer)), columns)
             except _DAMAGE as error:
@@ -49,7 +47,7 @@ class RowGroups(TableFormat):
                 ) from None
 
     def _add(self, file: File, parquet: Any, columns: list[str] | None) -> None:
-        schema, metadata, first = parquet.schema_arrow, parquet.metadata, self._files[0].path
+        schema, metadata, first = parquet.schema_arrow, parquet.metadata, self.files[0].path
         if not schema.names:
             raise DataError(f"{file.path!r} has no columns.")
         if columns is None and self.types:
@@ -103,10 +101,6 @@ class RowGroups(TableFormat):
     def place(self, block: int, row: int) -> str:
         return f"row {self._groups[block][2] + row} of {self.paths[block]!r}"
 
-    def release(self) -> None:
-        for file in self._files:
-            file.release()
-
 
 def _decode(source: Any, part: _Part, group: int) -> list[Any]:
     reader = pq.ParquetReader()
@@ -114,7 +108,7 @@ def _decode(source: Any, part: _Part, group: int) -> list[Any]:
         reader.open(source, metadata=part.metadata, page_checksum_verification=True)
         table = reader.read_row_group(group, column_indices=part.leaves, use_threads=False)
     except OSError as error:
-        if type(error) is not OSError or error.errno:  # from a read
+        if type(error) is not OSError or error.errno:  # A read failed, which is no damage.
             raise
         raise pa.ArrowInvalid(str(error)) from None
     return [table.column(name) for name in part.names]

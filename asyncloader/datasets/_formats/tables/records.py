@@ -11,21 +11,23 @@ import pyarrow as pa
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.tables.arrow import Converter, NullFound
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, OptionError
 
-_OBJECT_BYTES = 64  # what Python adds to each text or array
+_OBJECT_BYTES = 64  # Python adds about this much to each text or array.
 _TILE_BYTES = 2 << 20  # This many bytes of rows stay in the processor's cache.
 
 
 class TableFormat(ABC):
     """Files of one format, cut into blocks, none of them empty. It pickles."""
 
-    def __init__(self) -> None:
-        self.types: dict[str, Any] = {}  # the Arrow type of each chosen column
-        self.sizes: list[int] = []  # the rows of each block
-        self.paths: list[str] = []  # the file of each block
-        self.object_bytes = 0  # of all text and lists once decoded, roughly
-        self.first_nulls: dict[str, tuple[int, int]] = {}  # (block, row), where already known
+    def __init__(self, files: list[File]) -> None:
+        self.files = files
+        self.types: dict[str, Any] = {}  # It holds the Arrow type of each chosen column.
+        self.sizes: list[int] = []  # It holds the number of rows in each block.
+        self.paths: list[str] = []  # It holds the file of each block.
+        self.object_bytes = 0  # This is the rough decoded size of all text and lists.
+        self.first_nulls: dict[str, tuple[int, int]] = {}  # It holds each known (block, row).
 
     @abstractmethod
     def read(self, block: int) -> list[Any]:
@@ -34,10 +36,6 @@ class TableFormat(ABC):
     @abstractmethod
     def place(self, block: int, row: int) -> str:
         """Where a block's row is, for messages."""
-
-    @abstractmethod
-    def release(self) -> None:
-        """Let go of open files."""
 
 
 def folded(name: str) -> str:

@@ -20,9 +20,9 @@ from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.errors import OptionError, OptionTypeError
 
 _REMOTE_THREADS = 16
-_SCAN_THREADS = 4  # headers are parsed under the GIL, so more gain nothing
-_GAP_BYTES = 4096  # for each field: copying this much costs less than another read
-_OBJECT_BYTES = 48  # a bytes object's own, and the pointer to it
+_SCAN_THREADS = 4  # Headers are parsed under the GIL, so more gain nothing.
+_GAP_BYTES = 4096  # Copying this much for each field costs less than another read.
+_OBJECT_BYTES = 48  # A bytes object and the pointer to it add this much.
 
 
 class TarDataset(RowDataset):
@@ -56,7 +56,7 @@ class TarDataset(RowDataset):
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        choice = MemberFilter(
+        wanted = MemberFilter(
             None if fields is None else _parse_fields(fields),
             checks.flag("skip_incomplete", skip_incomplete),
             checks.integer("max_unpacked_bytes", max_unpacked_bytes, minimum=1),
@@ -67,7 +67,7 @@ class TarDataset(RowDataset):
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            scan_one = functools.partial(scan, choice=choice)
+            scan_one = functools.partial(scan, selection=wanted)
             with contextlib.closing(_map(scan_one, files, _scan_threads(files))) as shards:
                 self._al_members = Index(files, shards)
         finally:
@@ -111,7 +111,7 @@ class TarDataset(RowDataset):
         starts, sizes = spans[..., 0], spans[..., 1]
         width = starts.shape[1]
         lows, highs = starts.min(1, keepdims=True), (starts + sizes).max(1, keepdims=True)
-        step = width  # members in one read
+        step = width  # One read covers this many members.
         if (highs - lows > sizes.sum(1, keepdims=True) + _GAP_BYTES * width).any():
             lows, highs, step = starts, starts + sizes, 1
         firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()

@@ -23,7 +23,7 @@ from asyncloader.errors import DataError
 
 KEY = "__key__"
 
-_Sample = dict[str, tuple[int, int, bytes]]  # field -> offset, size and the member's name
+_Sample = dict[str, tuple[int, int, bytes]]  # It maps a field to (offset, size, member name).
 _MOST_LISTED = 12
 
 
@@ -31,7 +31,7 @@ _MOST_LISTED = 12
 class MemberFilter:
     """Which members make a sample."""
 
-    fields: Mapping[str, tuple[str, ...]] | None  # each name's extensions, best first; None for all
+    fields: Mapping[str, tuple[str, ...]] | None  # Extensions come best first. None means all.
     skip_incomplete: bool
     max_unpacked_bytes: int
 
@@ -43,7 +43,7 @@ class Shard:
     codec: str | None
     fields: tuple[str, ...]
     keys: list[bytes]
-    spans: bytes  # int64 (samples, fields, 2): each member's offset and size
+    spans: bytes  # It holds each member's offset and size, as int64 of shape (samples, fields, 2).
 
 
 def split_name(name: bytes) -> tuple[bytes, bytes] | None:
@@ -54,7 +54,7 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
             return None
     start = name.rfind(b"/") + 1
     dot = name.find(b".", start)
-    if dot == start:  # a hidden file: WebDataset keys it by its folder, if that has no dot
+    if dot == start:  # WebDataset keys a hidden file by its folder, if that has no dot.
         folder = name[:start].removesuffix(b"/").rpartition(b"/")[2]
         from_macos = name.startswith(b"._", start) or name[start:] == b".DS_Store"
         if from_macos or not start or b"." in folder:
@@ -62,19 +62,19 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
     return None if dot < 0 else (name[:dot], name[dot + 1 :])
 
 
-def scan(file: File, choice: MemberFilter) -> Shard:
+def scan(file: File, selection: MemberFilter) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
     with file.open() as stream:
         # The first member's name may begin like compressed data.
         codec = None if is_header(stream.read(BLOCK)) else file._codec
         if codec is None:
             stream.seek(0)
-            samples = _group(members(stream, file.path, None), file.path, choice)
+            samples = _group(members(stream, file.path, None), file.path, selection)
     if codec is not None:
         with file.open(decompress=True) as stream:
-            found = members(stream, file.path, choice.max_unpacked_bytes)
-            samples = _group(found, file.path, choice)
-    fields = choice.fields or {name: (name,) for name in _usual_fields(samples, file.path)}
+            found = members(stream, file.path, selection.max_unpacked_bytes)
+            samples = _group(found, file.path, selection)
+    fields = selection.fields or {name: (name,) for name in _usual_fields(samples, file.path)}
     keys, spans = [], array.array("q")
     for key, sample in samples.items():
         row: list[int] = []
@@ -86,7 +86,7 @@ def scan(file: File, choice: MemberFilter) -> Shard:
         if len(row) == 2 * len(fields):
             keys.append(key)
             spans.extend(row)
-        elif not choice.skip_incomplete:
+        elif not selection.skip_incomplete:
             lacks = [";".join(each) for each in fields.values() if sample.keys().isdisjoint(each)]
             raise DataError(
                 f"{_about(file.path, key, sample)}, and lacks {_listed(lacks)}. "
@@ -95,10 +95,10 @@ def scan(file: File, choice: MemberFilter) -> Shard:
     return Shard(codec, tuple(fields), keys, spans.tobytes())
 
 
-def _group(found: Iterable[Member], path: str, choice: MemberFilter) -> dict[bytes, _Sample]:
-    wanted = choice.fields and set(itertools.chain(*choice.fields.values()))
+def _group(found: Iterable[Member], path: str, selection: MemberFilter) -> dict[bytes, _Sample]:
+    wanted = selection.fields and set(itertools.chain(*selection.fields.values()))
     samples: dict[bytes, _Sample] = {}
-    stored: dict[bytes, tuple[int, int, bytes]] = {}  # what a hard link may name
+    stored: dict[bytes, tuple[int, int, bytes]] = {}  # A hard link may name any of these.
     fields: dict[bytes, str] = {}
     for name, kind, offset, size, target in found:
         if kind == HARD_LINK and target in stored:
@@ -186,7 +186,7 @@ class Index:
                 f"{files[0].path!r} holds no sample{others}. A sample is the members named "
                 "<key>.<field>, with every field that was asked for."
             )
-        self.bounds = np.cumsum(counts, dtype=np.int64)  # of the shards
+        self.bounds = np.cumsum(counts, dtype=np.int64)  # Each shard starts at one of these.
         self.spans = np.frombuffer(spans, np.int64).reshape(-1, len(self.fields), 2)
         self._key_bounds = np.frombuffer(key_bounds, np.int64)
 

@@ -13,10 +13,10 @@ from asyncloader.errors import DataError
 
 BLOCK = 512
 FILE, HARD_LINK, SYMLINK = b"012"
-Member = tuple[bytes, int, int, int, bytes]  # name, kind, offset, size, a link's target
+Member = tuple[bytes, int, int, int, bytes]  # It is (name, kind, offset, size, link target).
 
-_MAX_EXTENSION = 1 << 20  # bytes in a pax header or a long name
-_MAX_PADDING = 1 << 20  # tar pads to 10 KiB by default
+_MAX_EXTENSION = 1 << 20  # A pax header or a long name may have this many bytes.
+_MAX_PADDING = 1 << 20  # By default, tar pads to 10 KiB.
 _END = bytes(BLOCK)
 _FILES = b"0\x007"
 _WITHOUT_DATA = b"123456"
@@ -107,13 +107,13 @@ def _field(padded: bytes) -> bytes:
 
 def _name(header: bytes) -> bytes:
     name = _field(header[:100])
-    if header[345] and header[257:263] == b"ustar\0":  # GNU keeps dates where ustar has a prefix
+    if header[345] and header[257:263] == b"ustar\0":  # GNU keeps dates where ustar has a prefix.
         return _field(header[345:500]) + b"/" + name
     return name
 
 
 def _number(field: bytes) -> int:
-    if field.startswith(b"\x80"):  # GNU's form for 8 GiB and more
+    if field.startswith(b"\x80"):  # GNU writes 8 GiB and more in this form.
         return int.from_bytes(field[1:])
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
@@ -126,7 +126,7 @@ def _size(header: bytes, extended: dict[bytes, bytes], position: int) -> int:
         size = int(extended[b"size"]) if is_overridden else _number(header[124:136])
     except ValueError:
         size = -1
-    if not 0 <= size < 1 << 43:  # beyond this, a file system may refuse even to seek
+    if not 0 <= size < 1 << 43:  # Beyond this, a file system may refuse even to seek.
         raise _Damaged(f"the header at byte {position} has an impossible size")
     return size
 
@@ -140,7 +140,7 @@ def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
     if kind in b"LK":
         return {b"path" if kind == ord("L") else b"linkpath": _field(data)}
     records, start = {}, 0
-    while start < size:  # each is b"<its own length> <key>=<value>\n"
+    while start < size:  # Each record is b"<its own length> <key>=<value>\n".
         digits = data[start : start + 8].partition(b" ")[0]
         end = start + int(digits) if digits.isdigit() else start
         key, equals, value = data[start + len(digits) + 1 : end].partition(b"=")
@@ -148,7 +148,7 @@ def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
             raise _Damaged("a pax header is malformed")
         if key in (b"path", b"linkpath", b"size"):
             records[key] = value[:-1]
-        else:  # noted but not kept, so that a chain of headers cannot fill memory
+        else:  # The value is dropped, so that a chain of headers cannot fill memory.
             records[b"sparse" if key.startswith(b"GNU.sparse.") else b"other"] = b""
         start = end
     return records
