@@ -4,6 +4,7 @@ import io
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -114,6 +115,10 @@ class File(ABC):
             with self._open_stored() as stream:
                 self._detected = (compression.detect(stream),)
         return self._detected[0]
+
+    def _scan(self) -> AbstractContextManager[BinaryIO]:
+        """Like `open`, for many small reads. A change may show only when the block is left."""
+        return self._open_stored()
 
     def _map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
         """Call a function that reads files on each item, concurrently if this file is remote."""

@@ -8,8 +8,9 @@ import stat
 import time
 import weakref
 from collections import OrderedDict
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -139,6 +140,15 @@ class LocalFile(File):
 
     def _open_stored(self) -> io.BufferedReader:
         return io.BufferedReader(_VerifiedStream(self))
+
+    @contextmanager
+    def _scan(self) -> Iterator[BinaryIO]:
+        fd, inode = self._open_fd()
+        with open(fd, "rb") as stream:
+            try:
+                yield stream
+            finally:
+                self._verify(inode)
 
     def _read_ranges(self, ranges: list[tuple[int, int]]) -> list[Bytes]:
         handle = self._handle()

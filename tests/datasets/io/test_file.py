@@ -185,6 +185,12 @@ def test_a_replacement_of_equal_size_and_time_is_noticed_before_the_first_read(p
         READS[read](file)
 
 
+def test_a_scan_notices_a_change_when_it_ends(path):
+    with pytest.raises(DataError, match="from 1000 to 1 bytes"), open_files(path)[0]._scan():
+        path.write_bytes(b"x")
+    assert open_under(path.parent) == 0
+
+
 def test_another_machine_may_read_its_own_copy(path, monkeypatch):
     (file,) = open_files(path)
     replace_alike(path)

@@ -64,7 +64,7 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 def scan(file: File, selection: MemberFilter) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
-    with file.open() as stream:
+    with file._scan() as stream:
         # The first member's name may begin like compressed data.
         codec = None if is_header(stream.read(BLOCK)) else file._codec
         if codec is None:
