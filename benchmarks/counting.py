@@ -1,21 +1,18 @@
 """What `stats()` costs on the arrays workload: `python -m benchmarks.counting`.
 
 Counting cannot be switched off, and 2% is lost in the noise of two whole runs. So this times the
-engine's functions that count, on steps that do nothing. They do other work too, which makes the
-result an upper bound. Both sides of the ratio are the best of their rounds.
+engine's functions that count, by themselves. Both sides of the ratio are the best of their rounds.
 """
 
 import time
-from dataclasses import replace
 
 import numpy as np
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.counters import Counters
+from asyncloader._engine.counters import Counters, SegmentCounter
 from asyncloader._engine.executors import Executors
 from asyncloader._engine.job import Job
 from asyncloader._engine.prefetcher import Prefetcher
-from asyncloader._engine.runners import _CPU_EVERY
 
 from .data import FASHION_MNIST_SIZE
 from .workloads import arrays
@@ -36,28 +33,28 @@ def best(work, count):
 
 def counting_seconds(core):
     """For one batch: its delivery, and its share of the job that read it."""
-    hollow = [
-        replace(segment, steps=tuple(replace(step, run=id) for step in segment.steps))
-        for segment in core._segments
-    ]
-    run = Prefetcher(
-        hollow, RunContext(Counters(), None, True), Executors(), None, prefetch=1, timeout=None
-    )
-    job = Job(0)
+    context, job = RunContext(Counters(), None), Job(0, None)
+    source = Prefetcher(core._segments, context, Executors(), prefetch=1)
+    delivery = core.bundling.delivery()
+    delivered = SegmentCounter(context.counters, delivery)
+    counters = [(segment, SegmentCounter(context.counters, segment)) for segment in core._segments]
 
     def deliver():
-        run._parts.extend([job] * CALLS)
+        job.at = delivery.first
         for _ in range(CALLS):
-            run._next_part(run._ask())
+            asked = source._asked()
+            delivered.step_done(job, time.perf_counter())
+            source._handed(job, asked)
 
     def work():
-        for number in range(CALLS):
-            for runner in run._runners:
-                job.at = runner.first
-                (runner._work if number % _CPU_EVERY else runner._work_clocked)(job)
+        for job.number in range(CALLS):
+            for segment, counter in counters:
+                counter.sampling_cpu(bool, job)
+                for job.at in range(segment.first, segment.first + len(segment.steps)):
+                    counter.step_done(job, time.perf_counter())
             core._tuner.observe(job)
 
-    return best(deliver, CALLS) + best(work, CALLS) / core.stages.bundle
+    return best(deliver, CALLS) + best(work, CALLS) / core.bundling.size
 
 
 def main():
@@ -68,7 +65,7 @@ def main():
         counting = counting_seconds(loader._core)
     share = counting / whole
     print(
-        f"A batch takes {whole * 1e6:.1f} µs, and counting at most {counting * 1e6:.2f} µs: "
+        f"A batch takes {whole * 1e6:.1f} µs, and counting {counting * 1e6:.2f} µs: "
         f"{share:.1%}, against a target of 2% ({'met' if share < 0.02 else 'MISSED'})."
     )
 

@@ -1,4 +1,4 @@
-"""A batcher at work on one event loop: from the queue, through the line, to each caller."""
+"""A batcher at work on one event loop: from the queue, through the stages, to each caller."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 from asyncloader._batcher.queue import Group, Request, RequestQueue
 from asyncloader._batcher.stats import BatcherCounters
@@ -16,7 +17,7 @@ from asyncloader._engine.chain import StageChain
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.executors import Executors
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._engine.plan import Segment
 from asyncloader.errors import BatchTimeoutError, UsageError
 
@@ -55,17 +56,25 @@ class Dispatcher:
         self._watch_shapes = watch_shapes
         self._left_behind = 0
         self._model = segments[-1].steps[-1]
-        self._running: dict[int, Job] = {}
+        self._running: dict[int, Job[Any]] = {}  # unlike the chain's own, it outlasts a stop
         self._retries: deque[list[Request]] = deque()
         self._durations = deque[float](maxlen=7)
         self._usual = 0.0  # seconds from a batch's dispatch to its answers
         self._count = 0
-        self._fault: Exception | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
-        self._context = RunContext(Counters(), self._explain, False, goes_on=True, one_window=False)
-        self._line = StageChain(segments, self._context, executors, loop, self._arrive)
-        self._line.start(self.stop, on_loop=True)
+        self._context = context = RunContext(
+            Counters(),
+            self._explain,
+            loop,
+            on_callers_loop=True,
+            in_order=False,
+            ends_on_error=False,
+        )
+        capacity = policy.concurrency
+        self._chain = StageChain(segments, context, executors, self._arrive, capacity=capacity)
+        context.stop_hooks[self._stopped] = None
+        self._chain.start()
 
     def poke(self) -> None:
         """A request was queued. Those that come in the same turn of the loop go together."""
@@ -84,10 +93,10 @@ class Dispatcher:
 
     def stop(self) -> None:
         """Fail every waiter and end the tasks. Safe from any thread or finalizer."""
-        if self._context.stopped:
-            return
-        self._context.stopped = self.closing = True
-        self._line.stop(list(self._running.values()))
+        self._context.stop()
+
+    def _stopped(self) -> None:
+        self.closing = True
         try:
             self.loop.call_soon_threadsafe(self._fail_all)
         except RuntimeError:  # the loop is closed, and its waiters with it
@@ -120,7 +129,7 @@ class Dispatcher:
     def _fail_all(self) -> None:
         if self._timer:
             self._timer.cancel()
-        fault, self._fault = self._fault, None
+        fault, self._context.stop_cause = self._context.stop_cause, None
         text = f"could not start a batch: {fault}" if fault else "was closed before it could answer"
         for request in self._forget_all():
             error = UsageError(f"The batcher {text}.")
@@ -130,7 +139,7 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self.due = True  # if every place is taken, the end of a batch comes here
-        while len(self._running) < self._policy.concurrency and not self._context.stopped:
+        while self._chain.has_room:
             now = perf_counter()
             if self._retries:
                 live = self._retries.popleft()
@@ -160,26 +169,22 @@ class Dispatcher:
 
     def _send(self, batch: list[Request], now: float) -> None:
         self._count += 1
-        job = self._running[self._count] = Job(self._count)
-        job.request, job.size = (batch, now), len(batch)
-        job.value = [request.sample for request in batch]
+        samples = [request.sample for request in batch]
+        job = self._running[self._count] = Job(self._count, samples, (batch, now), len(batch))
         self._counters.sizes[job.size] += 1
-        try:
-            self._line.put(job)
-        except Exception as error:  # as when the system has no thread left
-            self._fault = error
-            self.stop()  # the next request starts afresh
+        self._chain.issue(job)
 
-    def _arrive(self, job: Job) -> None:
+    def _arrive(self, job: Job[Any]) -> None:
         try:
             self.loop.call_soon_threadsafe(self._complete, job)
         except RuntimeError:  # the loop is closed
             self.stop()
 
-    def _complete(self, job: Job) -> None:
+    def _complete(self, job: Job[Any]) -> None:
         if self._context.stopped:
             return
         del self._running[job.number]
+        self._chain.release(job)
         (batch, sent), answers, error = job.request, job.value, job.error
         job.request = job.value = job.error = None
         now = perf_counter()
@@ -225,7 +230,7 @@ class Dispatcher:
             )
             self.loop.call_soon(warnings.warn, text)  # apart, since a filter may make it raise
 
-    def _explain(self, job: Job, step: Step, offset: int | None) -> str:
+    def _explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
         place = "the model" if step is self._model else f"the {step.stage} stage"
         return f"in {place}, on a batch of {job.size} request{'s' * (job.size != 1)}"
 

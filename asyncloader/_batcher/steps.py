@@ -12,8 +12,8 @@ from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import Segment, plan
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import collate_steps, receive
+from asyncloader._steps.user_calls import unawaited
 from asyncloader.datasets._readers import is_async
-from asyncloader.errors import OptionTypeError
 
 _SMALL = 1 << 16  # bytes: up to here, leasing a slab costs more than the memory that it saves
 
@@ -23,18 +23,14 @@ def model_plan(
 ) -> list[Segment]:
     """The model is the last step. Its result is copied before its thread or task goes on."""
 
-    def call(job: Job) -> None:
+    def call(job: Job[Any]) -> list[Any]:
         result = model(receive(job))
         if type(result) is CoroutineType:
-            result.close()
-            raise OptionTypeError(
-                "The model returned a coroutine but is not `async def` itself, so it was called "
-                "on a thread. Define it with `async def`, and await the call inside."
-            )
-        job.value = split_result(result, job.size)
+            raise unawaited(model, [result])
+        return split_result(result, job.size)
 
-    async def call_async(job: Job) -> None:
-        job.value = split_result(await model(receive(job)), job.size)
+    async def call_async(job: Job[Any]) -> list[Any]:
+        return split_result(await model(receive(job)), job.size)
 
     steps = collate_steps(placement, collate_fn, concurrency, _name)
     if collate_fn is None and not placement.has_options:
@@ -47,17 +43,16 @@ def model_plan(
 def _with_shortcut(collate: Step, transfer: Step) -> Step:
     """Both steps as one, in which NumPy alone stacks small arrays. Their signatures are equal."""
 
-    def run(job: Job) -> None:
+    def run(job: Job[Any]) -> Any:
         first = job.value[0]
         plain = type(first) is np.ndarray and first.dtype.kind in "biufc" and first.dtype.isnative
         if plain and first.nbytes * job.size <= _SMALL:
-            job.value = np.array(job.value)
-        else:
-            collate.run(job)
-            transfer.run(job)
+            return np.array(job.value)
+        job.value = collate.run(job)
+        return transfer.run(job)
 
     return replace(collate, run=run)
 
 
-def _name(job: Job, offset: int) -> str:
+def _name(job: Job[Any], offset: int) -> str:
     return "the request" if job.size == 1 else f"request {offset} of the batch"

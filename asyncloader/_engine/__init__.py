@@ -1,1 +1,1 @@
-"""Runs steps on jobs. It knows no dataset, sampler or device."""
+"""Moves jobs through the four stages. It knows nothing of datasets or devices."""

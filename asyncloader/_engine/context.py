@@ -1,17 +1,19 @@
-"""What the stations of one run share."""
+"""What the stages of one run share: its event loop, and whether it has stopped or failed."""
 
 import asyncio
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
 
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.job import Job, Step
-from asyncloader._util.exceptions import add_note
+from asyncloader._engine.job import Job, Progress, Step
+from asyncloader._engine.wakeup import run_on
+from asyncloader._util.exceptions import add_note, raisable, summary
 
-# The note for an error or a timeout, from the job, its step and the offset of the sample if known.
-Explain = Callable[[Job, Step, int | None], str]
+# Says in words where a job is, for the note of an error or for a timeout.
+Explain = Callable[[Job[Any], Step, Progress], str]
 
 
 class RunContext:
@@ -19,69 +21,86 @@ class RunContext:
         self,
         counters: Counters,
         explain: Explain,
-        in_order: bool,
+        loop: asyncio.AbstractEventLoop | None = None,
         *,
-        goes_on: bool = False,
-        one_window: bool = True,
+        on_callers_loop: bool = False,
+        in_order: bool = True,
+        ends_on_error: bool = True,
     ) -> None:
-        """`goes_on`: a failed job does not end the run. `one_window`: async steps share a bound."""
-        self.one_window = one_window
-        self._goes_on = goes_on
+        """`loop` runs the stages' tasks. A plan without async steps can do without one."""
         self.counters = counters
         self.explain = explain
+        self.loop = loop
+        self.on_callers_loop = on_callers_loop
         self.in_order = in_order
         self.stopped = False
+        self.stop_reason = ""  # completes "This iterator is closed, because ..."
+        self.stop_cause: BaseException | None = None
         self.failed_at: float = math.inf  # no job after this number will be delivered
-        self.waiters: list[Callable[[], object]] = []
+        self.ends_at: float = math.inf  # the source had nothing for the job of this number
+        self.on_failure: Callable[[], None] | None = None
+        self.stop_hooks: dict[Callable[[], None], None] = {}  # each is safe to call twice
+        self.consumers: set[Callable[[], object]] = set()  # each wakes one that is waiting
+        self._ends_on_error = ends_on_error
         self._lock = threading.Lock()
-        self._cancels: set[Callable[[], None]] = set()
 
-    def stop(self) -> None:
-        """Safe from any thread or finalizer."""
-        self.stopped = True
-        for cancel in self._cancels.copy():
-            cancel()
+    def stop(self, reason: str = "") -> None:
+        """Drop the work in flight, without waiting. Safe from any thread or finalizer.
+
+        If Ctrl-C cuts a call short, the next call does the rest.
+        """
+        if not self.stopped:
+            self.stop_reason, self.stopped, self.on_failure = reason, True, None
+        for hook in self.stop_hooks.copy():
+            hook()
+            self.stop_hooks.pop(hook, None)
+        self.wake_consumers()
+
+    def abort(self, error: BaseException) -> None:
+        """Stop because the engine itself cannot go on, as when the system has no thread left."""
+        self.stop_cause = self.stop_cause or error
+        self.stop(f"loading broke down ({summary(error)})")
 
     @contextlib.contextmanager
     def on_stop(self, cancel: Callable[[], None]) -> Iterator[None]:
         """Call `cancel` if the run stops meanwhile, for work that cannot look at `stopped`."""
-        self._cancels.add(cancel)
+        self.stop_hooks[cancel] = None
         try:
             if self.stopped:
                 cancel()
             yield
         finally:
-            self._cancels.discard(cancel)
+            self.stop_hooks.pop(cancel, None)
 
-    def wanted(self, job: Job) -> bool:
+    def wanted(self, job: Job[Any]) -> bool:
         """Whether further steps should work on the job."""
-        return job.number < self.failed_at and not (job.end or job.void) and job.error is None
+        unwanted = self.stopped or job.end or job.dropped or job.number > self.failed_at
+        return not unwanted and job.error is None
 
-    def fail(self, job: Job, step: Step, offset: int | None, error: BaseException) -> None:
-        """Make `error` the job's outcome."""
-        error = raisable(error)
-        job.error, job.failed_in = error, step
-        if not self._goes_on:
+    def fail(
+        self, job: Job[Any], step: Step, error: BaseException, progress: Progress | None = None
+    ) -> None:
+        """Make `error` the job's outcome. Every error of a step comes here, and it never raises."""
+        job.error = error = raisable(error)
+        job.failed_in = step
+        try:
+            place = self.explain(job, step, progress or job.progress())
+        except Exception:  # it asks the user's dataset for the sample's file
+            place = f"in the {step.stage} stage"
+        if place:
+            add_note(error, f"asyncloader: raised {place}")
+        if self._ends_on_error:
             with self._lock:
                 self.failed_at = min(self.failed_at, job.number)
-        if place := self.explain(job, step, offset):
-            add_note(error, f"asyncloader: raised {place}")
+            if wake_stages := self.on_failure:
+                wake_stages()
 
-    def ring(self) -> None:
-        """Wake every waiting consumer."""
-        waiters = self.waiters
-        while waiters:
-            try:
-                waiter = waiters.pop()
-            except IndexError:
-                return
-            waiter()
+    def wait_for(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Run a coroutine function to its end, from a thread that has no running loop."""
+        assert self.loop is not None
+        run_on(self.loop, lambda: self.stopped, work)
 
-
-def raisable(error: BaseException) -> BaseException:
-    """`error`, unless it would look like the end of the data or the consumer's own cancellation."""
-    if not isinstance(error, StopIteration | StopAsyncIteration | asyncio.CancelledError):
-        return error
-    wrapped = RuntimeError(f"User code raised {type(error).__name__} while loading a batch.")
-    wrapped.__cause__ = error
-    return wrapped
+    def wake_consumers(self) -> None:
+        for wake in self.consumers.copy():
+            wake()
+            self.consumers.discard(wake)

@@ -1,138 +1,151 @@
-"""The async lane: one window of calls shared by all batches, so a slow one drains nothing."""
+"""The runner of async steps. All batches share its workers, so a slow call holds up no other."""
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
-from asyncloader._engine.job import Job
+from asyncloader._engine.context import RunContext
+from asyncloader._engine.job import Job, Progress
+from asyncloader._engine.job_queue import JobQueue
+from asyncloader._engine.plan import Segment
+from asyncloader._engine.run_steps import run_steps_async
 from asyncloader._engine.runners import Runner
+from asyncloader._engine.wakeup import Wakeup, is_being_destroyed
 
 
 class _PendingCalls:
-    """The calls of one job. It is also the job's `progress`."""
+    """The calls of one job: one for each sample, or one for the whole batch."""
 
-    __slots__ = ("began", "failed", "job", "left", "running")
+    __slots__ = ("began", "failed", "job", "left")
 
-    def __init__(self, job: Job, calls: int) -> None:
+    def __init__(self, job: Job[Any], count: int) -> None:
         self.job = job
-        self.began = 0.0  # its first call
-        self.left = calls
-        self.failed = calls  # the lowest offset that failed
-        self.running: set[int] = set()
-
-    @property
-    def offset(self) -> int | None:
-        return min(self.running.copy(), default=None)
+        self.began = 0.0  # when the first one did
+        self.left = count
+        self.failed = count  # the lowest offset that has failed
 
 
 class CoroutineRunner(Runner):
-    """Runs coroutine functions on up to `width` worker tasks.
+    """Runs coroutine functions in up to `width` child tasks of the stage's task.
 
-    The workers are plain asyncio tasks, cancelled once: under a cancel scope, the awaits in the
-    `finally` blocks of the user's code would be cancelled as well.
+    The workers are plain asyncio tasks, each cancelled at most once. Under a cancel scope, the
+    awaits in the `finally` blocks of the user's code would be cancelled as well.
     """
 
-    ring: Callable[[], None]  # wakes the stage's task
-    limiter: asyncio.Semaphore | None = None  # shared when a run has several windows
-
-    def open(self) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        context: RunContext,
+        queue: JobQueue,
+        wakeup: Wakeup,
+        limiter: asyncio.Semaphore | None,
+    ) -> None:
+        """`limiter` bounds the calls of several runners together."""
+        super().__init__(segment, context, queue, wakeup)
+        self._limiter = limiter or contextlib.nullcontext()
+        self._each = segment.steps[0].each
         self._calls: deque[tuple[_PendingCalls, int]] = deque()
         self._workers: set[asyncio.Task[None]] = set()
-        self._each = self.segment.steps[0].each
+        self._running: dict[asyncio.Task[Any], tuple[_PendingCalls, int]] = {}  # not cancelled
 
-    def put(self, job: Job) -> None:
+    def put(self, job: Job[Any]) -> None:
         with self._lock:
-            self._enqueue(job)
-        self.ring()
+            self._queue.put(job)
+        self._wakeup.wake()
 
     def resize(self, width: int) -> None:
-        self.width = width
-        self.ring()
+        super().resize(width)
+        self._wakeup.wake()
 
-    def attend(self) -> None:
-        while True:
-            with self._lock:
-                job = self._dequeue()
-            if job is None:
-                break
-            self._counter.waited += perf_counter() - job.queued
+    def attend(self) -> bool:
+        if self._context.failed_at < float("inf"):
+            self._cancel_unwanted()
+        while job := self._take():
             if not self._context.wanted(job):
                 self._pass_on(job)
                 continue
-            tally = _PendingCalls(job, job.size if self._each else 1)
+            pending = _PendingCalls(job, job.size if self._each else 1)
             if self._each:
-                job.progress = tally
-            self._calls.extend([(tally, offset) for offset in range(tally.left)])
-        for _ in range(min(len(self._calls), self.width - self._active)):
+                job.progress = _progress(self._running, job.number)
+            self._calls.extend([(pending, offset) for offset in range(pending.left)])
+        count = min(len(self._calls), self.width - self._active)
+        for _ in range(count):
             self._active += 1
-            name = f"asyncloader.{self.segment.name}.worker"
-            worker = asyncio.create_task(self._watched(), name=name)
+            worker = asyncio.create_task(
+                self._serve(), name=f"asyncloader.{self.segment.name}.worker"
+            )
             self._workers.add(worker)
             worker.add_done_callback(self._workers.discard)
+        return count > 0
 
     async def finish(self) -> None:
         self._calls.clear()
-        for worker in self._workers:
-            worker.cancel()
+        self._cancel_unwanted()
         if self._workers:
             await asyncio.wait(self._workers)
-        for step in self.segment.steps:
-            if step.close:
-                await step.close()
+        while self._closers:
+            await self._closers.pop()()
 
-    async def _watched(self) -> None:
-        await self._context.counters.watching(self._work())
+    def _take(self) -> Job[Any] | None:
+        with self._lock:
+            return self._queue.take(self.first, in_turn=self._in_turn)
+
+    def _wanted(self, pending: _PendingCalls, offset: int) -> bool:
+        """Samples before a failed one still run, so that the same error always wins."""
+        context = self._context
+        return not (
+            context.stopped or pending.job.number > context.failed_at or offset > pending.failed
+        )
+
+    def _cancel_unwanted(self) -> None:
+        for worker, call in list(self._running.items()):
+            if not self._wanted(*call):
+                del self._running[worker]
+                worker.cancel()
+
+    async def _serve(self) -> None:
+        try:
+            await self._context.counters.watching(self._work())
+        except Exception as error:
+            self._context.abort(error)
 
     async def _work(self) -> None:
-        context, calls, each, limiter = self._context, self._calls, self._each, self.limiter
-        occupied = self._meter.occupied
-        while calls and not context.stopped and self._active <= self.width:
-            tally, offset = calls.popleft()
-            job = tally.job
-            if limiter:
-                await limiter.acquire()
-            tally.running.add(offset)
-            for number, (step, counter, _) in enumerate(self._steps):
-                # Samples before a failed one still run, so that the same error always wins.
-                if job.number > context.failed_at or offset >= tally.failed or job.end:
-                    break
-                began = perf_counter()
-                tally.began = tally.began or began
-                try:
-                    await (step.run(job, offset) if each else step.run(job))
-                except GeneratorExit:
+        context, calls, steps = self._context, self._calls, self.segment.steps
+        worker, cancelled = asyncio.current_task(), False
+        assert worker is not None
+        while calls and self._active <= self.width and not (cancelled or context.stopped):
+            pending, offset = self._running[worker] = calls.popleft()
+            job = pending.job
+            try:
+                if self._wanted(pending, offset):
+                    async with self._limiter:
+                        pending.began = pending.began or perf_counter()
+                        await run_steps_async(steps, job, context, offset, self._counter)
+            except BaseException as error:
+                if is_being_destroyed(worker):
                     raise
-                except BaseException as error:
-                    if context.stopped:
-                        return
-                    if offset < tally.failed:
-                        tally.failed = offset
-                        at = offset if each else getattr(job.progress, "offset", None)
-                        context.fail(job, step, at, error)
-                seconds = perf_counter() - began
-                counter.busy += seconds
-                occupied[number] += seconds / self.width
-            self._meter.calls += 1
-            tally.running.discard(offset)
-            if limiter:
-                limiter.release()
-            tally.left -= 1
-            if not tally.left:
-                if context.counters.spans is not None and context.wanted(job):
-                    name = self.segment.name
-                    context.counters.span(
-                        name, tally.began, perf_counter(), job, f"{name} coroutines"
-                    )
+                if self._wanted(pending, offset):
+                    pending.failed = offset
+                    context.fail(job, steps[0], error, Progress(offset) if self._each else None)
+            cancelled = self._running.pop(worker, None) is None
+            pending.left -= 1
+            if not pending.left:
+                if context.wanted(job):
+                    self._counter.calls_done(job, pending.began)
                 self._pass_on(job)
         self._active -= 1
+        if cancelled:
+            self._wakeup.wake()  # another worker takes its place
 
-    def _pass_on(self, job: Job) -> None:
-        if self._context.wanted(job):
-            for _, counter, ends_stage in self._steps:
-                if ends_stage:
-                    counter.items += job.size
-                    counter.batches += 1
-        job.progress = None
-        job.at = self.after
-        self._onward(job)
+
+def _progress(running: dict[Any, tuple[_PendingCalls, int]], number: int) -> Callable[[], Progress]:
+    """Names the first of a job's samples that is being awaited."""
+
+    def progress() -> Progress:
+        offsets = (at for pending, at in list(running.values()) if pending.job.number == number)
+        return Progress(min(offsets, default=None))
+
+    return progress

@@ -1,4 +1,7 @@
-"""The threads of one loader. They outlive its epochs, so one-at-a-time holds across epochs."""
+"""The threads and the background loop of one loader.
+
+They outlive its epochs, so code that takes one call at a time is safe from one epoch to the next.
+"""
 
 import asyncio
 import os
@@ -7,10 +10,12 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import anyio
 
 from asyncloader._engine.job import Job
+from asyncloader._engine.plan import Segment
 from asyncloader._engine.wakeup import wake
 from asyncloader._util.threads import ThreadPool, join
 
@@ -48,17 +53,17 @@ class Executors:
     def __init__(self) -> None:
         self._pools: dict[tuple[str, int, int], ThreadPool] = {}
         self._background: _BackgroundLoop | None = None
-        self.supervisors: set[asyncio.Task[None]] = set()
+        self.tasks: set[asyncio.Task[None]] = set()  # of the stages
         self.streams: set[asyncio.Task[None]] = set()  # they can outlast the run that began them
         # The jobs of stopped runs that a call still holds, and how to say where each is.
-        self.strays = weakref.WeakKeyDictionary[Job, Callable[[Job], str]]()
+        self.abandoned = weakref.WeakKeyDictionary[Job[Any], Callable[[Job[Any]], str]]()
 
-    def pool(self, name: str, first_step: int, width: int, line: int = 0) -> ThreadPool:
-        """The threads of the segment that starts at a step."""
-        key = (name, first_step, line)
+    def pool(self, segment: Segment, run_number: int = 0) -> ThreadPool:
+        """The segment's threads, which are the same in every epoch."""
+        key = (segment.name, segment.first, run_number)
         if key not in self._pools:
-            self._pools[key] = ThreadPool(name, width)
-        self._pools[key].size = width
+            self._pools[key] = ThreadPool(segment.name, segment.width)
+        self._pools[key].size = segment.width
         return self._pools[key]
 
     def background_loop(self) -> asyncio.AbstractEventLoop:
@@ -89,7 +94,7 @@ class Executors:
         """
         loop = asyncio.get_running_loop()
         deadline = time.monotonic() + GRACE
-        tasks = [task for task in self.supervisors | self.streams if task.get_loop() is loop]
+        tasks = [task for task in self.tasks | self.streams if task.get_loop() is loop]
         threads: list[threading.Thread] = []
         cancellation = None
 
@@ -114,7 +119,7 @@ class Executors:
 
     def _warn_abandoned(self, names: list[str]) -> None:
         if names:
-            places = (where(job) for job, where in list(self.strays.items()))
+            places = (where(job) for job, where in list(self.abandoned.items()))
             doing = next(filter(None, places), "")
             warnings.warn(
                 f"asyncloader closed, but abandoned a call that was still running after "

@@ -2,79 +2,91 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 StageName = Literal["sampler", "fetch", "collate", "transfer"]
 STAGES: tuple[StageName, ...] = ("sampler", "fetch", "collate", "transfer")
 
-# inline:  instant work, done by whichever thread brings the job
-# loop:    done by the stage's task, or by a consumer that would otherwise wait for it
-# threads: our own threads
-# async:   coroutines on the hosting loop
-# copy:    the threads that wait for a device, kept apart so that reads cannot take them all
-# remote:  threads that each wait for a worker in another process
-# delivery: one last step, which finishes each part of a bundle as the consumer takes it
-ExecutorKind = Literal["inline", "loop", "threads", "async", "copy", "remote", "delivery"]
+# Where a step runs:
+# inline:  in whichever thread brings the job, because the work is instant
+# loop:    in the stage's task, or in a plain `for` that has no event loop
+# threads: on a thread pool
+# async:   in child tasks of the stage's task
+# copy:    on threads that wait for a device, kept apart so that reads cannot take them all
+# remote:  on threads that each wait for a worker in another process
+ExecutorKind = Literal["inline", "loop", "threads", "async", "copy", "remote"]
+
+T = TypeVar("T")
 
 
-class Job:
-    """Belongs to one station at a time, so its fields need no lock."""
+@dataclass(slots=True)
+class Progress:
+    """How far a job is within its present step, for the text of an error or a timeout."""
+
+    offset: int | None = None  # of the sample in hand
+    stage: StageName | None = None  # if it is not the step's own, as in a worker
+    activity: str = ""  # what a step that has no samples yet is doing
+    blocked_by: str = ""  # where the other job is that this one waits behind
+
+
+class Job(Generic[T]):
+    """A batch whose `value` is a `T` so far. One runner has it at a time, so it needs no lock."""
 
     __slots__ = (
         "__weakref__",
         "at",
+        "batches",
+        "dropped",
         "end",
         "error",
         "failed_in",
         "last",
-        "last_try",
         "number",
-        "parts",
         "progress",
         "queued",
         "request",
         "size",
         "skipped",
         "value",
-        "void",
     )
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, value: T, request: Any = None, size: int = 0) -> None:
         self.number = number
-        self.request: Any = None  # what the first step drew; opaque to the engine
-        self.size = 0  # samples
-        self.parts: Sequence[Job] = ()  # if it is a bundle: the jobs to deliver in its place
-        self.value: Any = None
+        self.value = value
+        self.request = request  # what the job was asked to load; opaque to the engine
+        self.size = size  # in samples
+        self.batches = 1  # or more, if it is a bundle
         self.error: BaseException | None = None
         self.failed_in: Step | None = None
         self.skipped: Sequence[Any] = ()  # the bad samples that it met; opaque to the engine
-        self.void = False  # none of its samples is left, so it passes the other steps untouched
+        self.dropped = False  # nothing of it is left, so later steps pass it on untouched
         self.end = False  # the source had nothing left for it
-        self.last = False  # the source knows that nothing follows it
+        self.last = False  # nothing follows it
         self.at = 0  # the number of its present step in the plan
-        self.progress: Any = None  # has `offset`, the sample in hand, during a per-sample step
+        self.progress: Callable[[], Progress] = Progress  # any thread may call it
         self.queued = 0.0  # when it joined its present queue
-        self.last_try = False  # waiting cannot free any more memory for it
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One piece of a stage's work.
+    """One piece of a stage's work: `run(job)` returns the job's next value.
 
-    `run(job)` changes the job in place. In the async lane it is a coroutine function, and with
-    `each` it is called as `run(job, offset)` for every sample.
+    An async step's `run` is a coroutine function. With `each` it is called as `run(job, offset)`
+    for every sample, and replaces that sample in `job.value` itself.
     """
 
     stage: StageName
     run: Callable[..., Any]
     runs_on: ExecutorKind
-    # Calls at once. With 1, jobs also come in order. None takes the width of its neighbour.
+    # How many calls may run at once. With 1, jobs also come in order. None takes its neighbour's.
     width: int | None = None
     each: bool = False
-    # On OutOfMemory it has changed nothing, and can be run again. Needs width 1: otherwise later
-    # jobs could take the memory that the next one waits for.
+    user_code: bool = False
+    reuses_buffers: bool = False  # its next call may overwrite the value that it returned
+    # On OutOfMemory it has changed nothing, and can be run again. It needs width 1, or later jobs
+    # could take the memory that the next one waits for.
     awaits_memory: bool = False
-    # Called in the step's lane when the run stops. A coroutine function in the async lane.
+    # Called once, where the step runs, when the run stops. It is async if the step is.
     close: Callable[[], Any] | None = None
-    where: str = ""  # the device or the workers, for the printed plan
-    times_itself: bool = False  # it mostly waits, and adds the real work to the counters itself
+    label: str = ""  # its own name, or its device or workers, for messages and the printed plan
+    timed_elsewhere: bool = False  # it waits for a worker, which reports the time of the real work

@@ -31,8 +31,7 @@ def wake(future: asyncio.Future[None], thread: int | None = None) -> None:
 def run_on(
     loop: asyncio.AbstractEventLoop,
     stopped: Callable[[], bool],
-    call: Callable[..., Coroutine[Any, Any, None]],
-    *args: Any,
+    call: Callable[[], Coroutine[Any, Any, None]],
 ) -> None:
     """From another thread, run a coroutine function on `loop`. `stopped()` cancels it."""
     outcome: Future[None] = Future()
@@ -40,7 +39,7 @@ def run_on(
 
     async def perform() -> None:
         try:
-            await call(*args)
+            await call()
             outcome.set_result(None)
         except BaseException as error:
             outcome.set_exception(error)
@@ -67,29 +66,34 @@ def turn() -> Generator[None, None, None]:
     yield
 
 
-class Wakeup:
-    """Rung by any thread and awaited by one task. A ring is kept until it is heard."""
+def is_being_destroyed(task: asyncio.Task[Any]) -> bool:
+    """In a task's `except`: whether the error is the garbage collector's, and not the user's."""
+    return asyncio.current_task(task.get_loop()) is not task
 
-    __slots__ = ("_future", "_rung", "_thread")
+
+class Wakeup:
+    """Wakes one task, from any thread. A wake-up is kept until the task waits for it."""
+
+    __slots__ = ("_future", "_pending", "_thread", "_woken")
 
     def __init__(self) -> None:
-        self._rung = False
+        self._pending = False
         self._future: asyncio.Future[None] | None = None
+        self._woken: asyncio.Future[None] | None = None
         self._thread = 0
 
-    def ring(self) -> None:
-        self._rung = True
-        future = self._future
-        if future is not None:
-            self._future = None
+    def wake(self) -> None:
+        self._pending = True
+        if (future := self._future) is not None and future is not self._woken:
             wake(future, self._thread)
+            self._woken = future  # only now, in case Ctrl-C comes in between
 
     async def wait(self, loop: asyncio.AbstractEventLoop) -> None:
         self._thread = threading.get_ident()
         self._future = future = loop.create_future()
-        if self._rung:
+        if self._pending:
             self._future = None
             await turn()
         else:
             await future
-        self._rung = False
+        self._pending = False

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.core import LoaderCore
 from asyncloader._loader.epoch import Epoch
+from asyncloader._loader.peek import peek
 from asyncloader._order import state_format
 from asyncloader._order.base import Position
 from asyncloader._stats import timeline
@@ -99,10 +100,10 @@ class DataLoader:
         weakref.finalize(self, self._core.abandon)
 
     def __aiter__(self) -> BatchIterator:
-        return BatchIterator(self, Epoch(self._core, None, numbered=False))
+        return BatchIterator(self, Epoch(self._core))
 
     def __iter__(self) -> BatchIterator:
-        return BatchIterator(self, Epoch(self._core, None, numbered=False))
+        return BatchIterator(self, Epoch(self._core))
 
     def epoch(self, num_batches: int | None = None) -> BatchIterator:
         """One epoch as `(index, batch)` pairs, for either kind of loop.
@@ -121,7 +122,7 @@ class DataLoader:
             batch_size = checks.integer("batch_size", batch_size, minimum=1)
             if not self.options.batched:
                 raise OptionError("This loader makes no batches; call peek() without a size.")
-        return await self._core.peek(batch_size)
+        return await peek(self._core, batch_size)
 
     def __len__(self) -> int:
         """Batches in an epoch on this rank. `TypeError` for a stream of unknown length."""
@@ -164,23 +165,23 @@ class DataLoader:
     @property
     def position(self) -> tuple[int, int]:
         """`(epoch, batch)`, counting batches delivered. The last one begins the next epoch."""
-        cursor = self._core.settled()
+        cursor = self._core.updated_cursor()
         return cursor.epoch, cursor.batches
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just restored in that epoch is kept."""
         epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
-        self._core.settled().set_epoch(epoch, live=self._core.live is not None)
+        self._core.updated_cursor().set_epoch(epoch, live=self._core.live is not None)
 
     def reset(self) -> None:
         """Go back to the start of the present epoch. A loop in progress is closed."""
         self._core.end("reset() was called")
-        cursor = self._core.settled()
+        cursor = self._core.updated_cursor()
         cursor.move_to(Position(cursor.epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the samples delivered: small, versioned and JSON-serialisable."""
-        return self._dump(self._core.settled().current())
+        return self._dump(self._core.updated_cursor().current())
 
     def _dump(self, place: Position) -> dict[str, Any]:
         if not (place.position or place.source_state):
@@ -189,10 +190,10 @@ class DataLoader:
 
     def _upcoming_state(self) -> dict[str, Any]:
         """The state at the start of a new loop, which after a `break` is the next epoch's."""
-        return self._dump(self._core.settled().next_start())
+        return self._dump(self._core.updated_cursor().next_start())
 
     def _gpus(self) -> set[int]:
-        return set(self._core.stages.placement.gpus)
+        return set(self._core.builder.placement.gpus)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the samples that were still to come.
@@ -202,7 +203,7 @@ class DataLoader:
         start = state_format.load(state, *self._identity())
         self._core.order.check_resumable(start)
         self._core.end("load_state_dict() was called")
-        self._core.settled().move_to(start)
+        self._core.updated_cursor().move_to(start)
 
     def _identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
         core, options = self._core, self.options

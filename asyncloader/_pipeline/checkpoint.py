@@ -15,17 +15,17 @@ Place = tuple[Any, int, list[range]]  # the arguments of a `Checkpoint`
 class Checkpoint:
     """Items are numbered from the start of the source's pass."""
 
-    def __init__(self, mark: Any, position: int = 0, done: Iterable[range] = ()) -> None:
-        """`mark` is the source's own state at `position`; `done` had left before a resume."""
+    def __init__(self, source_state: Any, position: int = 0, done: Iterable[range] = ()) -> None:
+        """`source_state` is that at `position`. The items in `done` had left before a resume."""
         self.read = position
-        self.mark = mark  # the source's state after the last item read
+        self.source_state = source_state  # the source's state after the last item read
         self._done = list(done)
         self._inherits = bool(self._done)
         self._pending: dict[int, Any] = {}  # each item inside, and the source's state before it
         self._ended = False
         self._lock = threading.Lock()
 
-    def enter(self, mark: Any) -> int | None:
+    def enter(self, source_state: Any) -> int | None:
         """The number of an item that was just read. None if it is to be passed over."""
         with self._lock:
             number, self.read = self.read, self.read + 1
@@ -33,27 +33,27 @@ class Checkpoint:
                 del self._done[0]
             repeated = bool(self._done) and number in self._done[0]
             if not repeated:
-                self._pending[number] = self.mark
-            self.mark = mark
+                self._pending[number] = self.source_state
+            self.source_state = source_state
             return None if repeated else number
 
-    def settle(self, numbers: Iterable[int]) -> None:
+    def mark_done(self, numbers: Iterable[int]) -> None:
         """These items left the last stage, or a filter dropped them."""
         with self._lock:
             for number in numbers:
                 del self._pending[number]
 
-    def end(self, mark: Any) -> None:
-        """The source has nothing more, and `mark` is its state for the next pass."""
+    def end(self, source_state: Any) -> None:
+        """The source has nothing more, and `source_state` is its state for the next pass."""
         with self._lock:
-            self.mark, self._ended = mark, True
+            self.source_state, self._ended = source_state, True
 
     def dump(self, *, in_order: bool) -> dict[str, Any]:
         """In order, whatever lies after the oldest item inside is simply read again."""
         with self._lock:
             inside = list(self._pending)
             position = inside[0] if inside else 0 if self._ended else self.read
-            mark = self._pending[position] if inside else self.mark
+            source_state = self._pending[position] if inside else self.source_state
             stops = [*inside[1:], self.read]
             gaps = [range(first + 1, stop) for first, stop in zip(inside, stops, strict=False)]
             unread = [range(max(r.start, self.read), r.stop) for r in self._done]
@@ -63,7 +63,7 @@ class Checkpoint:
             "version": VERSION,
             "position": position,
             "done": done,
-            "source": copy.deepcopy(mark),
+            "source": copy.deepcopy(source_state),
         }
 
 

@@ -11,8 +11,9 @@ from typing import Any, Self
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.loader import DataLoader
 from asyncloader._pipeline import checkpoint
-from asyncloader._pipeline.core import Loop, PipelineCore
-from asyncloader._pipeline.operations import Batch, Call, Move, Operation
+from asyncloader._pipeline.core import PipelineCore
+from asyncloader._pipeline.iteration import PipelineIteration
+from asyncloader._pipeline.operations import Batch, Call, Operation, To
 from asyncloader._pipeline.source import is_ours, is_sequence, is_stateful
 from asyncloader._placement.placement import Placement
 from asyncloader._steps import skip_policy
@@ -94,7 +95,7 @@ class Pipeline:
         *earlier, last = self._core.operations or (None,)
         if isinstance(last, Batch) and not last.placement.has_options:
             return self._with(*filter(None, earlier), replace(last, placement=placement))
-        return self._with(*self._core.operations, Move(placement))
+        return self._with(*self._core.operations, To(placement))
 
     def _calling(
         self, name: str, function: Any, concurrency: int, in_order: bool, skip: Skip | None = None
@@ -111,10 +112,10 @@ class Pipeline:
         return longer
 
     def __aiter__(self) -> BatchIterator:
-        return BatchIterator(self, Loop(self._core))
+        return BatchIterator(self, PipelineIteration(self._core))
 
     def __iter__(self) -> BatchIterator:
-        return BatchIterator(self, Loop(self._core))
+        return BatchIterator(self, PipelineIteration(self._core))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the items that left the last stage, so work in flight is not lost."""
@@ -122,10 +123,12 @@ class Pipeline:
         return self._present_state()
 
     def _present_state(self) -> dict[str, Any]:
-        return (self._core.checkpoint or self._core.upcoming()).dump(in_order=self._keeps_order())
+        return (self._core.checkpoint or self._core.next_checkpoint()).dump(
+            in_order=self._keeps_order()
+        )
 
     def _upcoming_state(self) -> dict[str, Any]:
-        return self._core.upcoming().dump(in_order=self._keeps_order())
+        return self._core.next_checkpoint().dump(in_order=self._keeps_order())
 
     def _check_traceable(self) -> None:
         source = self._core.source
@@ -149,10 +152,10 @@ class Pipeline:
 
         The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`.
         """
-        mark, position, done = checkpoint.parse(state)
+        source_state, position, done = checkpoint.parse(state)
         core, kind = self._core, type(self._core.source).__name__
         stateful = is_stateful(core.source)
-        if stateful != (mark is not None):
+        if stateful != (source_state is not None):
             had = "had no" if stateful else "had a"
             raise StateError(f"The state's source {had} state of its own, unlike this {kind}.")
         if not stateful and (position or done):
@@ -166,10 +169,12 @@ class Pipeline:
                     f"The state is at item {reach}, but the source has {len(core.source)}."
                 )
         if is_ours(core.source):
-            core.source.load_state_dict(mark)  # first, so that a refused state changes nothing
-            mark = core.source._upcoming_state()
+            core.source.load_state_dict(
+                source_state
+            )  # first, so that a refused state changes nothing
+            source_state = core.source._upcoming_state()
         core.end("load_state_dict() was called")
-        core.planned, core.checkpoint = (mark, position, done), None
+        core.restored, core.checkpoint = (source_state, position, done), None
 
     def close(self) -> None:
         """End every task and thread, also those of a source that is a loader or a pipeline."""

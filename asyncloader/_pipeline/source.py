@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any
@@ -30,23 +31,23 @@ def is_sequence(source: Any) -> bool:
     return isinstance(source, Sequence) or hasattr(source, "__dlpack__")
 
 
-def upcoming_mark(source: Any) -> Any:
+def next_pass_state(source: Any) -> Any:
     """The source's state at the start of a new pass."""
-    return source._upcoming_state() if is_ours(source) else _mark(source)
+    return source._upcoming_state() if is_ours(source) else _state_of(source)
 
 
-def progress(mark: Any) -> list[Any]:
+def progress(source_state: Any) -> list[Any]:
     """How far into its pass the state of a loader or a pipeline is. All false at the start."""
-    return [mark.get(key) for key in ("position", "batches", "done")]
+    return [source_state.get(key) for key in ("position", "batches", "done")]
 
 
-def _mark(source: Any) -> Any:
+def _state_of(source: Any) -> Any:
     if is_ours(source):
         return getattr(source, "_present_state", source.state_dict)()
     return copy.deepcopy(source.state_dict()) if is_stateful(source) else None
 
 
-class SourceReader:
+class SourceReader(ABC):
     """Its `step` gives each job an item as its value, and the item's number as its request."""
 
     def __init__(self, source: Any, checkpoint: Checkpoint, restore: bool) -> None:
@@ -57,8 +58,8 @@ class SourceReader:
         self._ended = False
         self._halted = False
 
-    def step(self) -> Step:
-        raise NotImplementedError
+    @abstractmethod
+    def step(self) -> Step: ...
 
     def halt(self) -> None:
         """From now on the source's moves are not this loop's. Safe in a finalizer."""
@@ -70,33 +71,33 @@ class SourceReader:
         """Only here has the last read of an earlier loop ended, which moves a user's stream."""
         if is_stateful(self._source) and not is_ours(self._source):
             if self._restore:
-                self._source.load_state_dict(copy.deepcopy(self._checkpoint.mark))
+                self._source.load_state_dict(copy.deepcopy(self._checkpoint.source_state))
             else:
-                self._checkpoint.mark = _mark(self._source)
+                self._checkpoint.source_state = _state_of(self._source)
 
     def _enter(self, item: Any) -> int | None:
         """The number of what was just read. None at the end, and for an item to pass over."""
-        mark = _mark(self._source)
+        source_state = _state_of(self._source)
         if item is _END or self._halted:
             self._ended = True
             if not self._halted:
-                self._checkpoint.end(mark)
+                self._checkpoint.end(source_state)
             return None
-        number = self._checkpoint.enter(mark)
-        if is_ours(self._source) and not any(progress(mark)):
-            self._checkpoint.end(mark)
+        number = self._checkpoint.enter(source_state)
+        if is_ours(self._source) and not any(progress(source_state)):
+            self._checkpoint.end(source_state)
         return number
 
 
 def open_reader(
-    source: Any, checkpoint: Checkpoint, passes: set[asyncio.Task[None]], *, restore: bool
+    source: Any, checkpoint: Checkpoint, stream_tasks: set[asyncio.Task[None]], *, restore: bool
 ) -> SourceReader:
-    """With `restore`, a user's stream is first taken back to the ledger's mark."""
+    """With `restore`, a user's stream is first taken back to the checkpoint's state."""
     awaited = (
         is_ours(source) or isinstance(source, BatchIterator) or not isinstance(source, Iterable)
     )
     if awaited and isinstance(source, AsyncIterable):
-        return _AsyncIteratorReader(source, checkpoint, restore, passes)
+        return _AsyncIteratorReader(source, checkpoint, restore, stream_tasks)
     if is_sequence(source) and not is_stateful(source):
         return _SequenceReader(source, checkpoint, restore)
     return _IteratorReader(source, checkpoint, restore)
@@ -109,31 +110,33 @@ class _SequenceReader(SourceReader):
         )
         return Step("fetch", self._run, runs_on, 1)
 
-    def _run(self, job: Job) -> None:
-        source, checkpoint = self._source, self._checkpoint
+    def _run(self, job: Job[None]) -> Any:
+        source, checkpoint, item = self._source, self._checkpoint, None
         while job.request is None and not self._ended:
             item = source[checkpoint.read] if checkpoint.read < len(source) else _END
             if (number := self._enter(item)) is not None:
-                job.value, job.request, job.size = item, [number], 1
+                job.request, job.size = [number], 1
             if not self._ended and checkpoint.read >= len(source):
                 self._enter(_END)
         job.end = job.request is None
+        return item
 
 
 class _IteratorReader(SourceReader):
     def step(self) -> Step:
         return Step("fetch", self._run, "threads", 1, close=self._close)
 
-    def _run(self, job: Job) -> None:
+    def _run(self, job: Job[None]) -> Any:
         if self._iterator is None:
             self._prepare()
             self._iterator = iter(self._source)
         while not self._ended:
             item = next(self._iterator, _END)
             if (number := self._enter(item)) is not None:
-                job.value, job.request, job.size = item, [number], 1
-                return
+                job.request, job.size = [number], 1
+                return item
         job.end = True
+        return None
 
     def _close(self) -> None:
         iterator, self._iterator = self._iterator, None
@@ -144,10 +147,14 @@ class _AsyncIteratorReader(SourceReader):
     """One task drives the iterator from start to end, for the reasons that `StreamTask` gives."""
 
     def __init__(
-        self, source: Any, checkpoint: Checkpoint, restore: bool, passes: set[asyncio.Task[None]]
+        self,
+        source: Any,
+        checkpoint: Checkpoint,
+        restore: bool,
+        stream_tasks: set[asyncio.Task[None]],
     ) -> None:
         super().__init__(source, checkpoint, restore)
-        self._passes = passes
+        self._stream_tasks = stream_tasks
         self._stream_task: StreamTask | None = None
         self._items: deque[tuple[int, Any]] = deque()
         self._count = 0
@@ -156,20 +163,21 @@ class _AsyncIteratorReader(SourceReader):
     def step(self) -> Step:
         return Step("fetch", self._run, "async", 1, close=self._close)
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: Job[None]) -> Any:
         if self._stream_task is None:
             self._stream_task = StreamTask(
-                self._wants, self._pull, self._finish, self._passes, Counters()
+                self._wants, self._pull, self._finish, self._stream_tasks, Counters()
             )
         while not self._items and not self._ended:
             await self._stream_task.ask(self._count)
         if self._items:
-            number, job.value = self._items.popleft()
+            number, item = self._items.popleft()
             job.request, job.size = [number], 1
-        elif self._errors:
+            return item
+        if self._errors:
             raise self._errors.pop()
-        else:
-            job.end = True
+        job.end = True
+        return None
 
     async def _close(self) -> None:
         if self._stream_task:

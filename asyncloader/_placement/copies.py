@@ -1,7 +1,7 @@
 """Copies of what user code returned, since it may write its next batch into the same buffers."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,43 +15,29 @@ from asyncloader.memory import MemoryResource
 from asyncloader.memory._lease import is_leased
 
 
-class BufferReusingStep(Step):
-    """A step that leaves a batch in buffers which its next call may overwrite."""
-
-    @staticmethod
-    def of(step: Step) -> "BufferReusingStep":
-        return BufferReusingStep(**_attributes(step))
-
-
 def protected(first: Step, steps: Sequence[Step], scratch: MemoryResource) -> list[Step]:
-    """`steps`, which follow `first`, with a copy after each lender that needs one.
+    """`steps`, which follow `first`, with a copy after each one that reuses its buffers.
 
-    The last step stages the batch, so a lender that runs back to back with it needs none.
+    The last step copies the batch into its slabs, which is enough for the steps fused with it.
     """
-    last = plan([first, *steps], 1)[-1]
-    safe = () if steps[-1].awaits_memory else last.steps
-    return [
-        copying(step, scratch) if isinstance(step, BufferReusingStep) and step not in safe else step
-        for step in steps
-    ]
+    safe = () if steps[-1].awaits_memory else plan([first, *steps], 1)[-1].steps
+    return [step if step in safe else copying(step, scratch) for step in steps]
 
 
 def copying(step: Step, scratch: MemoryResource) -> Step:
-    """The same step, which copies its result before anything else can run in its place."""
+    """The same step. If it reuses its buffers, it copies its result before it can run again."""
+    if not step.reuses_buffers:
+        return step
 
-    def run(job: Job) -> None:
-        step.run(job)
-        job.value = secure(job.value, scratch)
+    def run(job: Job[Any]) -> Any:
+        return secure(step.run(job), scratch)
 
-    async def run_async(job: Job, *offset: int) -> None:
-        await step.run(job, *offset)
-        job.value = secure(job.value, scratch)
+    async def run_async(job: Job[Any], *offset: int) -> Any:
+        result = await step.run(job, *offset)
+        job.value = secure(job.value if step.each else result, scratch)
+        return job.value
 
-    return Step(**{**_attributes(step), "run": run_async if step.runs_on == "async" else run})
-
-
-def _attributes(step: Step) -> dict[str, Any]:
-    return {field.name: getattr(step, field.name) for field in fields(step)}
+    return replace(step, run=run_async if step.runs_on == "async" else run, reuses_buffers=False)
 
 
 def secure(batch: Any, scratch: MemoryResource) -> Any:

@@ -21,7 +21,7 @@ class DeviceBatch:
         self.hand_overs = hand_overs
 
 
-def receive(job: Job) -> Any:
+def receive(job: Job[Any]) -> Any:
     """Take the batch out of a finished job. Call it on the consumer's thread."""
     value, job.value = job.value, None
     if type(value) is not DeviceBatch:
@@ -32,22 +32,22 @@ def receive(job: Job) -> Any:
 
 
 def collate_steps(
-    placement: Placement, collate_fn: Any, width: int, name_of: Callable[[Job, int], str]
+    placement: Placement, collate_fn: Any, width: int, name_of: Callable[[Job[Any], int], str]
 ) -> list[Step]:
     """From a list of samples to a placed batch, for samples that come from no dataset.
 
     `width` applies to our own code and to a `collate_fn` that is thread-safe.
     """
 
-    def assemble(job: Job) -> None:
+    def assemble(job: Job[list[Any]]) -> HostBatch:
         columns = _stacking.stack if collate_fn is None else collate_fn._columns
-        job.value = placement.assemble(columns(job.value, lambda offset: name_of(job, offset)))
+        return placement.assemble(columns(job.value, lambda offset: name_of(job, offset)))
 
-    def call(job: Job) -> None:
-        job.value = placement.adopt(collate_fn(job.value))
+    def call(job: Job[list[Any]]) -> HostBatch:
+        return placement.adopt(collate_fn(job.value))
 
-    async def call_async(job: Job) -> None:
-        job.value = placement.adopt(await collate_fn(job.value))
+    async def call_async(job: Job[list[Any]]) -> HostBatch:
+        return placement.adopt(await collate_fn(job.value))
 
     if collate_fn is None or type(collate_fn) is Pad:
         step = Step("collate", assemble, "threads", width)
@@ -59,26 +59,22 @@ def collate_steps(
 
 
 def transfer_step(placement: Placement) -> Step:
-    def wrap(job: Job) -> None:
-        job.value = job.value.plan.finish(job.value)
+    def wrap(job: Job[HostBatch]) -> Any:
+        return job.value.plan.finish(job.value)
 
-    def ship(job: Job) -> None:
-        staged: HostBatch = job.value
-        arrays: dict[int, Any] = {}
-        hand_overs = []
-        for index, copy_stream in placement.copy_streams.items():
-            pairs = zip(staged.plan.slab_copies, staged.slabs, strict=True)
-            if loads := [
-                (slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index
-            ]:
-                hand_overs.append(copy_stream.transfer(loads, arrays))
+    def copy(job: Job[HostBatch]) -> DeviceBatch:
+        batch, arrays, hand_overs = job.value, dict[int, Any](), []
+        for index, stream in placement.copy_streams.items():
+            pairs = zip(batch.plan.slab_copies, batch.slabs, strict=True)
+            if own := [(slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index]:
+                hand_overs.append(stream.transfer(own, arrays))
         for leaf, array in arrays.items():
-            staged.leaves[leaf] = array
-        job.value = DeviceBatch(staged.plan.finish(staged), hand_overs)
+            batch.leaves[leaf] = array
+        return DeviceBatch(batch.plan.finish(batch), hand_overs)
 
     if not placement.gpus:
         return Step("transfer", wrap, "inline")
     # A thread wakes some time after its copy has ended. The others keep the bus busy meanwhile.
     bounded = placement.device_is_bounded
-    where = ", ".join(f"cuda:{index}" for index in placement.gpus)
-    return Step("transfer", ship, "copy", 1 if bounded else 3, awaits_memory=bounded, where=where)
+    gpus = ", ".join(f"cuda:{index}" for index in placement.gpus)
+    return Step("transfer", copy, "copy", 1 if bounded else 3, awaits_memory=bounded, label=gpus)

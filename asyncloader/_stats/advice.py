@@ -18,7 +18,7 @@ _ONE_CORE = 1.3  # cores that a process can seem to use while the GIL lets one t
 
 
 def verdict(
-    counters: Counters, segments: Sequence[Segment], stages: StepBuilder, prefetch: int
+    counters: Counters, segments: Sequence[Segment], builder: StepBuilder, prefetch: int
 ) -> tuple[str, str]:
     """The bottleneck and the advice. `segments` and `prefetch` are as now tuned."""
     waited = counters.consumer_waited
@@ -27,32 +27,32 @@ def verdict(
     if counters.batches > 1:
         waited -= counters.first_wait
     seconds = counters.consumer_busy + waited
-    segment = max(segments, key=lambda segment: sum(counters.meter(segment).occupied))
-    occupied = sum(counters.meter(segment).occupied)
+    segment = max(segments, key=lambda segment: sum(counters.utilization(segment).occupied))
+    occupied = sum(counters.utilization(segment).occupied)
     # Work on the loop also runs while the consumer awaits, and then looks like the consumer's.
     hogs = segment.runs_on == "loop" and counters.on_callers_loop and occupied > _MOST * seconds
     if waited <= _PATIENCE * seconds and not hogs:
         return "consumer", "the loader keeps up, so no setting will help"
     stage = _busiest(counters, segment)
-    if occupied * (segment.width or 1) < _BRIEF * counters.batches:
+    if occupied * segment.width < _BRIEF * counters.batches:
         return stage, "each batch is so little work that handing it on dominates: raise batch_size"
-    if advice := _for_the_work(stage, segment, stages):
+    if advice := _for_the_work(stage, segment, builder):
         return stage, advice
-    return stage, _for_the_workers(counters, segment, stages, prefetch)
+    return stage, _for_the_workers(counters, segment, builder, prefetch)
 
 
 def _busiest(counters: Counters, segment: Segment) -> StageName:
     seconds: dict[StageName, float] = {}
-    for step, occupied in zip(segment.steps, counters.meter(segment).occupied, strict=True):
+    for step, occupied in zip(segment.steps, counters.utilization(segment).occupied, strict=True):
         seconds[step.stage] = seconds.get(step.stage, 0.0) + occupied
     if segment.runs_on == "remote":  # its one step waits for both
         seconds = {stage: counters.stages[stage].busy for stage in ("fetch", "collate")}
     return max(seconds, key=seconds.__getitem__)
 
 
-def _for_the_work(stage: StageName, segment: Segment, stages: StepBuilder) -> str | None:
+def _for_the_work(stage: StageName, segment: Segment, builder: StepBuilder) -> str | None:
     """Advice where more workers are no cure."""
-    options, blocks = stages.options, stages.readers.blocks
+    options, blocks = builder.options, builder.readers.blocks
     if stage == "sampler":
         return "drawing indices is slowest: draw them in bulk, as al.samplers do"
     if segment.runs_on == "copy":
@@ -62,7 +62,7 @@ def _for_the_work(stage: StageName, segment: Segment, stages: StepBuilder) -> st
         )
     if stage == "transfer":
         return "making the backend's arrays is slowest: raise batch_size, or use fewer fields"
-    if segment.first == 0 and stages.source.readers is None and stage == "fetch":
+    if segment.first == 0 and builder.source.readers is None and stage == "fetch":
         return "a stream has one reader: move its slow work to transform=, and raise num_workers"
     rereads = blocks.rereads(options.batch_size or 1) if blocks and options.shuffle is True else 1
     if stage == "fetch" and rereads >= 2:
@@ -71,16 +71,16 @@ def _for_the_work(stage: StageName, segment: Segment, stages: StepBuilder) -> st
         return "a Limited memory resource is filled by one thread: leave out memory="
     if segment.runs_on == "loop" and options.num_workers == 0:
         return "it runs on the loop: leave out num_workers=0"
-    if segment.runs_on in ("loop", "inline", "delivery"):
+    if segment.runs_on in ("loop", "inline"):
         return "it runs as each small batch is taken: raise batch_size"
     return None
 
 
 def _for_the_workers(
-    counters: Counters, segment: Segment, stages: StepBuilder, prefetch: int
+    counters: Counters, segment: Segment, builder: StepBuilder, prefetch: int
 ) -> str:
-    meter, width = counters.meter(segment), segment.width or 1
-    occupied = sum(meter.occupied)
+    utilization, width = counters.utilization(segment), segment.width
+    occupied = sum(utilization.occupied)
     seconds = counters.consumer_busy + counters.consumer_waited
     blocked = counters.on_callers_loop and counters.consumer_busy > _PATIENCE * seconds
     if segment.runs_on == "async" and blocked:
@@ -91,17 +91,19 @@ def _for_the_workers(
     if occupied < _HALF_EMPTY * (seconds - counters.first_wait):
         return f"its workers idle for want of batches to work on: raise prefetch (now {prefetch})"
     if segment.runs_on == "remote":
-        return _for_other_processes(stages)
+        return _for_other_processes(builder)
     wall, cpu = counters.clock()
     if segment.runs_on == "async":
         if cpu > _MOST * wall:
             return "the event loop is busy all the time: move computation to a plain transform="
         return f"it waits: raise concurrency (now {width})"
-    computing = meter.cpu / meter.sampled * occupied / seconds if meter.sampled else 0.0
-    return _for_threads(width, computing, cpu / wall, stages)
+    computing = (
+        utilization.cpu / utilization.sampled * occupied / seconds if utilization.sampled else 0.0
+    )
+    return _for_threads(width, computing, cpu / wall, builder)
 
 
-def _for_threads(width: int, own: float, in_all: float, stages: StepBuilder) -> str:
+def _for_threads(width: int, own: float, in_all: float, builder: StepBuilder) -> str:
     """`own` and `in_all` are the cores used by these threads and by the whole process."""
     cores = own_cores()
     processes = f'pass executor="process", num_workers={cores}'
@@ -111,14 +113,14 @@ def _for_threads(width: int, own: float, in_all: float, stages: StepBuilder) -> 
         return f"it computes on one thread: {processes}"
     if _COMPUTING <= own <= _ONE_CORE and in_all <= _ONE_CORE:
         return f"its {width} threads use one core between them, as under the GIL: {processes}"
-    if width == 1 and stages.options.num_workers is None:
+    if width == 1 and builder.options.num_workers is None:
         return "it waits, on one thread: raise num_workers (now 1), if your code is thread-safe"
     return f"raise num_workers (now {width})"
 
 
-def _for_other_processes(stages: StepBuilder) -> str:
-    count, cores = stages.options.num_workers or 1, own_cores()
-    if isinstance(stages.executor, RayExecutor):
+def _for_other_processes(builder: StepBuilder) -> str:
+    count, cores = builder.options.num_workers or 1, own_cores()
+    if isinstance(builder.executor, RayExecutor):
         return f"raise the executor's num_actors (now {count})"
     if count < cores:
         return f"raise num_workers (now {count})"

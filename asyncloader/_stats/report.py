@@ -1,11 +1,11 @@
 """A snapshot of a loader's counters."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 
 from asyncloader._engine.counters import Counters
-from asyncloader._engine.job import StageName
+from asyncloader._engine.stage import Stage
 from asyncloader._steps.skip_policy import Skipped
 
 
@@ -72,7 +72,8 @@ class Stats:
         return "\n".join(rows)
 
 
-def stage_stats(counters: Counters, depths: Mapping[StageName, int]) -> Mapping[str, StageStats]:
+def stage_stats(counters: Counters, stages: Iterable[Stage]) -> Mapping[str, StageStats]:
+    depths = {stage.name: len(stage.queue) for stage in stages}
     by_name: dict[str, StageStats] = {
         name: StageStats(c.items, c.batches, c.busy, c.waited, depths.get(name, 0), c.peak_depth)
         for name, c in counters.stages.items()

@@ -1,5 +1,7 @@
 """Adjusting widths and credits while runs go on. They change timing, and never a batch.
 
+A segment's width is its number of workers. The credits are how many jobs may be in flight.
+
 While the consumer waits, the fullest segment is made twice as wide, or half as wide if its threads
 only compete for the GIL. If none is full, a slow job is holding up the rest, and the credits are
 doubled. Each change is a trial: unless the rate rises it is undone, and then rests for longer
@@ -10,8 +12,9 @@ room at the other end even where slow calls, or the end of an epoch, blur the ra
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from asyncloader._engine.chain import StageChain
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Job
 from asyncloader._engine.plan import Segment
@@ -42,7 +45,7 @@ class Limits(NamedTuple):
     cores: int
     # Credits that keep these segments busy. None if the user chose the credits.
     needed: Callable[[Sequence[Segment]], int] | None
-    weigh: Callable[[Job], int | None]  # a finished job's bytes, if they can be told
+    weigh: Callable[[Job[Any]], int | None]  # a finished job's bytes, if they can be told
     lumpy: bool = False  # a few jobs do the work of many, so a short window's rate is chance
 
 
@@ -87,9 +90,9 @@ class Tuner:
         self._counters = counters
         self._default_credits = credits
         self._window = _LUMPY_WINDOW if limits.lumpy else _WINDOW
-        widths = {s.first: s.width or 1 for s in segments if s.first in limits.widths}
+        widths = {s.first: s.width for s in segments if s.first in limits.widths}
         self.setting = Setting(widths, credits)
-        self._meters = [counters.meter(segment) for segment in segments]
+        self._utilizations = [counters.utilization(segment) for segment in segments]
         self._opened: _CounterSnapshot | None = None
         self._due = 2  # jobs until the next look; the first ones pay for starting up
         self._trial: _Trial | None = None
@@ -102,7 +105,15 @@ class Tuner:
         widths = (setting or self.setting).widths
         return [replace(s, width=widths.get(s.first, s.width)) for s in self._segments]
 
-    def observe(self, job: Job) -> bool:
+    def tune(self, job: Job[Any], chain: StageChain) -> None:
+        """The prefetcher's callback for each job."""
+        if self.observe(job):
+            self.apply(chain)
+
+    def apply(self, chain: StageChain) -> None:
+        chain.resize(self.setting.credits, self.setting.widths)
+
+    def observe(self, job: Job[Any]) -> bool:
         """Note a job that is about to be delivered. True if `setting` has changed."""
         self._due -= 1
         if self._due > 0:
@@ -126,12 +137,12 @@ class Tuner:
     def _read(self) -> _CounterSnapshot:
         counters = self._counters
         seconds = counters.consumer_busy + counters.consumer_waited
-        occupied = tuple(sum(meter.occupied) for meter in self._meters)
-        calls = tuple(meter.calls for meter in self._meters)
+        occupied = tuple(sum(utilization.occupied) for utilization in self._utilizations)
+        calls = tuple(utilization.calls for utilization in self._utilizations)
         clock = counters.clock()
         return _CounterSnapshot(seconds, counters.starved, counters.items, *clock, occupied, calls)
 
-    def _decide(self, opened: _CounterSnapshot, now: _CounterSnapshot, job: Job) -> None:
+    def _decide(self, opened: _CounterSnapshot, now: _CounterSnapshot, job: Job[Any]) -> None:
         seconds = now.seconds - opened.seconds
         fills = [(b - a) / seconds for a, b in zip(opened.occupied, now.occupied, strict=True)]
         capacity = {
@@ -176,7 +187,7 @@ class Tuner:
             return []
         return [wider] * idle_core + [narrower] * (0.6 < cores < 1.4) + credits
 
-    def _after(self, move: tuple[int, bool], job: Job) -> Setting | None:
+    def _after(self, move: tuple[int, bool], job: Job[Any]) -> Setting | None:
         """The setting after a move, or None if a limit forbids it."""
         (knob, up), old, limits = move, self.setting, self._limits
         if knob == _CREDITS:
@@ -196,7 +207,7 @@ class Tuner:
             return None
         return replace(new, credits=credits, spare=max(0, credits - needed))
 
-    def _most_credits(self, job: Job) -> int:
+    def _most_credits(self, job: Job[Any]) -> int:
         weight = self._limits.weigh(job)
         if weight is None or self._heaviest is None:
             self._heaviest = None

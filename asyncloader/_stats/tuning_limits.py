@@ -17,18 +17,18 @@ MAX_THREADS = 64
 MAX_SAMPLES_AWAITED = 1024
 
 
-def limits(stages: StepBuilder, segments: Sequence[Segment]) -> Limits:
-    options, widths = stages.options, {}
+def limits(builder: StepBuilder, segments: Sequence[Segment]) -> Limits:
+    options, widths = builder.options, {}
     for segment in segments:
         # A width of 1 is how code that is not known to be thread-safe is protected.
-        if (width := segment.width or 1) == 1:
+        if (width := segment.width) == 1:
             continue
         if segment.runs_on == "threads" and options.num_workers is None:
             widths[segment.first] = max(width, MAX_THREADS)
         elif segment.runs_on == "async" and options.concurrency is None:
-            samples = 1 if segment.steps[0].each else stages.source.order.typical_size
+            samples = 1 if segment.steps[0].each else builder.source.order.typical_size
             widths[segment.first] = max(width, _samples_awaited() // samples)
-    needed, blocks = None if options.prefetch else stages.prefetch, stages.readers.blocks
+    needed, blocks = None if options.prefetch else builder.jobs_needed, builder.readers.blocks
     return Limits(widths, own_cores(), needed, _weigh, lumpy=bool(blocks and blocks.nbytes))
 
 
@@ -40,16 +40,21 @@ def _samples_awaited() -> int:
     return min(MAX_SAMPLES_AWAITED, descriptors // 4)
 
 
-def _weigh(job: Job) -> int | None:
-    values = [part.value for part in job.parts or (job,)]
-    batches = [value.batch if type(value) is DeviceBatch else value for value in values]
+def _weigh(job: Job[Any]) -> int | None:
+    batch = job.value.batch if type(job.value) is DeviceBatch else job.value
     try:
-        return sum(map(_nbytes, trees.flatten(batches, open_list=lambda _: True)[0]))
+        return _nbytes(batch)
     except Exception:  # the batch is the user's, and need not be one that we can measure
         return None
 
 
-def _nbytes(leaf: Any) -> int:
-    if leaf is None or isinstance(leaf, str | bytes | bytearray | int | float):
-        return sys.getsizeof(leaf)
-    return int(leaf.nbytes)
+def _nbytes(batch: Any) -> int:
+    total = 0
+    for leaf in trees.flatten(batch, open_list=lambda _: True)[0]:
+        if isinstance(leaf, Job):  # one batch of a bundle
+            total += _nbytes(leaf.value)
+        elif leaf is None or isinstance(leaf, str | bytes | bytearray | int | float):
+            total += sys.getsizeof(leaf)
+        else:
+            total += int(leaf.nbytes)
+    return total

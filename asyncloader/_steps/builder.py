@@ -1,6 +1,7 @@
-"""A source and the options as the steps of an epoch, each given its lane."""
+"""A source and the options as the steps of an epoch, and where each of them runs."""
 
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +12,10 @@ import numpy as np
 
 from asyncloader._engine.job import ExecutorKind, Job, StageName, Step
 from asyncloader._engine.plan import Segment
-from asyncloader._placement.batch_plan import BatchPlan, empty
-from asyncloader._placement.copies import BufferReusingStep, copying, protected
+from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
+from asyncloader._placement.copies import copying, protected
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import transfer_step
-from asyncloader._steps import coalesce
 from asyncloader._steps.labels import SampleLabels
 from asyncloader._steps.options import Function, Options
 from asyncloader._steps.skip import SkipHandler, marking, tolerant
@@ -23,7 +23,7 @@ from asyncloader._steps.source import Source
 from asyncloader._steps.user_calls import Stream, UserCalls, blaming, check_batch, check_samples
 from asyncloader._util import dtypes, trees
 from asyncloader._util.cores import own_cores
-from asyncloader._util.layout import Field
+from asyncloader._util.dtypes import Array
 from asyncloader._util.rng import BATCH_TRANSFORM, COLLATE, READ, TRANSFORM
 from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
@@ -44,17 +44,10 @@ class StepBuilder:
     def __init__(self, source: Source, options: Options, placement: Placement) -> None:
         self.source = source
         self.options = options
-        self.readers = source.readers or Readers()
-        self.names = SampleLabels(source.readers)
-        functions, normalizers = list(options.batch_transform), list[Normalize]()
-        while (
-            functions and isinstance(last := functions[-1], Normalize) and type(last) is Normalize
-        ):
-            normalizers.insert(0, last)
-            functions.pop()
-        self._batch_functions = functions
+        self.readers = readers = source.readers or Readers()
+        self.labels = SampleLabels(source.readers)
+        self._batch_functions, normalizers = _split_normalizers(options.batch_transform)
         self.placement = placement.with_normalizers(normalizers)
-        readers = self.readers
         self._by_samples = bool(
             options.transform
             or options.collate_fn is not None
@@ -71,32 +64,19 @@ class StepBuilder:
         if source.readers is None or self._takes_lists:
             self.prepare = np.ndarray.tolist if source.readers else list
         self._locks = source.locks() if options.num_workers in (None, 1) else []
-        cores = own_cores()
-        self.threads = options.num_workers or min(max(2, cores), _MAX_THREADS)
-        self._fields: list[Field] = []
-        self._small = False
-        self.bundle = 1  # batches in a job
-        if self.readers.read_into:
-            self._fields, self._structure = trees.flatten(self.readers.schema)
-            nbytes = sum(field.nbytes for field in self._fields) * source.order.typical_size
-            self._small = self.readers.in_memory and nbytes <= _LOOP_BYTES
-        only_ours = (
+        self.threads = options.num_workers or min(max(2, own_cores()), _MAX_THREADS)
+        self._fields, self._structure = trees.flatten(readers.schema if readers.read_into else ())
+        self.batch_bytes: int = sum(f.nbytes for f in self._fields) * source.order.typical_size
+        self.small = readers.in_memory and self.batch_bytes <= _LOOP_BYTES
+        # Whether a batch is only a gather of rows and a conversion, into memory without a limit.
+        self.only_gathers = (
             readers.rowwise
             and source.order.runs_on == "inline"
-            and not (self._by_samples or functions or placement.gpus or options.on_error)
-            and not placement.host_is_bounded
-            and "jax" not in placement.backends
+            and not (self._by_samples or self._batch_functions or options.on_error)
+            and not (placement.gpus or placement.host_is_bounded or "jax" in placement.backends)
         )
-        if only_ours and options.in_order and options.prefetch is options.num_workers is None:
-            converted = bool(normalizers) or placement.dtype is not None
-            self.bundle = coalesce.bundle_size(nbytes, converted=converted)
-            # Conversion keeps the consumer's core busy, and a reader on it only gets in the way.
-            spare = converted and getattr(readers, "blocks", None) is None
-            count = min(self.threads, max(1, cores - 1)) if spare else self.threads
-            self._bundle_threads = 1 if self._small else count
-        overlaps = self.bundle > 1 and cores > 1 and len(source.order) > 4 * self.bundle
-        self._on_loop = options.num_workers == 0 or (
-            only_ours and self._small and options.num_workers is None and not overlaps
+        self.on_loop = options.num_workers == 0 or (
+            self.only_gathers and self.small and options.num_workers is None
         )
 
     def release(self) -> list[threading.Thread]:
@@ -107,76 +87,70 @@ class StepBuilder:
         """The loader is gone."""
         self.placement.abandon()
 
-    def first_runs_on(self, bundled: bool) -> ExecutorKind:
-        """Where the order is drawn."""
-        fused = bundled and self._bundle_threads == 1
-        return self.runs_on("threads" if fused else self.source.order.runs_on)
+    def runs_on(self, wanted: ExecutorKind) -> ExecutorKind:
+        return "loop" if self.on_loop and wanted == "threads" else wanted
 
-    def runs_on(self, runs_on: ExecutorKind) -> ExecutorKind:
-        return "loop" if self._on_loop and runs_on == "threads" else runs_on
-
-    def prefetch(self, segments: Sequence[Segment]) -> int:
-        """Enough jobs in flight to keep these segments busy."""
-        if self.options.prefetch:
-            return self.options.prefetch
-        widths = [(s.runs_on, s.width or 1, s.steps[0].each) for s in segments]
+    def jobs_needed(self, segments: Sequence[Segment]) -> int:
+        """How many jobs in flight keep these segments busy."""
         size, needed = self.source.order.typical_size, 1
-        for runs_on, width, each in widths:
-            if runs_on == "async":
-                needed += 2 * math.ceil(width / size) if each else width
-            elif runs_on in ("threads", "copy", "remote"):
-                needed += width
+        for s in segments:
+            if s.runs_on == "async" and s.steps[0].each:
+                needed += 2 * math.ceil(s.width / size)
+            elif s.runs_on not in ("inline", "loop"):
+                needed += s.width
         if self.placement.gpus:  # reads end in bursts, which then queue for the one bus
-            needed += max((w for runs_on, w, _ in widths if runs_on == "threads"), default=0) // 2
+            needed += max((s.width for s in segments if s.runs_on == "threads"), default=0) // 2
         return needed + (needed == 2)
 
-    def steps(self, calls: UserCalls, *, bundled: bool = False) -> list[Step]:
-        readers, options = self.readers, self.options
-        self.placement.refresh()
-        if bundled:
-            return self._bundled()
+    def steps(self, calls: UserCalls) -> list[Step]:
         if self._by_samples:
             steps = [*self._fetch_samples(calls)]
-            for number, function in enumerate(options.transform):
+            for number, function in enumerate(self.options.transform):
                 steps.append(self._call(calls, "fetch", function, (TRANSFORM, number), each=True))
             collate, placed = self._collate(calls)
-            steps = self._mended(steps, calls) + collate
-        elif readers.read_into and not (self._batch_functions or options.on_error):
+            steps = self._skipping(steps, calls) + collate
+        elif self.readers.read_into and not (self._batch_functions or self.options.on_error):
             steps, placed = self._read_into_slabs(calls), True
         else:
-            steps, placed = self._mended(self._fetch_batch(calls), calls), False
+            steps, placed = self._skipping(self._fetch_batch(calls), calls), False
         for number, function in enumerate(self._batch_functions):
             steps.append(self._call(calls, "collate", function, (BATCH_TRANSFORM, number)))
         if not placed:
             steps.append(self._allocating(self._adopt))
-        if any(isinstance(step, BufferReusingStep) for step in steps):
-            first = Step("sampler", len, self.runs_on(self.source.order.runs_on), 1)
+        if any(step.reuses_buffers for step in steps):
+            order = self.source.order
+            first = Step(order.stage, len, self.runs_on(order.runs_on), 1)
             steps = protected(first, steps, self.placement.scratch)
         return [*steps, transfer_step(self.placement)]
 
-    def _mended(self, steps: list[Step], calls: UserCalls) -> list[Step]:
+    def read_stored(self, indices: Array) -> list[Array]:
+        """The rows of each field as they are stored, from a dataset that has `read_into`."""
+        assert self.readers.read_into is not None
+        arrays = [empty(self.placement.scratch, f.batched(len(indices))) for f in self._fields]
+        self.readers.read_into(indices, self._structure.build(arrays))
+        return arrays
+
+    def batch_plan(self, rows: int) -> BatchPlan:
+        """The plan for a batch of this many rows of the dataset's schema."""
+        kind = "torch" if self.readers.tensors else "numpy"
+        origins = tuple((field.batched(rows), kind) for field in self._fields)
+        return self.placement.batch_plan(self._structure, origins)
+
+    def _skipping(self, steps: list[Step], calls: UserCalls) -> list[Step]:
         """The steps that load samples, made to leave out bad ones if that is wanted."""
         if (skip := self.options.on_error) is None or not steps:
             return steps
-        scratch = self.placement.scratch
-        steps = [
-            tolerant(copying(s, scratch) if isinstance(s, BufferReusingStep) else s) for s in steps
-        ]
-        mender = SkipHandler(skip, steps, calls, self.prepare, by_samples=self._by_samples)
+        steps = [tolerant(copying(step, self.placement.scratch)) for step in steps]
+        handler = SkipHandler(skip, steps, calls, self.prepare, by_samples=self._by_samples)
         waits_for_loop = any(step.runs_on == "async" for step in steps)
-        return [
-            *steps,
-            Step("fetch", mender, "threads" if waits_for_loop else self.runs_on("threads")),
-        ]
+        runs_on = "threads" if waits_for_loop else self.runs_on("threads")
+        return [*steps, Step("fetch", handler, runs_on, user_code=True)]
 
-    def _own(self, stage: StageName, run: Callable[[Job], None], width: int | None = None) -> Step:
-        """A step of our own code, which any thread may run."""
-        return Step(stage, run, self.runs_on("threads"), width)
-
-    def _allocating(self, run: Callable[[Job], None], stage: StageName = "collate") -> Step:
+    def _allocating(self, run: Callable[[Job[Any]], Any], stage: StageName = "collate") -> Step:
         """A step that takes the batch's slabs before it changes anything."""
         bounded = self.placement.host_is_bounded
-        return replace(self._own(stage, run, 1 if bounded else None), awaits_memory=bounded)
+        width = 1 if bounded else None
+        return Step(stage, run, self.runs_on("threads"), width, awaits_memory=bounded)
 
     def _call(
         self,
@@ -189,7 +163,7 @@ class StepBuilder:
     ) -> Step:
         width = self.options.num_workers or (1 if unsafe_of(function) else None)
         step = self._user(calls, stage, function, stream, each, is_async(function), width)
-        return step if each and self.options.batched else BufferReusingStep.of(step)
+        return replace(step, reuses_buffers=not (each and self.options.batched))
 
     def _user(
         self,
@@ -205,31 +179,36 @@ class StepBuilder:
             function = marking(function, awaited=awaited)
         if awaited:
             run = (calls.each_async if each else calls.whole_async)(function, stream)
-            default = _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
-            return Step(stage, run, "async", self.options.concurrency or default, each)
-        return self._own(stage, (calls.each if each else calls.whole)(function, stream), width)
+            width = self.options.concurrency or (
+                _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
+            )
+            return Step(stage, run, "async", width, each, user_code=True)
+        run = (calls.each if each else calls.whole)(function, stream)
+        return Step(stage, run, self.runs_on("threads"), width, user_code=not self.only_gathers)
 
     def _read(
-        self, calls: UserCalls, reader: Function, *, each: bool = False, lends: bool = False
+        self, calls: UserCalls, reader: Function, *, each: bool = False, reuses: bool = False
     ) -> Step:
+        readers = self.readers
         width = self.options.num_workers or (
-            1 if self.readers.unsafe else None if self._small else self.threads
+            1 if readers.unsafe else None if self.small else self.threads
         )
-        step = self._user(calls, "fetch", reader, (READ, 0), each, self.readers.is_async, width)
-        if not (each or self.readers.unsafe or self.readers.is_async or self.options.on_error):
-            step = replace(step, run=blaming(step.run, item_reader(self.readers)))
+        step = self._user(calls, "fetch", reader, (READ, 0), each, readers.is_async, width)
+        step = replace(step, reuses_buffers=reuses)
+        if not (each or readers.unsafe or readers.is_async or self.options.on_error):
+            step = replace(step, run=blaming(step.run, item_reader(readers)))
         if step.runs_on != "threads" or not self._locks:
-            return BufferReusingStep.of(step) if lends else step
+            return step
         # Another loader may call the dataset as soon as its lock is free.
-        run = (copying(step, self.placement.scratch) if lends else step).run
+        step = copying(step, self.placement.scratch)
 
-        def guarded(job: Job) -> None:
+        def locked(job: Job[Any]) -> Any:
             with contextlib.ExitStack() as held:
                 for lock in self._locks:
                     held.enter_context(lock)
-                run(job)
+                return step.run(job)
 
-        return replace(step, run=guarded)
+        return replace(step, run=locked)
 
     def _fetch_samples(self, calls: UserCalls) -> Iterator[Step]:
         """Steps that turn indices into a list of samples."""
@@ -245,7 +224,7 @@ class StepBuilder:
         elif readers.get_item:
             keyed = not self.options.batched and self.options.sampler is not None
             reader = self._by_key if keyed else readers.get_item
-            yield self._read(calls, reader, each=True, lends=not self.options.batched)
+            yield self._read(calls, reader, each=True, reuses=not self.options.batched)
 
     def _by_key(self, key: Any) -> Any:
         assert self.readers.get_item is not None
@@ -256,108 +235,80 @@ class StepBuilder:
         readers = self.readers
         if readers.read_into is None:
             assert readers.get_batch is not None
-            fetch = self._read(calls, readers.get_batch, lends=True)
+            fetch = self._read(calls, readers.get_batch, reuses=True)
             return [fetch, Step("fetch", check_batch, "inline")]
-        read_into = readers.read_into
 
-        def read(indices: Any) -> Any:
-            rows, scratch = len(indices), self.placement.scratch
-            arrays = [empty(scratch, field.batched(rows)) for field in self._fields]
-            read_into(indices, self._structure.build(arrays))
-            return self._structure.build(
-                map(dtypes.to_tensor, arrays) if readers.tensors else arrays
-            )
+        def read(indices: Array) -> Any:
+            arrays = self.read_stored(indices)
+            leaves = map(dtypes.to_tensor, arrays) if readers.tensors else arrays
+            return self._structure.build(leaves)
 
         return [self._read(calls, read)]
 
     def _read_into_slabs(self, calls: UserCalls) -> list[Step]:
-        """The tuned path: each sample is written once, where it will be delivered from."""
+        """The fast path: each sample is written once, where it will be delivered from."""
         read_into, build = self.readers.read_into, self._structure.build
         assert read_into is not None
-        blanks, routes = [None] * len(self._fields), dict[int, BatchPlan]()
+        blanks, plan_for = [None] * len(self._fields), functools.lru_cache(512)(self.batch_plan)
 
-        def reserve(job: Job) -> None:
-            route = routes.get(job.size) or self._route(job.size, routes)
-            job.value = (job.value, route.allocate(blanks))
+        def allocate(job: Job[Array]) -> tuple[Array, HostBatch]:
+            return job.value, plan_for(job.size).allocate(blanks)
 
-        def read(work: Any) -> Any:
-            indices, staged = work
-            inputs = staged.plan.inputs(staged)
+        def read(work: tuple[Array, HostBatch]) -> tuple[list[Any], HostBatch]:
+            indices, batch = work
+            inputs = batch.plan.inputs(batch)
             read_into(indices, build(inputs))
-            return inputs, staged
+            return inputs, batch
 
-        def convert(job: Job) -> None:
-            inputs, job.value = job.value
-            job.value.plan.convert(inputs, job.value)
+        def convert(job: Job[tuple[list[Any], HostBatch]]) -> HostBatch:
+            inputs, batch = job.value
+            batch.plan.convert(inputs, batch)
+            return batch
 
         return [
-            self._allocating(reserve, "fetch"),
+            self._allocating(allocate, "fetch"),
             self._read(calls, read),
-            self._own("collate", convert),
+            Step("collate", convert, self.runs_on("threads")),
         ]
-
-    def _bundled(self) -> list[Step]:
-        """Read several batches as they are stored, and finish each when it is taken."""
-        read_into, converters = self.readers.read_into, dict[int, Callable[[Any], Any]]()
-        assert read_into is not None
-
-        def read(job: Job) -> None:
-            scratch = self.placement.scratch
-            arrays = [empty(scratch, field.batched(job.size)) for field in self._fields]
-            read_into(job.value, self._structure.build(arrays))
-            job.value = arrays
-            coalesce.split(job)
-
-        def convert(job: Job) -> None:
-            if (finish := converters.get(job.size)) is None:
-                finish = converters[job.size] = self._route(job.size, {}).finisher()
-            job.value = finish(job.value)
-
-        return [
-            self._own("fetch", read, self._bundle_threads),
-            Step("collate", convert, "delivery", 1, close=converters.clear),
-        ]
-
-    def _route(self, rows: int, routes: dict[int, BatchPlan]) -> BatchPlan:
-        kind = "torch" if self.readers.tensors else "numpy"
-        origins = tuple((field.batched(rows), kind) for field in self._fields)
-        if len(routes) > 512:
-            routes.clear()
-        route = routes[rows] = self.placement.batch_plan(self._structure, origins)
-        return route
 
     def _collate(self, calls: UserCalls) -> tuple[list[Step], bool]:
-        """Steps that turn a list of samples into a batch, and whether they leave it staged."""
-        function = self.options.collate_fn
-        kind = BufferReusingStep if self.source.readers is None else Step
-        steps: list[Step] = (
-            [] if self.options.batched else [kind("collate", _only_sample, "inline")]
-        )
-        if function is not None and (type(function) is not Pad or not self.options.batched):
+        """Steps that turn a list of samples into a batch, and whether they leave it in slabs."""
+        function, placement = self.options.collate_fn, self.placement
+        steps: list[Step] = []
+        if not self.options.batched:
+            from_stream = self.source.readers is None
+            steps.append(Step("collate", _only_sample, "inline", reuses_buffers=from_stream))
+        if function is not None and (type(function) is not Pad or steps):
             return [*steps, self._call(calls, "collate", function, (COLLATE, 0))], False
         if steps:
             return steps, False
         columns = function._columns if isinstance(function, Pad) else _stacking.stack
-        placement = self.placement
 
-        def collate(job: Job) -> None:
-            made = columns(job.value, lambda offset: self.names.in_job(job, offset))
+        def collate(job: Job[list[Any]]) -> Any:
+            made = columns(job.value, lambda offset: self.labels.in_job(job, offset))
             if self._batch_functions:
-                job.value = _stacking.build(made, lambda field: empty(placement.scratch, field))
-            else:
-                job.value = placement.assemble(made)
+                return _stacking.build(made, lambda field: empty(placement.scratch, field))
+            return placement.assemble(made)
 
         if self._batch_functions:
-            return [self._own("collate", collate)], False
+            return [Step("collate", collate, self.runs_on("threads"))], False
         return [self._allocating(collate)], True
 
-    def _adopt(self, job: Job) -> None:
-        job.value = self.placement.adopt(job.value, numbers=not self.options.batched)
+    def _adopt(self, job: Job[Any]) -> HostBatch:
+        return self.placement.adopt(job.value, numbers=not self.options.batched)
 
 
-def _only_sample(job: Job) -> None:
-    (job.value,) = job.value
+def _split_normalizers(functions: Sequence[Function]) -> tuple[list[Function], list[Any]]:
+    """The `Normalize`s at the end are left to the placement, which fuses them with its copy."""
+    count = len(functions)
+    while count and type(functions[count - 1]) is Normalize:
+        count -= 1
+    return list(functions[:count]), list(functions[count:])
 
 
-def _unstack(job: Job) -> None:
-    job.value = _stacking.unstack(job.value, job.size, "The dataset")
+def _only_sample(job: Job[list[Any]]) -> Any:
+    return job.value[0]
+
+
+def _unstack(job: Job[Any]) -> list[Any]:
+    return _stacking.unstack(job.value, job.size, "The dataset")

@@ -1,17 +1,32 @@
-"""Reading several small batches as one job.
+"""Reading several small batches as one job, which is called a bundle.
 
-A batch of a few hundred short rows costs less to gather than a job costs to carry. So where only
-our own code runs, a job reads a bundle of batches at once. Each is cut from it, and converted if
-need be, as it is delivered: the random reads then overlap the conversion on another core, and the
-consumer finds the result in its own cache.
+A batch of a few hundred short rows costs less to gather than a job costs to carry. So where a batch
+is only a gather, one job reads many. Each batch is converted, if need be, as it is delivered. The
+random reads then overlap the conversion on another core, and the consumer finds the result in its
+own cache.
 """
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from asyncloader._engine.job import Job
+from asyncloader._engine.context import RunContext
+from asyncloader._engine.counters import SegmentCounter
+from asyncloader._engine.job import ExecutorKind, Job, Step
+from asyncloader._engine.job_source import JobSource
+from asyncloader._engine.plan import Segment
+from asyncloader._engine.prefetcher import Prefetcher
+from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import OrderIterator, Request
+from asyncloader._steps.builder import StepBuilder
+from asyncloader._steps.user_calls import blaming
+from asyncloader._util.cores import own_cores
+from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import unlink
+from asyncloader.datasets._combine import item_reader
 
 # A batch that is kept keeps its bundle, so these also bound what that can waste.
 _MAX_BYTES = 2 << 20
@@ -19,49 +34,185 @@ _MAX_BATCHES = 64
 _MAX_LARGE_BYTES = 8 << 20
 _MAX_LARGE_BATCHES = 4
 
+_FETCH = Step("fetch", id, "inline")  # names the stage of a failed read
 
-def bundle_size(batch_bytes: int, *, converted: bool) -> int:
-    """How many batches of this stored size make a bundle."""
-    small = min(_MAX_BATCHES, _MAX_BYTES // max(1, batch_bytes))
-    if converted:  # in the consumer's time, so only where that is little
-        return small if small >= _MAX_LARGE_BATCHES else 1
-    return max(1, small, min(_MAX_LARGE_BATCHES, _MAX_LARGE_BYTES // max(1, batch_bytes)))
+Bundle = list[Job[Any]]  # the batches, whose values are their rows of each field once read
 
 
-def drawer(reader: OrderIterator, size: int, limit: int | None) -> Callable[[Job], None]:
-    """The sampler's step: up to `size` steps a job, and `limit` in all."""
+@dataclass(frozen=True)
+class Bundling:
+    """How a loader bundles its batches."""
+
+    builder: StepBuilder
+    size: int  # batches in a bundle
+    threads: int
+    runs_on: ExecutorKind
+
+    def batches(self, jobs: int) -> int:
+        """The batches in flight with so many jobs, counting the bundle that is being delivered."""
+        return (jobs + 1) * self.size
+
+    def jobs(self, batches: int) -> int:
+        """The most jobs that keep to so many batches in flight."""
+        return batches // self.size - 1
+
+    def steps(self, order: OrderIterator, limit: int | None, context: RunContext) -> list[Step]:
+        """The steps that draw and read bundles, up to `limit` batches in all."""
+        builder = self.builder
+
+        def read(job: Job[Bundle]) -> Bundle:
+            try:
+                return _cut(builder.read_stored(job.request.batch.items), job.value)
+            except Exception as error:
+                unlink(error)
+            return _read_singly(job.value, builder, context)
+
+        draws_on = self.runs_on if self.threads == 1 else "inline"
+        return [
+            Step("sampler", _drawing(order, self.size, limit), draws_on, 1),
+            Step("fetch", read, self.runs_on, self.threads),
+        ]
+
+    def delivery(self) -> Segment:
+        """The work that follows those steps, which the consumer does as it takes each batch."""
+        converters: dict[int, Callable[[list[Any]], Any]] = {}
+
+        def convert(job: Job[list[Array]]) -> Any:
+            if (finish := converters.get(job.size)) is None:
+                finish = converters[job.size] = self.builder.batch_plan(job.size).finisher()
+            return finish(job.value)
+
+        return Segment(
+            (Step("collate", convert, "inline", close=converters.clear),), "inline", 1, 2
+        )
+
+    def __str__(self) -> str:
+        return f"collate+transfer (on delivery, from bundles of {self.size})"
+
+
+def choose_bundling(builder: StepBuilder) -> Bundling | None:
+    """None where batches must, or had better, be read one by one."""
+    options, placement, cores = builder.options, builder.placement, own_cores()
+    if not (builder.only_gathers and options.in_order):
+        return None
+    converted = bool(placement.normalizers) or placement.dtype is not None
+    threads, blocks = builder.threads, builder.readers.blocks
+    if options.num_workers == 0 or (builder.small and options.num_workers is None):
+        threads = 1
+    elif options.num_workers is None and converted and blocks is None:
+        # Conversion keeps the consumer's core busy, and a reader on it only gets in the way.
+        threads = min(threads, max(1, cores - 1))
+    nbytes = max(1, builder.batch_bytes)
+    if blocks and blocks.nbytes:  # the reads in flight must not span more blocks than are cached
+        share = builder.source.order.typical_size / max(1, int(blocks.bounds[-1]))
+        nbytes = max(nbytes, int(share * blocks.nbytes))
+    size = min(_MAX_BATCHES, _MAX_BYTES // nbytes)
+    if not converted:
+        size = max(size, min(_MAX_LARGE_BATCHES, _MAX_LARGE_BYTES // nbytes))
+    if options.prefetch:  # each thread's bundle, two that are ready, and the one being delivered
+        size = min(size, options.prefetch // (threads + 3))
+    # Conversion takes the consumer's time, so it is moved there only where that is little.
+    if size < (_MAX_LARGE_BATCHES if converted else 2):
+        return None
+    overlaps = options.num_workers != 0 and cores > 1 and len(builder.source.order) > 4 * size
+    return Bundling(builder, size, threads, "threads" if overlaps else builder.runs_on("threads"))
+
+
+class Coalescer(JobSource):
+    """Hands over, one at a time, the batches of the bundles that a `Prefetcher` loads."""
+
+    def __init__(self, bundles: Prefetcher, delivery: Segment) -> None:
+        super().__init__(bundles.context, bundles.timeout)
+        self.chain = bundles.chain
+        self.at_hand = self._batches = deque[Job[Any]]()
+        self._left = 0  # unlike the length of `_batches`, it is not cleared when the run stops
+        self._bundles = bundles
+        self._delivery = delivery
+        self._counter = SegmentCounter(self.context.counters, delivery)
+        hooks = [self._batches.clear, *(step.close for step in delivery.steps if step.close)]
+        self.context.stop_hooks.update(dict.fromkeys(hooks))
+
+    def start(self) -> None:
+        self._bundles.start()
+
+    @property
+    def exhausted(self) -> bool:
+        return self._bundles.exhausted and not self._left
+
+    def has_news(self) -> bool:
+        return bool(self._batches) or self._bundles.has_news()
+
+    def poll(self) -> Job[Any] | None:
+        if not self._left:
+            bundle = self._bundles.poll()
+            if bundle is None or bundle.error is not None:
+                return bundle
+            bundle.value[-1].last = bundle.last
+            self._left = len(bundle.value)
+            self._batches.extend(bundle.value)
+            bundle.value = None  # the thread that read it may hold the job a little longer
+        try:
+            job = self._batches.popleft()
+        except IndexError:
+            return None  # another thread has just stopped the run
+        steps = self._delivery.steps
+        job.at = first = self._delivery.first
+        try:
+            run_steps(steps, job, self.context, self._counter)
+        except Exception as error:
+            self.context.fail(job, steps[0], error)
+        if job.at == first and job.error is None:
+            return None  # likewise, so the batch was not converted
+        self._left -= 1
+        return job
+
+
+def _drawing(order: OrderIterator, size: int, limit: int | None) -> Callable[[Job[None]], Bundle]:
     step = 0
 
-    def run(job: Job) -> None:
+    def draw(job: Job[None]) -> Bundle:
         nonlocal step
-        parts: list[Job] = []
-        while len(parts) < size and step != limit:
-            draw = reader.get(step)
-            if draw is None or not len(draw.items):
+        batches: Bundle = []
+        while len(batches) < size and step != limit:
+            batch = order.get(step)
+            if batch is None or not len(batch.items):
                 break
-            part = Job(job.number)
-            part.request, part.size = Request(draw, step, step), len(draw.items)
-            parts.append(part)
+            batches.append(Job(job.number, None, Request(batch, step, step), len(batch.items)))
             step += 1
-            job.last = draw.last or step == limit
-        if not parts:
-            job.end = True
-            return
-        job.value = np.concatenate([part.request.batch.items for part in parts])
-        first = parts[0].request
-        job.request = first._replace(batch=first.batch._replace(items=job.value))
-        job.parts, job.size = parts, len(job.value)
+            job.last = batch.last or step == limit
+        if batches:
+            indices = np.concatenate([batch.request.batch.items for batch in batches])
+            first = batches[0].request
+            job.request = first._replace(batch=first.batch._replace(items=indices))
+            job.size, job.batches = len(indices), len(batches)
+        job.end = not batches
+        return batches
 
-    return run
+    return draw
 
 
-def split(job: Job) -> None:
-    """Give each part its rows of the job's arrays."""
-    arrays, job.value, parts = job.value, None, job.parts
-    size = parts[0].size
-    whole = job.size // size  # only an epoch's last batch can be short
+def _cut(arrays: list[Array], batches: Bundle) -> Bundle:
+    """Give each batch its rows of the arrays."""
+    size = batches[0].size
+    whole = len(batches) - (batches[-1].size < size)  # only an epoch's last batch can be short
     stacks = [a[: whole * size].reshape(whole, size, *a.shape[1:]) for a in arrays]
-    for part, rows in zip(parts, zip(*stacks, strict=True), strict=False):
-        part.value = list(rows)
-    if whole < len(parts):
-        parts[-1].value = [array[whole * size :] for array in arrays]
+    for batch, rows in zip(batches, zip(*stacks, strict=True), strict=False):
+        batch.value = list(rows)
+    if whole < len(batches):
+        batches[-1].value = [array[whole * size :] for array in arrays]
+    return batches
+
+
+def _read_singly(batches: Bundle, builder: StepBuilder, context: RunContext) -> Bundle:
+    """Read a bundle that failed batch by batch, so that the error comes at its own batch."""
+
+    def read(job: Job[Any]) -> list[Array]:
+        return builder.read_stored(job.request.batch.items)
+
+    for number, batch in enumerate(batches):
+        try:
+            batch.value = blaming(read, item_reader(builder.readers))(batch)
+        except Exception as error:
+            context.fail(batch, _FETCH, error)
+            return batches[: number + 1]
+    return batches

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._order.base import BatchItems
-from asyncloader._order.iterable import BufferedIterator
 from asyncloader.datasets._readers import Readers
 
 _SHOWN = 8  # indices of a batch that a message lists
@@ -24,25 +23,20 @@ class SampleLabels:
     def file(self, sample: Any) -> str | None:
         return self._readers.locate(sample) if self._readers and isinstance(sample, int) else None
 
-    def in_job(self, job: Job, offset: int) -> str:
-        draw: BatchItems = job.request.batch
+    def in_job(self, job: Job[Any], offset: int) -> str:
+        batch: BatchItems = job.request.batch
         if self._readers is None:
             row = job.request.rows[offset] if job.request.rows else offset
-            return self.sample(draw.position + row * draw.stride)
-        return self.sample(draw.items[offset].tolist())
+            return self.sample(batch.position + row * batch.stride)
+        return self.sample(batch.items[offset].tolist())
 
-    def explain(self, job: Job, step: Step, offset: int | None) -> str:
-        if delay := getattr(job.progress, "delay", ""):  # its worker is not at this job yet
-            return delay
-        place = f"in the {getattr(job.progress, 'stage', step.stage)} stage"
+    def explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
+        """Where a job is: its stage, and its sample or else its batch."""
+        if progress.blocked_by:
+            return progress.blocked_by
+        place, offset = f"in the {progress.stage or step.stage} stage", progress.offset
         if job.request is None:
-            if isinstance(job.progress, BufferedIterator) and job.progress.activity:
-                return f"{place}, {job.progress.activity}"
-            scope = job.progress.scope if isinstance(job.progress, BufferedIterator) else None
-            if scope is None:
-                return f"{place}, drawing batch {job.number} of this loop"
-            position = scope.position + scope.offset * scope.stride
-            return f"{place}, at sample {position} of the stream"
+            return f"{place}, {progress.activity or f'drawing batch {job.number} of this loop'}"
         if offset is not None or job.size == 1:
             return f"{place}, at {self.in_job(job, offset or 0)}"
         names = [self.in_job(job, i) for i in range(min(job.size, _SHOWN))]

@@ -1,22 +1,21 @@
 """The first step of a run, which gives each job its part of the order."""
 
 import copy
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._order.base import BatchItems, OrderIterator, Request
 from asyncloader._order.iterable import BufferedIterator
 from asyncloader._steps.builder import StepBuilder
 
 
-def epoch_step(
-    stages: StepBuilder, reader: OrderIterator, done: frozenset[int], step: int = 0
-) -> Step:
-    """Draws step after step, passing over those in `done`."""
-    fill = _filler(stages)
-    buffered = isinstance(reader, BufferedIterator)
+def epoch_step(builder: StepBuilder, order: OrderIterator, done: frozenset[int]) -> Step:
+    """Draws batch after batch, passing over the steps in `done`."""
+    step = 0
+    buffered = order if isinstance(order, BufferedIterator) else None
+    progress = (lambda: _progress(buffered)) if buffered else Progress
 
     def reach() -> int:
         through = step
@@ -24,84 +23,77 @@ def epoch_step(
             through += 1
         return through
 
-    def run(job: Job) -> None:
+    def run(job: Job[None]) -> Any:
         nonlocal step
-        if buffered:
-            job.progress = reader
-        through = reach() if done else step
-        draw = reader.get(step)
-        if draw and through > step and (later := reader.get(through)):
-            draw = draw._replace(
-                after=later.after, last=later.last, source_state=later.source_state
-            )
-        fill(job, draw, step, through)
+        job.progress = progress
+        first, through = step, reach() if done else step
+        batch = order.get(first)
+        if batch and through > first and (later := order.get(through)):
+            batch = later._replace(items=batch.items, position=batch.position, stride=batch.stride)
         step = through + 1
+        return _assign(builder, job, batch, first, through)
 
-    async def run_async(job: Job) -> None:
-        job.progress = reader
-        await reader.fill(reach())
-        run(job)
+    async def run_async(job: Job[None]) -> Any:
+        job.progress = progress
+        await order.fill(reach())
+        return run(job)
 
-    order = stages.source.order
-    if order.runs_on == "async":
-        assert isinstance(reader, BufferedIterator)
-        return Step(order.stage, run_async, "async", 1, close=reader.aclose)
-    close = reader.close if isinstance(reader, BufferedIterator) else None
-    return Step(order.stage, run, stages.runs_on(order.runs_on), 1, close=close)
+    if builder.source.order.runs_on == "async":
+        return _step(builder, run_async, buffered and buffered.aclose)
+    return _step(builder, run, buffered and buffered.close)
 
 
-def peek_step(stages: StepBuilder, reader: OrderIterator, first: int, size: int | None) -> Step:
-    """Draws the step `first`, or `size` samples from there on, and leaves them in the reader."""
-    draws: list[BatchItems] = []
+def peek_step(builder: StepBuilder, order: OrderIterator, first: int, size: int | None) -> Step:
+    """Draws the step `first`, or `size` samples from there on, and leaves them in the order."""
+    batches: list[BatchItems] = []
 
     def take() -> bool:
         """Add the next step. False when no more are needed, or there are none."""
-        draw = reader.get(first + len(draws))
-        if draw is None or not len(draw.items):
+        batch = order.get(first + len(batches))
+        if batch is None or not len(batch.items):
             return False
-        draws.append(draw)
-        return sum(len(draw.items) for draw in draws) < (size or 0)
+        batches.append(batch)
+        return sum(len(batch.items) for batch in batches) < (size or 0)
 
-    def finish(job: Job) -> None:
-        draw = None
-        if draws and isinstance(draws[0].items, list):
+    def joined() -> BatchItems:
+        if isinstance(batches[0].items, list):
             # A transform may change a sample in place, and the loop will transform it again.
-            samples = [sample for draw in draws for sample in draw.items][:size]
-            draw = draws[0]._replace(items=copy.deepcopy(samples))
-        elif draws:
-            draw = draws[0]._replace(items=np.concatenate([d.items for d in draws])[:size])
-        _filler(stages)(job, draw, first, first)
+            samples = [sample for batch in batches for sample in batch.items][:size]
+            return batches[0]._replace(items=copy.deepcopy(samples))
+        return batches[0]._replace(items=np.concatenate([b.items for b in batches])[:size])
 
-    def run(job: Job) -> None:
+    def run(job: Job[None]) -> Any:
         while take():
             pass
-        finish(job)
+        return _assign(builder, job, joined() if batches else None, first, first)
 
-    async def run_async(job: Job) -> None:
-        await reader.fill(first)
+    async def run_async(job: Job[None]) -> Any:
+        await order.fill(first)
         while take():
-            await reader.fill(first + len(draws))
-        finish(job)
+            await order.fill(first + len(batches))
+        return _assign(builder, job, joined() if batches else None, first, first)
 
-    order = stages.source.order
-    return Step(
-        order.stage,
-        run_async if order.runs_on == "async" else run,
-        stages.runs_on(order.runs_on),
-        1,
-    )
+    return _step(builder, run_async if builder.source.order.runs_on == "async" else run)
 
 
-def _filler(stages: StepBuilder) -> Callable[[Job, BatchItems | None, int, int], None]:
-    prepare = stages.prepare
+def _step(builder: StepBuilder, run: Any, close: Any = None) -> Step:
+    order = builder.source.order
+    return Step(order.stage, run, builder.runs_on(order.runs_on), 1, close=close)
 
-    def fill(job: Job, draw: BatchItems | None, step: int, through: int) -> None:
-        if draw is None or not (size := len(draw.items)):
-            job.end = True
-            return
-        job.request = Request(draw, step, through)
-        job.size = size
-        job.last = draw.last
-        job.value = prepare(draw.items)
 
-    return fill
+def _assign(
+    builder: StepBuilder, job: Job[None], batch: BatchItems | None, step: int, through: int
+) -> Any:
+    """Make the batch the job's request. Returns what the next step takes."""
+    if batch is None or not len(batch.items):
+        job.end = True
+        return None
+    job.request, job.size, job.last = Request(batch, step, through), len(batch.items), batch.last
+    return builder.prepare(batch.items)
+
+
+def _progress(order: BufferedIterator) -> Progress:
+    if order.activity or (scope := order.scope) is None:
+        return Progress(activity=order.activity)
+    position = scope.position + scope.offset * scope.stride
+    return Progress(activity=f"at sample {position} of the stream")

@@ -1,12 +1,15 @@
-"""The steps of `Skip`: a failure becomes a mark in the batch, and one later step mends the batch.
+"""What `Skip` does, for the loader and the pipeline.
 
-So a batch without a bad sample goes its usual way. Whether the limit is passed is decided at
-delivery, in the order of the batches, where timing cannot change it.
+A failure leaves a mark in the sample's place, and one later step removes or replaces the marks. So
+a batch without a bad sample goes its usual way. The limit is checked in the order of the batches,
+where timing cannot change the outcome.
 """
 
 import asyncio
 import contextlib
+import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,12 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncloader._engine.job import Job, Step
+from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import BatchItems
-from asyncloader._steps.skip_policy import Skip, is_skippable
+from asyncloader._steps.labels import SampleLabels
+from asyncloader._steps.skip_policy import Skip, Skipped
 from asyncloader._steps.user_calls import UserCalls
-from asyncloader._util.exceptions import unlink
+from asyncloader._util.exceptions import add_note, raisable, summary, unlink
 from asyncloader._util.rng import SUBSTITUTE
-from asyncloader.errors import DataError
+from asyncloader.errors import DataError, OptionTypeError
+
+_LISTED = 10_000  # the latest skipped samples that `stats` keeps
 
 
 class BadSample(NamedTuple):
@@ -59,38 +66,63 @@ def marking(function: Callable[[Any], Any], *, awaited: bool) -> Callable[[Any],
 
 
 def _mark(error: Exception) -> _Failed:
-    if not is_skippable(error):
+    """Raises an error that no sample is to blame for. Running out of memory depends on timing."""
+    if isinstance(error, MemoryError | OptionTypeError):
         raise error
     return _Failed(error)
 
 
 def tolerant(step: Step) -> Step:
-    """The same step, which marks a batch that it fails on. The mender's calls keep to its width."""
+    """The same step, which marks a job that it fails on.
+
+    `SkipHandler` runs the step too, from another thread, so here it keeps to its width by itself.
+    """
     width = 1 if step.runs_on == "loop" else step.width
-    turns = threading.Semaphore(width) if width else contextlib.nullcontext()
-    async_turns = asyncio.Semaphore(width or 1)
+    limit = threading.Semaphore(width) if width else contextlib.nullcontext()
+    async_limit = asyncio.Semaphore(width or 1)
 
-    def run(job: Job) -> None:
-        if type(job.value) is not _Failed:
-            try:
-                with turns:
-                    step.run(job)
-            except Exception as error:
-                job.value = _mark(error)
+    def run(job: Job[Any]) -> Any:
+        try:
+            with limit:
+                return job.value if type(job.value) is _Failed else step.run(job)
+        except Exception as error:
+            return _mark(error)
 
-    async def run_async(job: Job, *offset: int) -> None:
-        if type(job.value) is not _Failed:
-            try:
-                async with async_turns:
-                    await step.run(job, *offset)
-            except Exception as error:
-                job.value = _mark(error)
+    async def run_async(job: Job[Any], *offset: int) -> Any:
+        try:
+            async with async_limit:
+                return job.value if type(job.value) is _Failed else await step.run(job, *offset)
+        except Exception as error:
+            job.value = _mark(error)  # the result of a step on each sample would be ignored
+            return job.value
 
     return replace(step, run=run_async if step.runs_on == "async" else run)
 
 
+def dropping(step: Step, skip: Skip, name: Callable[[Job[Any]], str]) -> list[Step]:
+    """A pipeline's step, and one after it that drops and logs the items that it fails on."""
+    count = 0
+
+    def drop(job: Job[Any]) -> Any:
+        nonlocal count
+        if type(job.value) is not _Failed:
+            return job.value
+        failed, job.value, job.dropped = job.value, None, True
+        if (count := count + 1) > skip.max_errors:
+            raise _one_too_many(skip, failed.error)
+        _log(name(job), failed.error)
+        unlink(failed.error)
+        return None
+
+    return [tolerant(step), Step(step.stage, drop, "inline", 1)]
+
+
 class SkipHandler:
-    """Follows the tolerant `steps`, which leave a list of samples or else a collated batch."""
+    """Removes or replaces the samples that failed to load.
+
+    It is the step after the tolerant `steps`, whose result is a list of samples if `by_samples`,
+    and otherwise a collated batch.
+    """
 
     def __init__(
         self,
@@ -107,39 +139,38 @@ class SkipHandler:
         self._prepare = prepare
         self._by_samples = by_samples
 
-    def __call__(self, job: Job) -> None:
+    def __call__(self, job: Job[Any]) -> Any:
         whole = type(job.value) is _Failed
         if not (whole or (self._by_samples and _Failed in map(type, job.value))):
-            return
-        draw: BatchItems = job.request.batch
-        indexed = isinstance(draw.items, np.ndarray)
-        items = draw.items.copy()
+            return job.value
+        batch: BatchItems = job.request.batch
+        indexed = isinstance(batch.items, np.ndarray)
+        items = batch.items.copy()
         samples, job.value, job.skipped = job.value, None, []
         if whole:  # it is met again below, at its own sample
             unlink(samples.error)
         results: dict[int, Any] = {}
         for offset in range(job.size):
             result = self._load_one(job, items, offset) if whole else samples[offset]
-            result = self._settle(job, items, offset, result)
-            if self._calls.context.stopped or len(job.skipped) > self._skip.max_errors:
-                job.void = True  # it is not delivered, or it raises
-                return
+            result = self._list_and_replace(job, items, offset, result)
+            if not self._calls.context.wanted(job) or len(job.skipped) > self._skip.max_errors:
+                job.dropped = True  # it is not delivered, or it raises
+                return None
             if type(result) is not _Failed:
                 results[offset] = result
         if self._skip.replace and not indexed:
             results = self._repeat_neighbours(job, results)
         rows = sorted(results)
-        job.size, job.void = len(rows), not rows
-        draw = draw._replace(items=items[rows]) if indexed else draw
-        job.request = job.request._replace(batch=draw, rows=rows)
-        if self._by_samples:
-            job.value = [results[row] for row in rows]
-        elif rows:
-            job.value = self._load(job, draw)
-            if type(job.value) is _Failed:
-                raise job.value.error  # no single sample is to blame
+        job.size, job.dropped = len(rows), not rows
+        batch = batch._replace(items=items[rows]) if indexed else batch
+        job.request = job.request._replace(batch=batch, rows=rows)
+        if self._by_samples or not rows:
+            return [results[row] for row in rows]
+        if type(value := self._load(job, batch)) is _Failed:
+            raise value.error  # no single sample is to blame
+        return value
 
-    def _settle(self, job: Job, items: Any, offset: int, result: Any) -> Any:
+    def _list_and_replace(self, job: Job[Any], items: Any, offset: int, result: Any) -> Any:
         """List a failure, and try other indices in its place if that is wanted."""
         scope = self._calls.scope(job, (SUBSTITUTE, 0))
         scope.offset = offset
@@ -154,7 +185,7 @@ class SkipHandler:
             result = self._load_one(job, items, offset)
         return result
 
-    def _repeat_neighbours(self, job: Job, good: dict[int, Any]) -> dict[int, Any]:
+    def _repeat_neighbours(self, job: Job[Any], good: dict[int, Any]) -> dict[int, Any]:
         """A stream has no other sample to give but those of the same batch."""
         if not good:
             raise DataError(
@@ -164,18 +195,57 @@ class SkipHandler:
         generator, rows = self._calls.scope(job, (SUBSTITUTE, 0)).generator(), list(good)
         return good | {bad.offset: good[rows[generator.integers(len(rows))]] for bad in job.skipped}
 
-    def _load_one(self, job: Job, items: Any, offset: int) -> Any:
-        draw: BatchItems = job.request.batch
-        position = draw.position + offset * draw.stride
-        value = self._load(job, draw._replace(items=items[offset : offset + 1], position=position))
-        return value[0] if self._by_samples and type(value) is not _Failed else value
+    def _load_one(self, job: Job[Any], items: Any, offset: int) -> Any:
+        batch: BatchItems = job.request.batch
+        position = batch.position + offset * batch.stride
+        value = self._load(job, batch._replace(items=items[offset : offset + 1], position=position))
+        return value[0] if self._by_samples and value and type(value) is not _Failed else value
 
-    def _load(self, job: Job, draw: BatchItems) -> Any:
-        part = Job(job.number)
-        part.request, part.size = job.request._replace(batch=draw), len(draw.items)
-        part.value = self._prepare(draw.items)
-        for step in self._steps:
-            if self._calls.context.stopped:
-                break
-            self._calls.perform(step, part)
-        return part.value
+    def _load(self, job: Job[Any], batch: BatchItems) -> Any:
+        request = job.request._replace(batch=batch)
+        part = Job(job.number, self._prepare(batch.items), request, len(batch.items))
+        run_steps(self._steps, part, self._calls.context)
+        return part.value if part.at == len(self._steps) else None
+
+
+class SkipLog:
+    """The bad samples that a loader has left out, and the limit on them."""
+
+    def __init__(self, skip: Skip | None, labels: SampleLabels) -> None:
+        self.listed: deque[Skipped] = deque(maxlen=_LISTED)
+        self._skip = skip or Skip()
+        self._labels = labels
+
+    def report(self, job: Job[Any], epoch: int, count: int) -> int:
+        """Log the bad samples of the job that is next, or fail it with the one that is too many.
+
+        Takes and returns the epoch's count.
+        """
+        labels, skipped, job.skipped = self._labels, job.skipped, ()
+        for _, sample, error in skipped[: max(0, self._skip.max_errors - count)]:
+            _log(labels.sample(sample), error)
+            self.listed.append(Skipped(epoch, sample, labels.file(sample), summary(error)))
+        if (too_many := self.over_limit(skipped, count)) is not None:
+            job.error = too_many
+        if job.error is not None:
+            return count
+        for bad in skipped:
+            unlink(bad.error)
+        return count + len(skipped)
+
+    def over_limit(self, skipped: Sequence[BadSample], count: int = 0) -> BaseException | None:
+        """The error of the first of these that may not be skipped, after `count` others."""
+        if len(skipped) <= (room := max(0, self._skip.max_errors - count)):
+            return None
+        error, name = raisable(skipped[room].error), self._labels.sample(skipped[room].sample)
+        add_note(error, f"asyncloader: raised in the fetch stage, at {name}")
+        return _one_too_many(self._skip, error)
+
+
+def _log(sample: str, error: BaseException) -> None:
+    logging.getLogger("asyncloader").warning("Skipped %s: %s", sample, summary(error))
+
+
+def _one_too_many(skip: Skip, error: BaseException) -> BaseException:
+    add_note(error, f"asyncloader: one bad sample more than Skip(max_errors={skip.max_errors})")
+    return error

@@ -1,13 +1,9 @@
 """The policy for bad samples, and the record of those that were left out."""
 
-import logging
 from dataclasses import dataclass
 
 from asyncloader._util import checks
-from asyncloader._util.exceptions import add_note, summary
 from asyncloader.errors import OptionTypeError
-
-_log = logging.getLogger("asyncloader")
 
 
 @dataclass(frozen=True)
@@ -47,18 +43,3 @@ def checked(on_error: object) -> Skip | None:
     if on_error is None or isinstance(on_error, Skip):
         return on_error
     raise OptionTypeError(f"on_error must be None or an al.Skip(), not {on_error!r}.")
-
-
-def is_skippable(error: BaseException) -> bool:
-    """Whether a sample can be to blame. Running out of memory depends on timing."""
-    return isinstance(error, Exception) and not isinstance(error, MemoryError | OptionTypeError)
-
-
-def log(sample: str, error: BaseException) -> None:
-    _log.warning("Skipped %s: %s", sample, summary(error))
-
-
-def over_limit(skip: Skip, error: BaseException) -> BaseException:
-    """The first error that is not skipped, with a note that says so."""
-    add_note(error, f"asyncloader: one bad sample more than Skip(max_errors={skip.max_errors})")
-    return error

@@ -65,7 +65,7 @@ def open_source(dataset: Any, options: Options) -> Source:
     if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
         return Source(dataset, _stream_order(dataset, splitter, options), None, None, is_torch)
     readers = readers_of(dataset)
-    _check_rereads(readers.blocks, options)
+    _check_shuffle(readers.blocks, options)
     order, sampler = _indexed_order(dataset, readers.blocks, splitter, options)
     return Source(dataset, order, readers, sampler, is_torch)
 
@@ -114,7 +114,14 @@ def _chunk_order(dataset: ChunkDataset, splitter: ShardSplitter, options: Option
     return order
 
 
-def _check_rereads(blocks: Blocks | None, options: Options) -> None:
+def _check_shuffle(blocks: Blocks | None, options: Options) -> None:
+    if blocks is None and options.shuffle == "blocks":
+        warnings.warn(
+            'shuffle="blocks" is a full shuffle here, because the dataset does not say that it is '
+            "stored in blocks. Pass shuffle=True if it is not. If it wraps a dataset that is, wrap "
+            "that with its map method instead, or derive it from al.datasets.BlockDataset.",
+            stacklevel=5,
+        )
     if blocks is None or options.shuffle is not True:
         return
     if (rereads := blocks.rereads(options.batch_size or 1)) >= _MANY_REREADS:

@@ -1,23 +1,20 @@
 """Calling the user's functions, each under its own `al.rng()`, and checking their results."""
 
-import asyncio
 import functools
 import inspect
 import time
 from collections.abc import Callable
-from types import CoroutineType, SimpleNamespace
+from types import CoroutineType
 from typing import Any
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Progress
 from asyncloader._util import dtypes, trees
 from asyncloader._util.rng import RngScope, current_scope, narrowed
 from asyncloader.errors import DataError, MissingFileError, OptionTypeError
 from asyncloader.samplers._substitutes import Substitutes
 
 Stream = tuple[int, int]
-# Runs a coroutine function on a job to its end, from a thread that has no running loop.
-Complete = Callable[[Callable[[Job], Any], Job], None]
 
 _SEARCH_SECONDS = 1.0  # spent on finding the bad sample of a batch
 
@@ -26,54 +23,42 @@ class UserCalls:
     """Makes the `run` functions of one epoch's steps."""
 
     def __init__(
-        self,
-        seed: int,
-        epoch: int,
-        context: RunContext,
-        complete: Complete,
-        substitutes: Substitutes | None,
+        self, seed: int, epoch: int, context: RunContext, substitutes: Substitutes | None
     ) -> None:
         self.seed = seed
         self.epoch = epoch
         self.context = context
         self.substitutes = substitutes
-        self._complete = complete
 
-    def perform(self, step: Step, job: Job) -> None:
-        """Run a step of any lane from this thread."""
-        if step.runs_on != "async":
-            step.run(job)
-        else:
-            self._complete(functools.partial(_all_samples, step) if step.each else step.run, job)
-
-    def scope(self, job: Job, stream: Stream) -> RngScope:
-        draw = job.request.batch
-        scope = RngScope(self.seed, self.epoch, stream, draw.position, draw.stride)
+    def scope(self, job: Job[Any], stream: Stream) -> RngScope:
+        batch = job.request.batch
+        scope = RngScope(self.seed, self.epoch, stream, batch.position, batch.stride)
         return narrowed(scope, job.request.rows) if job.request.rows else scope
 
-    def each(self, function: Callable[[Any], Any], stream: Stream) -> Callable[[Job], None]:
-        """Replace each item of the job's list with the function's result."""
+    def each(self, function: Callable[[Any], Any], stream: Stream) -> Callable[..., Any]:
+        """A step that calls the function on each sample of the job."""
         context = self.context
 
-        def run(job: Job) -> None:
-            job.progress = scope = self.scope(job, stream)
+        def run(job: Job[list[Any]]) -> list[Any]:
+            scope = self.scope(job, stream)
+            job.progress = lambda: Progress(scope.offset)
             token = current_scope.set(scope)
-            results = []
+            results: list[Any] = []
             try:
                 for scope.offset, item in enumerate(job.value):
                     if context.stopped:
-                        return
+                        return []
                     results.append(function(item))
             finally:
                 current_scope.reset(token)
             if type(results[0]) is CoroutineType:
-                raise _unawaited(function, results)
-            job.value = results
+                raise unawaited(function, results)
+            return results
 
         return run
 
     def each_async(self, function: Callable[[Any], Any], stream: Stream) -> Callable[..., Any]:
-        async def run(job: Job, offset: int) -> None:
+        async def run(job: Job[list[Any]], offset: int) -> None:
             scope = self.scope(job, stream)
             scope.offset = offset
             current_scope.set(scope)
@@ -81,46 +66,30 @@ class UserCalls:
 
         return run
 
-    def whole(self, function: Callable[[Any], Any], stream: Stream) -> Callable[[Job], None]:
-        """Replace the job's value with the function's result."""
+    def whole(self, function: Callable[[Any], Any], stream: Stream) -> Callable[..., Any]:
+        """A step that calls the function on the job's whole value."""
 
-        def run(job: Job) -> None:
+        def run(job: Job[Any]) -> Any:
             token = current_scope.set(self.scope(job, stream))
             try:
-                job.value = result = function(job.value)
+                result = function(job.value)
             finally:
                 current_scope.reset(token)
             if type(result) is CoroutineType:
-                raise _unawaited(function, [result])
+                raise unawaited(function, [result])
+            return result
 
         return run
 
     def whole_async(self, function: Callable[[Any], Any], stream: Stream) -> Callable[..., Any]:
-        async def run(job: Job) -> None:
+        async def run(job: Job[Any]) -> Any:
             current_scope.set(self.scope(job, stream))
-            job.value = await function(job.value)
+            return await function(job.value)
 
         return run
 
 
-async def _all_samples(step: Step, job: Job) -> None:
-    """Up to `step.width` at once. Of several errors, that of the first sample is raised."""
-    offsets, errors = iter(range(job.size)), dict[int, BaseException]()
-
-    async def work() -> None:
-        while not errors and (offset := next(offsets, None)) is not None:
-            try:
-                await step.run(job, offset)
-            except Exception as error:
-                errors[offset] = error
-
-    await asyncio.gather(*(work() for _ in range(min(job.size, step.width or 1))))
-    if errors:
-        job.progress = SimpleNamespace(offset=min(errors))
-        raise errors[min(errors)]
-
-
-def check_batch(job: Job) -> None:
+def check_batch(job: Job[Any]) -> Any:
     """A batch may be packed or time-major, but if no axis fits, rows were lost or added."""
     shapes = [
         (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
@@ -131,9 +100,10 @@ def check_batch(job: Job) -> None:
     if job.value is None or (len(rows) == 1 and not fits):
         got = f"{rows.pop()} rows" if rows else "None"
         raise DataError(f"get_batch was given {job.size} indices but returned {got}.")
+    return job.value
 
 
-def check_samples(job: Job) -> None:
+def check_samples(job: Job[Any]) -> list[Any]:
     if not isinstance(job.value, list | tuple) or len(job.value) != job.size:
         got = (
             f"{len(job.value)} samples" if isinstance(job.value, list) else type(job.value).__name__
@@ -142,10 +112,10 @@ def check_samples(job: Job) -> None:
             f"__getitems__ was given {job.size} indices and must return a list of as many "
             f"samples, but returned {got}."
         )
-    job.value = list(job.value)
+    return list(job.value)
 
 
-def _unawaited(function: Any, results: list[Any]) -> OptionTypeError:
+def unawaited(function: Any, results: list[Any]) -> OptionTypeError:
     for result in filter(inspect.iscoroutine, results):
         result.close()
     name = getattr(function, "__qualname__", type(function).__name__)
@@ -155,12 +125,12 @@ def _unawaited(function: Any, results: list[Any]) -> OptionTypeError:
     )
 
 
-def blaming(run: Callable[[Job], None], read_one: Callable[[int], Any]) -> Callable[[Job], None]:
+def blaming(run: Callable[[Job[Any]], Any], read_one: Callable[[int], Any]) -> Callable[..., Any]:
     """`run`, which reads a whole batch. On bad data, the note names the first bad sample."""
 
-    def blame(job: Job) -> None:
+    def blame(job: Job[Any]) -> Any:
         try:
-            run(job)
+            return run(job)
         except (DataError, MissingFileError):
             deadline = time.monotonic() + _SEARCH_SECONDS
             for offset, index in enumerate(job.request.batch.items.tolist()):
@@ -169,7 +139,7 @@ def blaming(run: Callable[[Job], None], read_one: Callable[[int], Any]) -> Calla
                 try:
                     read_one(index)
                 except Exception:
-                    job.progress = SimpleNamespace(offset=offset)
+                    job.progress = functools.partial(Progress, offset)
                     break
             raise
 

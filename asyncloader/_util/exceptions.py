@@ -1,5 +1,7 @@
 """Working with exceptions, whoever raised them."""
 
+import asyncio
+import contextlib
 import importlib
 from typing import Any
 
@@ -8,7 +10,10 @@ from asyncloader.errors import MissingPackageError
 
 def summary(error: BaseException) -> str:
     """The type and the message on one line, with control characters escaped."""
-    return printable(f"{type(error).__name__}: {error}".removesuffix(": "))
+    text = type(error).__name__
+    with contextlib.suppress(Exception):  # its __str__ may raise
+        text = f"{text}: {error}".removesuffix(": ")
+    return printable(text)
 
 
 def printable(text: str) -> str:
@@ -17,9 +22,20 @@ def printable(text: str) -> str:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Like `error.add_note`, but it skips a repeat and works on a frozen dataclass."""
-    if note not in getattr(error, "__notes__", ()):
-        vars(error).setdefault("__notes__", []).append(note)
+    """`error.add_note`, once, without calling any of the class's own methods, which may raise."""
+    notes = object.__getattribute__(error, "__dict__").setdefault("__notes__", [])
+    if isinstance(notes, list) and note not in notes:
+        notes.append(note)
+
+
+def raisable(error: BaseException) -> BaseException:
+    """`error`, unless it would look like the end of the data or of the consumer's own task."""
+    misleading = (StopIteration, StopAsyncIteration, asyncio.CancelledError, GeneratorExit)
+    if not issubclass(type(error), misleading):
+        return error
+    wrapped = RuntimeError(f"User code raised {type(error).__name__} while loading a batch.")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 def unlink(error: BaseException) -> None:

@@ -4,15 +4,18 @@ import asyncio
 import pickle
 import random
 import sys
-from collections.abc import Callable, Sequence
-from time import perf_counter
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.counters import Counters
+from asyncloader._engine.counters import Counters, SegmentCounter, Span
 from asyncloader._engine.job import STAGES, Job, StageName, Step
+from asyncloader._engine.plan import Segment
+from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import BatchItems, Request
 from asyncloader._placement.placement import Placement
 from asyncloader._steps.builder import StepBuilder
@@ -23,14 +26,14 @@ from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.exceptions import add_note, summary, unlink
 from asyncloader._util.rng import GLOBALS
 from asyncloader._workers import pickling
-from asyncloader.errors import UsageError, WorkerError
+from asyncloader.errors import WorkerError
 from asyncloader.memory import MemoryResource
 from asyncloader.samplers._substitutes import Substitutes
 
-# The integers of a gauge, through which the loader watches a task. OFFSET is -1 outside a
-# per-sample step. The loader writes CANCELLED: the serial of an unwanted task.
+# The loader watches a task through a few shared integers, its status. OFFSET is -1 outside a
+# per-sample step. The loader writes CANCELLED: the serial number of a task that it no longer wants.
 STAGE, OFFSET, CANCELLED = range(3)
-GAUGE = 3
+STATUS_SIZE = 3
 IDLE, UNPICKLING = -1, -2  # what STAGE holds when it is no index into STAGES
 
 
@@ -42,35 +45,45 @@ class WorkerSpec(NamedTuple):
 
 class Task(NamedTuple):
     epoch: int
-    draw: BatchItems
+    batch: BatchItems
 
 
 class Result(NamedTuple):
     value: Any = None
     spans: Sequence[tuple[StageName, float, float]] = ()  # by the worker's `perf_counter`
     skipped: Sequence[BadSample] = ()
-    mended: tuple[Any, Sequence[int]] | None = None  # indices and rows after skipping
-    void: bool = False
+    kept: tuple[Any, Sequence[int]] | None = None  # indices and rows after skipping
+    dropped: bool = False
     error: BaseException | None = None
     stage: StageName = "fetch"
     offset: int | None = None
 
 
 class _WorkerContext(RunContext):
-    """Steps read `stopped` before each sample, so that is also where progress is shown."""
+    """Steps read `stopped` before each sample, so that is also where the status is updated."""
 
-    gauge: Any
-    serial = 0
-    job: Job | None = None
+    def __init__(self) -> None:
+        super().__init__(Counters(), lambda *_: "")
+        self.status: Any = None
+        self.serial = 0
+        self.job: Job[Any] | None = None
+        self.stage_numbers: list[int] = []  # for each step
+        self._runner = asyncio.Runner()
 
     @property
     def stopped(self) -> bool:
-        self.gauge[OFFSET] = getattr(self.job and self.job.progress, "offset", -1)
-        return bool(self.gauge[CANCELLED] == self.serial)
+        if job := self.job:
+            offset = job.progress().offset
+            self.status[OFFSET] = -1 if offset is None else offset
+            self.status[STAGE] = self.stage_numbers[job.at]
+        return bool(self.status[CANCELLED] == self.serial)
 
     @stopped.setter
     def stopped(self, _: bool) -> None:
         """Only the loader stops a task."""
+
+    def wait_for(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._runner.get_loop().run_until_complete(work())
 
 
 class WorkerCore:
@@ -78,37 +91,37 @@ class WorkerCore:
 
     def __init__(self, memory: MemoryResource | None = None) -> None:
         self._memory = memory
-        self._context = _WorkerContext(Counters(), lambda *_: "", True)
-        self._runner = asyncio.Runner()
-        self._edition: int | None = None
+        self._context = _WorkerContext()
+        self._spec_number: int | None = None
         self._steps: list[Step] = []
 
     def answer(
         self,
-        edition: int,
+        spec_number: int,
         spec: Callable[[], WorkerSpec],
         task: bytes,
         *,
-        gauge: Any = None,
+        status: Any = None,
         serial: int = 1,
         keep_inside: Callable[[pickle.PickleBuffer], bool] | None = None,
     ) -> bytes:
-        """The pickled `Result` of a packed task. `recipe` is called when the edition is new."""
+        """The pickled `Result` of a packed task. `spec` is called when its number is new."""
         context = self._context
-        context.gauge, context.serial = [0] * GAUGE if gauge is None else gauge, serial
-        context.gauge[STAGE], context.gauge[OFFSET] = UNPICKLING, -1
+        context.status, context.serial = [0] * STATUS_SIZE if status is None else status, serial
+        context.status[STAGE], context.status[OFFSET] = UNPICKLING, -1
         try:
-            if edition != self._edition:
-                self._edition, self._steps = None, []
-                vars(self).pop("_stages", None)  # or two copies of the dataset would meet
+            if spec_number != self._spec_number:
+                self._spec_number, self._steps = None, []
+                for name in ("_builder", "_counter"):  # or two copies of the dataset would meet
+                    vars(self).pop(name, None)
                 self._install(spec())
-                self._edition = edition
+                self._spec_number = spec_number
             unpacked = pickling.unpack(task)
         except Exception as error:
             add_note(error, "asyncloader: raised while a worker unpickled what it was sent")
             result = Result(error=pickling.portable(error))
         else:
-            context.gauge[STAGE] = STAGES.index("fetch")
+            context.status[STAGE] = STAGES.index("fetch")
             result = self._load(unpacked)
         try:
             return pickling.reply(result, keep_inside)
@@ -123,51 +136,47 @@ class WorkerCore:
                 unlink(bad.error)
             if result.error is not None:
                 unlink(result.error)
-            context.job, context.gauge[STAGE] = None, IDLE
+            context.job, context.status[STAGE] = None, IDLE
 
     def _install(self, spec: WorkerSpec) -> None:
         dataset, options, substitutes = spec
         placement = Placement()
         placement.host = self._memory or placement.host
         source = open_source(iter(()) if dataset is None else dataset, options)
-        self._stages = StepBuilder(source, options, placement)
-        self._calls = UserCalls(options.seed, 0, self._context, self._complete, substitutes)
-        self._steps = self._stages.steps(self._calls)
-
-    def _complete(self, function: Callable[[Job], Any], job: Job) -> None:
-        self._runner.get_loop().run_until_complete(function(job))
+        self._builder = StepBuilder(source, options, placement)
+        self._calls = UserCalls(options.seed, 0, self._context, substitutes)
+        *steps, transfer = self._builder.steps(self._calls)
+        self._steps = [*steps, replace(transfer, stage="collate")]  # the loader does the transfer
+        self._context.stage_numbers = [STAGES.index(step.stage) for step in self._steps]
+        self._counter = SegmentCounter(
+            self._context.counters, Segment((*self._steps,), "inline", 1)
+        )
 
     def _load(self, task: Task) -> Result:
-        context, calls = self._context, self._calls
-        calls.epoch, context.job = task.epoch, (job := Job(0))
-        job.request, job.size = Request(task.draw, 0, 0), len(task.draw.items)
-        spans: dict[StageName, tuple[StageName, float, float]] = {}
-        stage: StageName = "fetch"
-        began, failure = perf_counter(), None
+        context, builder, items = self._context, self._builder, task.batch.items
+        job = Job(0, builder.prepare(items), Request(task.batch, 0, 0), len(items))
+        self._calls.epoch, context.job, failure = task.epoch, job, None
+        spans = context.counters.spans = deque[Span]()
         try:
-            _seed_globals(calls.scope(job, (GLOBALS, 0)).generator())
-            job.value = self._stages.prepare(task.draw.items)
-            for step in self._steps:
-                if step.stage == "collate" != stage:
-                    stage, began = "collate", perf_counter()
-                    context.gauge[STAGE] = STAGES.index(stage)
-                if context.stopped:
-                    raise UsageError("The loop that wanted this batch has ended.")
-                if not job.void:
-                    calls.perform(step, job)
-                job.progress, spans[stage] = None, (stage, began, perf_counter())
+            _seed_globals(self._calls.scope(job, (GLOBALS, 0)).generator())
+            run_steps(self._steps, job, context, self._counter)
         except BaseException as error:
-            job.value, failure = None, pickling.portable(error)
-        indices = job.request.batch.items if self._stages.source.readers else None
+            failure = pickling.portable(error)
+        indices = job.request.batch.items if builder.source.readers else None
+        through = job.at == len(self._steps)
         return Result(
-            job.value,
-            list(spans.values()),
+            job.value if through else None,
+            [
+                (stage, own[0].began, own[-1].ended)
+                for stage in STAGES
+                if (own := [span for span in spans if span.name == stage])
+            ],
             [bad._replace(error=pickling.portable(bad.error)) for bad in job.skipped],
             (indices, job.request.rows) if job.request.rows else None,
-            job.void,
+            job.dropped,
             failure,
-            stage,
-            getattr(job.progress, "offset", None),
+            "collate" if through else self._steps[job.at].stage,
+            job.progress().offset,
         )
 
 

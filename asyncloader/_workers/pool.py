@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 # Sends a packed task and waits for the answer. `DEPTH` threads per worker may call it at once.
-Exchange = Callable[[bytes, Job, RunContext], Answer]
+Exchange = Callable[[bytes, Job[Any], RunContext], Answer]
 
 
 class WorkerPool(ABC):

@@ -1,13 +1,15 @@
 """The steps of an epoch whose fetching and collating happen in other processes."""
 
+import functools
 import threading
 import weakref
 from dataclasses import replace
-from types import SimpleNamespace
+from typing import Any
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.job import ExecutorKind, Job, Step
+from asyncloader._engine.job import ExecutorKind, Job, Progress, Step
 from asyncloader._order.base import BatchItems
+from asyncloader._placement.batch_plan import HostBatch
 from asyncloader._placement.copies import copying
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import transfer_step
@@ -26,8 +28,10 @@ from asyncloader._workers.ray.pool import ActorPool
 from asyncloader.errors import WorkerError
 from asyncloader.samplers._shard import Shard
 
+_STREAM_ITEM = Step("fetch", lambda job: job.value, "inline", reuses_buffers=True)
 
-def choose(source: Source, options: Options, placement: Placement) -> StepBuilder:
+
+def choose_builder(source: Source, options: Options, placement: Placement) -> StepBuilder:
     """Decide whether the user's code runs in this process."""
     executor = options.executor
     if executor is None and source.is_torch and options.num_workers:
@@ -55,11 +59,12 @@ class WorkerStepBuilder(StepBuilder):
     ) -> None:
         super().__init__(source, options, placement)
         self.executor = options.executor
+        self.only_gathers = False
         self._pool = pool
         # Not in the steps, which the last loop keeps: an exchange holds a copy of the dataset.
         self._opened = weakref.WeakKeyDictionary[RunContext, Exchange]()
         self.prepare = list if source.readers is None else len
-        self._theirs = replace(
+        self._worker_options = replace(
             options,
             shuffle=False,
             sampler=None if options.sampler is None else (),
@@ -83,39 +88,38 @@ class WorkerStepBuilder(StepBuilder):
         self._pool.dismiss()
         super().abandon()
 
-    def steps(self, calls: UserCalls, *, bundled: bool = False) -> list[Step]:
-        self.placement.refresh()
-        pool, lock = self._pool, threading.Lock()
+    def steps(self, calls: UserCalls) -> list[Step]:
+        pool, lock, context = self._pool, threading.Lock(), calls.context
         stream = self.source.readers is None
 
-        def fetch(job: Job) -> None:
+        def fetch(job: Job[Any]) -> Answer | None:
             with lock:
-                if calls.context.stopped:  # it must not start workers after `close`
-                    return
-                if (exchange := self._opened.get(calls.context)) is None:
+                if context.stopped:  # it must not start workers after `close`
+                    return None
+                if (exchange := self._opened.get(context)) is None:
                     dataset = None if stream else self.source.dataset
-                    spec = WorkerSpec(dataset, self._theirs, calls.substitutes)
-                    exchange = self._opened[calls.context] = pool.open(spec)
-            draw: BatchItems = job.request.batch
-            sent = BatchItems(
-                job.value if stream else draw.items, draw.position, draw.stride, draw.after
-            )
-            _take(job, exchange(_packed(Task(calls.epoch, sent)), job, calls.context), calls)
+                    spec = WorkerSpec(dataset, self._worker_options, calls.substitutes)
+                    exchange = self._opened[context] = pool.open(spec)
+            batch: BatchItems = job.request.batch
+            items = job.value if stream else batch.items
+            task = Task(calls.epoch, BatchItems(items, batch.position, batch.stride, batch.after))
+            return _accept(exchange(_packed(task), job, context), job, context)
 
-        def adopt(job: Job) -> None:
-            batch, pinned = job.value
-            ours = None if bounded else pinned
-            job.value = self.placement.adopt(batch, numbers=not self.options.batched, ours=ours)
+        def adopt(job: Job[Answer]) -> HostBatch:
+            batch, ours = job.value.result.value, None if bounded else job.value.pinned
+            return self.placement.adopt(batch, numbers=not self.options.batched, ours=ours)
 
         bounded = self.placement.host_is_bounded
         runs_on: ExecutorKind = "threads" if bounded else "remote"
         steps = [
-            Step("fetch", fetch, "remote", DEPTH * pool.count, where=str(pool), times_itself=True),
+            Step(
+                "fetch", fetch, "remote", DEPTH * pool.count, label=str(pool), timed_elsewhere=True
+            ),
             Step("collate", adopt, runs_on, 1 if bounded else None, awaits_memory=bounded),
             transfer_step(self.placement),
         ]
         if stream and not self.options.batched:  # the reader may reuse its buffers
-            steps.insert(0, copying(Step("fetch", id, "inline"), self.placement.scratch))
+            steps.insert(0, copying(_STREAM_ITEM, self.placement.scratch))
         return steps
 
 
@@ -130,20 +134,18 @@ def _packed(task: Task) -> bytes:
     return data
 
 
-def _take(job: Job, answer: Answer, calls: UserCalls) -> None:
-    """Make a worker's result the job's own."""
+def _accept(answer: Answer, job: Job[Any], context: RunContext) -> Answer:
+    """Apply to the job what the worker did to its own copy of it."""
     result = answer.result
     for stage, began, ended in result.spans:
-        calls.context.counters.stages[stage].busy += ended - began
-        calls.context.counters.span(stage, began, ended, job, f"worker {answer.worker}")
-    job.value, job.skipped = (result.value, answer.pinned), result.skipped
-    if result.mended:
-        indices, rows = result.mended
-        draw = job.request.batch if indices is None else job.request.batch._replace(items=indices)
-        job.request = job.request._replace(batch=draw, rows=rows)
-        job.size = len(rows)
-    job.void = result.void
+        context.counters.worker_span(stage, began, ended, job, answer.worker)
+    job.skipped, job.dropped = result.skipped, result.dropped
+    if result.kept:
+        indices, rows = result.kept
+        batch = job.request.batch if indices is None else job.request.batch._replace(items=indices)
+        job.request, job.size = job.request._replace(batch=batch, rows=rows), len(rows)
     if result.error is not None:
         job.value = None
-        job.progress = SimpleNamespace(stage=result.stage, offset=result.offset)
+        job.progress = functools.partial(Progress, result.offset, result.stage)
         raise result.error
+    return answer

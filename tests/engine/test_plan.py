@@ -36,18 +36,27 @@ def step(stage, runs_on, width=None, **more):
             "fetch (8 coroutines) | collate (2 threads)",
         ),
         (
-            [step("collate", "threads"), step("transfer", "copy", 1, where="cuda:0")],
+            [step("collate", "threads"), step("transfer", "copy", 1, label="cuda:0")],
             "collate (2 threads) | transfer (cuda:0)",
         ),
         ([step("sampler", "inline", 1), step("fetch", "loop")], "sampler+fetch (loop)"),
+        (
+            [step("fetch", "loop", user_code=True), step("collate", "loop", user_code=True)],
+            "fetch (loop) | collate (loop)",
+        ),
+        (
+            [step("fetch", "async", 4), step("collate", "async", 4)],
+            "fetch (4 coroutines) | collate (4 coroutines)",
+        ),
     ],
 )
-def test_steps_fuse_only_where_each_keeps_its_runs_on_and_width(steps, printed):
+def test_steps_fuse_only_where_each_keeps_its_executor_and_width(steps, printed):
     assert describe(plan(steps, 2)) == printed
 
 
 def start(job):
-    job.end, job.size, job.value = job.number >= JOBS, SIZE, [[] for _ in range(SIZE)]
+    job.end, job.size = job.number >= JOBS, SIZE
+    return [[] for _ in range(SIZE)]
 
 
 def signing(number, stage, runs_on, width, failures):
@@ -58,10 +67,11 @@ def signing(number, stage, runs_on, width, failures):
             if (job.number, number) in failures:
                 raise ValueError(job.number, number)
             job.value[sample].append(number)
+        return job.value
 
     async def sign_later(job, offset=None):
         await asyncio.sleep(0)
-        sign(job, offset)
+        return sign(job, offset)
 
     if runs_on in ("async", "each"):
         return Step(stage, sign_later, "async", width or 1, each=runs_on == "each")
@@ -69,12 +79,12 @@ def signing(number, stage, runs_on, width, failures):
 
 
 async def outcomes(steps, *, fuse, prefetch):
-    context = RunContext(Counters(), lambda job, step, _: f"in {step.stage}", in_order=True)
     executors, loop, seen = Executors(), asyncio.get_running_loop(), []
-    run = Prefetcher(
-        plan(steps, 2, fuse=fuse), context, executors, loop, prefetch=prefetch, timeout=10
+    context = RunContext(
+        Counters(), lambda job, step, _: f"in {step.stage}", loop, on_callers_loop=True
     )
-    run.start(on_loop=True)
+    run = Prefetcher(plan(steps, 2, fuse=fuse), context, executors, prefetch=prefetch, timeout=10)
+    run.start()
     try:
         while (job := await run.next()) is not None:
             if job.error:
@@ -82,7 +92,7 @@ async def outcomes(steps, *, fuse, prefetch):
             seen.append(job.value)
         return seen
     finally:
-        run.stop()
+        context.stop()
         await executors.aclose(list)
 
 

@@ -7,26 +7,26 @@ import threading
 from asyncloader._engine.wakeup import Wakeup, wake
 
 
-async def test_a_ring_before_the_wait_is_heard_once():
+async def test_a_wakeup_before_the_wait_is_kept_once():
     wakeup, loop = Wakeup(), asyncio.get_running_loop()
-    wakeup.ring()
-    wakeup.ring()
+    wakeup.wake()
+    wakeup.wake()
     await wakeup.wait(loop)
     second = asyncio.create_task(wakeup.wait(loop))
     for _ in range(5):
         await asyncio.sleep(0)
     assert not second.done()
-    wakeup.ring()
+    wakeup.wake()
     await second
 
 
-async def test_no_ring_from_another_thread_is_lost():
+async def test_no_wakeup_from_another_thread_is_lost():
     wakeup, loop, requests, answers = Wakeup(), asyncio.get_running_loop(), queue.SimpleQueue(), []
 
     def answer():
         for number in iter(requests.get, None):
             answers.append(number)
-            wakeup.ring()
+            wakeup.wake()
 
     thread = threading.Thread(target=answer)
     thread.start()

@@ -97,7 +97,7 @@ def test_each_block_is_decoded_once_an_epoch(sync, options):
 def test_small_batches_are_bundled_and_unchanged_by_it():
     dataset = Blocked([64] * 100)
     bundled = loader_of(dataset, 16, window=10)
-    assert bundled._core.stages.bundle > 1
+    assert "bundles of" in bundled.stats().plan
     assert flat(bundled) == list(BlockShuffle(dataset, window=10))
 
 
@@ -145,7 +145,10 @@ def test_a_full_shuffle_that_rereads_little_is_silent(dataset):
 def test_data_without_blocks_gets_a_full_shuffle():
     data = np.arange(50)
     expected = flat(al.DataLoader(data, 8, shuffle=True))
-    assert flat(al.DataLoader(data, 8, shuffle="blocks")) == flat(loader_of(data)) == expected
+    with pytest.warns(UserWarning, match="is a full shuffle") as caught:
+        loader = al.DataLoader(data, 8, shuffle="blocks")
+    assert [warning.filename for warning in caught] == [__file__]
+    assert flat(loader) == flat(loader_of(data)) == expected
 
 
 def test_bad_options_are_refused():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._loader.core import LoaderCore
+from asyncloader._loader.epoch import Epoch
 from tests.soak import data, scenario
 from tests.soak.run import main
 
@@ -24,13 +24,13 @@ def failure(capsys, arguments):
 
 def plant_in_delivery(monkeypatch, fault):
     """`fault(batch)` replaces each batch that the loader under test delivers."""
-    deliver = LoaderCore.deliver
+    deliver = Epoch.deliver
 
-    def faulty(runtime, *arguments):
-        batch = deliver(runtime, *arguments)
-        return fault(batch) if runtime.options.timeout else batch
+    def faulty(epoch, *arguments):
+        batch = deliver(epoch, *arguments)
+        return fault(batch) if epoch._core.options.timeout else batch
 
-    monkeypatch.setattr(LoaderCore, "deliver", faulty)
+    monkeypatch.setattr(Epoch, "deliver", faulty)
 
 
 def test_the_real_loader_passes_and_a_round_can_be_replayed(capsys):

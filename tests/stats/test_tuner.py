@@ -35,9 +35,9 @@ def settings(
         counters.consumer_waited += max(0.0, seconds - step)
         counters.starved = counters.consumer_waited
         counters.cpu += cores * seconds
-        counters.meter(segments[0]).occupied[0] += occupancy * seconds
-        counters.meter(segments[0]).calls += runs_on == "async"
-        tuner.observe(Job(number))
+        counters.utilization(segments[0]).occupied[0] += occupancy * seconds
+        counters.utilization(segments[0]).calls += runs_on == "async"
+        tuner.observe(Job(number, None))
     return history
 
 

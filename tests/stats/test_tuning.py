@@ -123,7 +123,7 @@ def test_awaited_calls_leave_most_descriptors_free(sync, eager, monkeypatch):
     [({"x": np.empty(1000, "u1"), "y": [b"0" * 500, "1" * 500]}, 2000), ([object()], None)],
 )
 def test_a_batch_is_weighed_or_known_to_be_beyond_weighing(batch, least):
-    job = Job(0)
+    job = Job(0, None)
     job.value = batch
     weight = tuning_limits._weigh(job)
     assert weight is None if least is None else least <= weight < 1.1 * least

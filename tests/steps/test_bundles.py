@@ -119,6 +119,32 @@ async def test_several_consumers_share_the_batches_of_a_bundle():
     assert all(shares)
 
 
+@pytest.mark.parametrize("num_workers", [None, 0, 3])
+@pytest.mark.parametrize("prefetch", [1, 7, 24, 100, 5000])
+def test_prefetch_and_num_workers_size_the_bundles(prefetch, num_workers):
+    options = {"prefetch": prefetch, "num_workers": num_workers}
+    with al.DataLoader(pairs(20_000), 2, **options) as loader:
+        batches = iter(loader)
+        for delivered in range(1, 300):
+            assert next(batches)[1].tolist() == [2 * delivered - 2, 2 * delivered - 1]
+            assert loader.stats().stages["sampler"].batches <= delivered + prefetch
+        stats = loader.stats()
+    size = min(64, prefetch // ((num_workers or 1) + 3))
+    assert (f"bundles of {size})" in stats.plan) == is_bundled(loader) == (size > 1)
+    assert ("(3 threads)" in stats.plan) == (num_workers == 3)
+    assert stats.prefetch == loader.options.prefetch == prefetch
+
+
+def test_closing_within_the_last_bundle_keeps_the_true_place():
+    with al.DataLoader(pairs(128), 2) as loader:
+        batches = iter(loader)
+        assert len(list(itertools.islice(batches, 4))) == 4
+        loader.close()
+        with pytest.raises(al.LoaderError, match="closed"):
+            next(batches)
+        assert is_bundled(loader) and loader.position == (0, 4)
+
+
 def test_a_users_own_reader_is_never_asked_for_more_than_a_batch():
     class Own:
         thread_safe = True

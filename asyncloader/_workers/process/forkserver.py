@@ -16,7 +16,7 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from asyncloader._workers.core import GAUGE
+from asyncloader._workers.core import STATUS_SIZE
 from asyncloader._workers.pool import DEPTH
 from asyncloader._workers.process.worker import serve
 
@@ -28,14 +28,14 @@ _POLL = 0.1  # seconds between checks on the parent and the workers
 
 def table_size(count: int) -> int:
     """How many integers the loader and the workers share."""
-    return count * (_EXIT_FIELDS + DEPTH * GAUGE)
+    return count * (_EXIT_FIELDS + DEPTH * STATUS_SIZE)
 
 
 def split_table(table: Any, count: int) -> tuple[list[Any], list[Any]]:
     """Cut the shared table into each worker's exit record and each channel's task status."""
     split = count * _EXIT_FIELDS
     exits = [table[at : at + _EXIT_FIELDS] for at in range(0, split, _EXIT_FIELDS)]
-    return exits, [table[at : at + GAUGE] for at in range(split, len(table), GAUGE)]
+    return exits, [table[at : at + STATUS_SIZE] for at in range(split, len(table), STATUS_SIZE)]
 
 
 def main(parent: int, sockets: list[int], files: list[int], table: int, modules: list[str]) -> None:

@@ -15,13 +15,12 @@ import sys
 import threading
 import warnings
 from multiprocessing.connection import Connection
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.job import STAGES, Job, StageName, Step
+from asyncloader._engine.job import STAGES, Job, Progress, StageName, Step
 from asyncloader._util.dtypes import Array
 from asyncloader._workers.core import IDLE, OFFSET, STAGE, UNPICKLING
 from asyncloader._workers.pool import DEPTH
@@ -52,7 +51,7 @@ class Channel:
         self.status = status
         self.busy = False
         # These are set until an answer comes. They outlast a failure: a worker may still write.
-        self.job: Job | None = None
+        self.job: Job[Any] | None = None
         self.context: RunContext | None = None
         self.slabs: list[Array] = []
 
@@ -71,10 +70,7 @@ class Channel:
         job, context = self.job, self.context
         if job is None or context is None or self.status[STAGE] < 0:
             return ""
-        view = Job(job.number)  # its progress never points to another task
-        view.request, view.size = job.request, job.size
-        view.progress = SimpleNamespace(stage=self.stage)
-        return context.explain(view, _FETCH, self.offset)
+        return context.explain(job, _FETCH, Progress(self.offset, self.stage))
 
 
 class ProcessGroup:
@@ -160,7 +156,7 @@ class ProcessGroup:
         locations = (c.location() for c in self.channels if c.context and c.context.stopped)
         return next(filter(None, locations), "")
 
-    def acquire(self, job: Job, context: RunContext, slabs: list[Array]) -> Channel:
+    def acquire(self, job: Job[Any], context: RunContext, slabs: list[Array]) -> Channel:
         """Wait for a free channel, and choose that of the least busy worker.
 
         A worker that still runs a task of an earlier loop may be stuck, so it gets no other.

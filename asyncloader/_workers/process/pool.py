@@ -1,5 +1,6 @@
 """Worker processes on this machine, as the loader sees them."""
 
+import functools
 import itertools
 import os
 import pickle
@@ -7,10 +8,10 @@ import signal
 import threading
 import weakref
 from collections.abc import Sequence
-from types import SimpleNamespace
+from typing import Any
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.job import Job, StageName
+from asyncloader._engine.job import Job, Progress
 from asyncloader._util.dtypes import Array
 from asyncloader._workers import pickling
 from asyncloader._workers.core import CANCELLED, WorkerSpec
@@ -72,15 +73,16 @@ class _LoadedSpec:
         self.spec_file = spec_file
         self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
 
-    def exchange(self, task: bytes, job: Job, context: RunContext) -> Answer:
+    def exchange(self, task: bytes, job: Job[Any], context: RunContext) -> Answer:
         group, serial = self.group, next(_serials)
         slabs = [self._slab(size) for size in self._sizes]
-        job.progress = progress = _Progress(group)
+        job.progress = lambda: Progress(blocked_by=group.stragglers())
         try:
-            channel = progress.channel = group.acquire(job, context, slabs)
+            channel = group.acquire(job, context, slabs)
         except WorkerError:
-            job.progress = None
+            job.progress = Progress
             raise
+        job.progress = lambda: Progress(channel.offset, channel.stage, "", group.delay(channel))
 
         def cancel() -> None:
             channel.status[CANCELLED] = serial
@@ -91,7 +93,7 @@ class _LoadedSpec:
                 offers = list(map(self._offer, slabs))
                 message = Message(serial, self.spec_file.number, offers, task)
                 reply = self._request(channel, message, failures)
-            job.progress = None
+            job.progress = Progress
         except (EOFError, OSError):
             raise self._death_error(channel, job) from None
         finally:
@@ -130,8 +132,8 @@ class _LoadedSpec:
         assert offset is not None
         return offset, len(slab) - _CONSTANTS_ROOM * self.group.pinned
 
-    def _death_error(self, channel: Channel, job: Job) -> WorkerError:
-        job.progress = SimpleNamespace(stage=channel.stage, offset=channel.offset)
+    def _death_error(self, channel: Channel, job: Job[Any]) -> WorkerError:
+        job.progress = functools.partial(Progress, channel.offset, channel.stage)
         pid, code = self.group.exit_status(channel.worker)
         if not pid:
             return WorkerError("The worker processes could not start. They printed the cause.")
@@ -145,24 +147,3 @@ class _LoadedSpec:
             f"Worker process {pid} {how}.{advice} The next loop starts new workers, and "
             "loader.load_state_dict(loader.state_dict()) makes it go on from here."
         )
-
-
-class _Progress:
-    """Where a job is while it waits for a worker, or is with one."""
-
-    def __init__(self, group: ProcessGroup) -> None:
-        self._group = group
-        self.channel: Channel | None = None
-
-    @property
-    def stage(self) -> StageName:
-        return self.channel.stage if self.channel else "fetch"
-
-    @property
-    def offset(self) -> int | None:
-        return self.channel.offset if self.channel else None
-
-    @property
-    def delay(self) -> str:
-        """What the job is waiting behind, which a message should name instead of the job."""
-        return self._group.delay(self.channel) if self.channel else self._group.stragglers()

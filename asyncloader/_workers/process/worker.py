@@ -108,7 +108,7 @@ def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batche
             spec_version,
             functools.partial(_request_spec, connections[number]),
             task,
-            gauge=statuses[number],
+            status=statuses[number],
             serial=serial,
             keep_inside=offers.keep_inside,
         )

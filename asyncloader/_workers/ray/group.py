@@ -15,7 +15,7 @@ from concurrent import futures
 from typing import Any
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.job import Job, Step
+from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._workers.pool import DEPTH
 from asyncloader._workers.ray import cluster
 from asyncloader._workers.ray.actor import Reply, WorkerActor
@@ -63,7 +63,7 @@ class Call:
     sent: float
     future: futures.Future[Reply]
 
-    def __init__(self, job: Job, context: RunContext, *, alone: bool) -> None:
+    def __init__(self, job: Job[Any], context: RunContext, *, alone: bool) -> None:
         self.job = job
         self.context = context
         self.alone = alone
@@ -201,7 +201,7 @@ class ActorGroup:
         if warn and killed:
             warnings.warn(
                 "asyncloader closed, and killed a Ray actor whose call was still running after "
-                f"{_GRACE:g} s: {killed[0].context.explain(killed[0].job, _FETCH, None)}.",
+                f"{_GRACE:g} s: {killed[0].context.explain(killed[0].job, _FETCH, Progress())}.",
                 RuntimeWarning,
                 stacklevel=1,
             )

@@ -6,6 +6,7 @@ import pickle
 import threading
 import weakref
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,9 @@ class ActorPool(WorkerPool):
         self._memory.release()
         return [group.closer]
 
-    def _exchange(self, group: ActorGroup, task: bytes, job: Job, context: RunContext) -> Answer:
+    def _exchange(
+        self, group: ActorGroup, task: bytes, job: Job[Any], context: RunContext
+    ) -> Answer:
         """Retry until an actor answers. A death counts only if the actor had no other task."""
         call, deaths = Call(job, context, alone=False), 0
         while True:

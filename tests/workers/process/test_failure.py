@@ -202,7 +202,7 @@ def test_a_worker_that_died_between_epochs_is_replaced(sync):
     loader = sync.loader(range(1), transform=lambda _: os.getpid(), **WORKERS)
     [[pid]] = sync.take(loader)
     os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not loader._core.stages._pool._group.is_healthy())
+    eventually(lambda: not loader._core.builder._pool._group.is_healthy())
     assert sync.take(loader) != [[pid]]
 
 
