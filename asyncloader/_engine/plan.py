@@ -48,7 +48,7 @@ def plan(steps: Sequence[Step], threads: int, *, fuse: bool = True) -> list[Segm
             width = last.width or segment.width
             segment = Segment((*last.steps, step), runs_on, width, last.first, following)
         segments.append(segment)
-    return [replace(s, width=s.width or (1 if s.runs_on == "loop" else threads)) for s in segments]
+    return [replace(s, width=1 if s.runs_on == "loop" else s.width or threads) for s in segments]
 
 
 def _fusable(segment: Segment, step: Step) -> bool:

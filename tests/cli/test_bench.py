@@ -31,6 +31,7 @@ def test_it_goes_on_for_the_time_given_and_reports_every_statistic(cli, path):
         ("--shuffle blocks --num-workers 0", (256, "blocks", 0)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is a full shuffle")
 def test_flags_reach_the_loader(cli, path, monkeypatch, flags, expected):
     given = []
 

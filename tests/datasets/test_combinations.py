@@ -19,6 +19,10 @@ from PIL import Image
 import asyncloader as al
 from tests.datasets.formats import tar_files
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*is a full shuffle"
+)  # contiguous HDF5 has no blocks
+
 ROWS = 120
 FILES = np.split(np.arange(ROWS), [30, 75])
 

@@ -61,6 +61,7 @@ def test_many_small_sources_do_not_come_in_a_burst():
 
 
 @pytest.mark.parametrize("shuffle", [False, True, "blocks"])
+@pytest.mark.filterwarnings("ignore:.*is a full shuffle")
 def test_each_source_is_used_up_before_it_starts_again_across_epochs(shuffle):
     sizes = [1, 30, 1500, 5000]
     samples = flat(epochs(mix_of(sizes, [1, 1, 4, 10], 7001), 3, 500, shuffle=shuffle))

@@ -186,7 +186,7 @@ def stored(name, folder):
 def test_built_in_files_also_after_they_were_read_here(tmp_path, name):
     dataset = stored(name, tmp_path)
     dataset[0]
-    assert_as_threads(dataset, 8, shuffle="blocks")
+    assert_as_threads(dataset, 8, shuffle=name in ("npy", "tokens") or "blocks")
 
 
 def test_combined_datasets():
