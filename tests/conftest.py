@@ -34,6 +34,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [not _is_under(item.path, path) for path in _SLOWEST])
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Parallel processes must agree on every test's name, and a gzip header holds the time."""
+    return argname if isinstance(val, bytes) and not val.isascii() else None
+
+
 def pytest_runtest_setup():
     """Keep older objects out of the test's garbage collections.
 
