@@ -198,3 +198,10 @@ class TestTheChecks:
             | [e](gone.md) `[f](code.md)` |
         """
         assert list(broken_links(page(text))) == ["page.md#gone", "gone.svg", "gone.md"]
+
+
+def test_the_architecture_names_every_folder_and_only_real_paths():
+    package, text = ROOT / "asyncloader", (ROOT / "docs" / "architecture.md").read_text()
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {"asyncloader/"}
+    assert [path for path in named if not (package / path).exists()] == []
+    assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
