@@ -65,6 +65,7 @@ def expand(paths: Any) -> Iterator[str]:
         path = text(paths)
         is_plain = not (is_url(path) or _is_glob(path) or _unbraced(path) != [path])
         if is_plain and not os.path.isfile(path):
+            path = path or os.getcwd()
             raise not_a_file(path) if os.path.exists(path) else missing(os.path.abspath(path))
         paths = [path]
     elif isinstance(paths, Set):

@@ -32,11 +32,10 @@ MAX_LINKS = 16  # This is HDF5's own limit.
 _MAX_OPEN = 32  # Each open file has a cache of metadata.
 _EXIT_SECONDS = 2.0  # Exit waits this long for a read in flight.
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-# What h5py turns the library's errors into.
+# h5py turns the library's errors into these.
 _H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
-
-_pausing = threading.Lock()
+_pausing = threading.Lock()  # The thread that has paused the garbage collector holds it.
 
 
 def library() -> Any:
@@ -98,7 +97,7 @@ class _OpenFile:
                     _open[key] = reference
 
 
-# These are the open files, oldest first. Each step on it is atomic under the GIL.
+# These are the open files, oldest first. Each step on this is atomic under the GIL.
 _open: "OrderedDict[int, weakref.ref[_OpenFile]]" = OrderedDict()
 
 
