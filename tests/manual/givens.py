@@ -34,6 +34,13 @@ def new(name):
 
 
 @page
+def blocks():
+    from tests.datasets.blocks.blocked import Blocked
+
+    return {"dataset": Blocked([50] * 12)}
+
+
+@page
 def datasets():
     from tests.datasets.formats.calibration_files import write_model, write_samples
     from tests.datasets.support import idx_bytes
