@@ -1,5 +1,12 @@
 """Feed models with `async for`."""
 
+try:
+    import resource as _resource  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        "asyncloader needs a POSIX system, such as Linux. On Windows, run it under WSL."
+    ) from error
+
 from asyncloader import _moved, collate, datasets, errors, memory, samplers, testing, transforms  # noqa: F401
 from asyncloader._batcher.batcher import Batcher
 from asyncloader._loader.loader import DataLoader

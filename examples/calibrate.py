@@ -2,7 +2,7 @@
 
 It builds a small model and its calibration data, and writes both and the result to a folder.
 
-    pip install 'asyncloader[hdf5,models]' onnxruntime
+    pip install ".[hdf5,models]" onnxruntime
     python examples/calibrate.py [FOLDER]
 """
 

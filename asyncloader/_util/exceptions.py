@@ -51,7 +51,7 @@ def unlink(error: BaseException) -> None:
 
 
 def require(module: str, *, purpose: str, install: str) -> Any:
-    """Import an optional package, or say which `pip install` argument provides it."""
+    """Import an optional package, or say how to get it. `install` names the packages for pip."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

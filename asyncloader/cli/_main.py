@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _output.plain_warnings():
             arguments = _arguments.parser().parse_args(argv)
-            require("rich", purpose="The command line", install="'asyncloader[cli]'")
+            require("rich", purpose="The command line", install="rich")
             code: int = arguments.run(arguments)
             return code
     except KeyboardInterrupt:

@@ -30,7 +30,7 @@ class Driver:
         except ImportError as error:
             raise MissingPackageError(
                 f"A GPU needs CuPy, which cannot be imported ({error}). Run: pip install "
-                "'asyncloader[cuda13]', or 'asyncloader[cuda12]' if nvidia-smi shows CUDA 12."
+                "cupy-cuda13x, or cupy-cuda12x if nvidia-smi shows CUDA 12."
             ) from error
         self._cupy = cupy
         self._runtime = cupy.cuda.runtime
@@ -123,8 +123,8 @@ class Driver:
             program = nvrtc.createProgram(code, "asyncloader.cu", [], [])
         except RuntimeError as error:
             raise DeviceError(
-                f"Converting on the GPU needs NVRTC ({error}). Run: pip install "
-                "'asyncloader[cuda13]', or 'asyncloader[cuda12]' for CUDA 12."
+                f"Converting on the GPU needs NVRTC ({error}). Run: pip install cuda-pathfinder "
+                "'nvidia-cuda-nvrtc<14', with nvidia-cuda-nvrtc-cu12 as the latter for CUDA 12."
             ) from error
         try:
             nvrtc.compileProgram(program, [f"-arch=sm_{capability}", "--fmad=false"])

@@ -67,13 +67,13 @@ def test_a_mistake_is_one_line_and_exit_code_2(cli, tmp_path, line, seen):
     assert seen in err
 
 
-@pytest.mark.parametrize(("module", "extra"), [("rich", "cli"), ("pyarrow", "tables")])
-def test_a_missing_extra_is_one_line_with_the_install_command(cli, monkeypatch, module, extra):
+@pytest.mark.parametrize("module", ["rich", "pyarrow"])
+def test_a_missing_extra_is_one_line_with_the_install_command(cli, monkeypatch, module):
     Path("a.csv").write_text("a\n1\n")
     monkeypatch.setitem(sys.modules, module, None)
     code, _, err = cli("inspect", "a.csv")
     assert (code, err.count("\n")) == (2, 1)
-    assert err.endswith(f"pip install 'asyncloader[{extra}]'\n")
+    assert err.endswith(f"pip install {module}\n")
 
 
 def test_ctrl_c_is_one_line(cli, monkeypatch):

@@ -132,5 +132,5 @@ def test_no_global_setting_changes():
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "simplejpeg", None)
     decoder._codecs.cache_clear()
-    with pytest.raises(ImportError, match=r"pip install .asyncloader\[images\]"):
+    with pytest.raises(ImportError, match="pip install pillow simplejpeg opencv-python-headless"):
         al.transforms.DecodeImage()

@@ -36,6 +36,21 @@ def test_importing_and_loading_numpy_batches_imports_no_framework_or_extra():
     assert [name for name in HEAVY if name in modules] == []
 
 
+def test_importing_on_a_system_without_posix_says_what_is_needed():
+    code = "import sys; sys.modules.update(resource=None, fcntl=None); import asyncloader"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("ImportError: asyncloader needs a POSIX system")
+
+
+def test_no_message_or_page_tells_users_to_install_the_project_from_an_index():
+    """It is on none, so that command would fail or fetch a stranger's package."""
+    by_name = re.compile(r"""asyncloader\\?\[|pip install( -\S+)* ['"]?asyncloader\b""")
+    files = [ROOT / "README.md"]
+    for folder in ("asyncloader", "benchmarks", "docs", "examples"):
+        files += [path for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".md")]
+    assert [path for path in files if by_name.search(path.read_text(encoding="utf-8"))] == []
+
+
 @pytest.fixture
 def clone(tmp_path):
     """The last commit, without the stray files and old build output of the checkout."""

@@ -24,7 +24,9 @@ MAX_PIXELS = 89_000_000  # under the count at which Pillow warns
 def _codecs() -> SimpleNamespace:
     """Import the modules that need the `images` extra."""
     for module in ("PIL", "simplejpeg", "cv2"):
-        require(module, purpose="Decoding images", install='"asyncloader[images]"')
+        require(
+            module, purpose="Decoding images", install="pillow simplejpeg opencv-python-headless"
+        )
     from asyncloader._codecs.images import colour, jpeg, pillow, resample
 
     return SimpleNamespace(colour=colour, jpeg=jpeg, pillow=pillow, resample=resample)

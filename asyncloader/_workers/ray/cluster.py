@@ -10,7 +10,7 @@ from asyncloader.errors import UsageError
 
 
 def ray() -> Any:
-    return require("ray", purpose="RayExecutor", install='"asyncloader[ray]"')
+    return require("ray", purpose="RayExecutor", install="ray")
 
 
 def reason(error: BaseException) -> str:

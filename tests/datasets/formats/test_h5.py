@@ -155,5 +155,5 @@ def test_links_inside_the_file_are_followed(path):
 
 def test_a_missing_h5py_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ImportError, match=r"asyncloader\[hdf5\]"):
+    with pytest.raises(ImportError, match="pip install h5py deflate"):
         CalibrationDataset(path)

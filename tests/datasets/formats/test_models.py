@@ -120,7 +120,7 @@ def test_an_onnx_input_that_is_no_tensor_is_refused(tmp_path):
 def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     path = write_model(tmp_path / "m.tflite", ("int8", (1,)))
     monkeypatch.setitem(sys.modules, "tflite", None)
-    with pytest.raises(ImportError, match=r"asyncloader\[models\]"):
+    with pytest.raises(ImportError, match="pip install onnx tflite circle-schema"):
         inputs_of(path)
 
 

@@ -33,7 +33,7 @@ each_user = pytest.mark.parametrize(
 def test_no_cupy(monkeypatch, use):
     monkeypatch.setattr(_driver, "_driver", None)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(ImportError, match=r"needs CuPy.*pip install 'asyncloader\[cuda13\]'"):
+    with pytest.raises(ImportError, match=r"needs CuPy.*pip install cupy-cuda13x"):
         use()
 
 

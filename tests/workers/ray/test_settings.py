@@ -10,7 +10,7 @@ from asyncloader._workers.ray.clock import Clock
 
 def test_a_missing_ray_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ImportError, match=r'pip install "asyncloader\[ray\]"') as caught:
+    with pytest.raises(ImportError, match="pip install ray") as caught:
         al.DataLoader(range(4), executor=al.RayExecutor())
     assert isinstance(caught.value, al.LoaderError)
 

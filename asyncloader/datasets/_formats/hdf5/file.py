@@ -39,7 +39,7 @@ _pausing = threading.Lock()  # The thread that has paused the garbage collector 
 
 
 def library() -> Any:
-    return require("h5py", purpose="Reading an HDF5 file", install="'asyncloader[hdf5]'")
+    return require("h5py", purpose="Reading an HDF5 file", install="h5py deflate")
 
 
 class _Stream:

@@ -18,7 +18,7 @@ class DamagedError(Exception):
 
 
 def inflater() -> Any:
-    return require("deflate", purpose="Reading gzip chunks", install="'asyncloader[hdf5]'")
+    return require("deflate", purpose="Reading gzip chunks", install="h5py deflate")
 
 
 def can_undo(filters: Sequence[int]) -> bool:

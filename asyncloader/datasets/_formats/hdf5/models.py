@@ -70,7 +70,7 @@ def _content(file: File) -> Any:
 
 
 def _package(module: str, suffix: str) -> Any:
-    return require(module, purpose=f"Reading a {suffix} model", install="'asyncloader[models]'")
+    return require(module, purpose=f"Reading a {suffix} model", install="onnx tflite circle-schema")
 
 
 def _flatbuffer_inputs(file: File, suffix: str) -> list[ModelInput]:

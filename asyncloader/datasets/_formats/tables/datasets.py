@@ -160,7 +160,7 @@ class JSONLDataset(_RecordDataset):
 
 
 def _require_pyarrow(dataset: object) -> None:
-    require("pyarrow", purpose=type(dataset).__name__, install="'asyncloader[tables]'")
+    require("pyarrow", purpose=type(dataset).__name__, install="pyarrow")
 
 
 def _strings(option: str, given: Any) -> list[str]:

@@ -106,7 +106,7 @@ class Store:
         return client
 
     def _connect(self, location: Location) -> Any:
-        stores = require("obstore.store", purpose="Remote data", install="'asyncloader[remote]'")
+        stores = require("obstore.store", purpose="Remote data", install="obstore")
         # `stores.from_url` would take some https URLs for buckets, and look for their keys.
         kind = getattr(stores, _CLASSES.get(location.scheme, "HTTPStore"))
         client_options = {

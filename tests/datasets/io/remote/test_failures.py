@@ -275,5 +275,5 @@ def test_a_dataset_of_a_local_folder_says_so(server, dataset):
 
 def test_the_missing_extra_is_named(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore.store", None)
-    with pytest.raises(MissingPackageError, match=r"asyncloader\[remote\]"):
+    with pytest.raises(MissingPackageError, match="pip install obstore"):
         open_files(f"{server.url}/a")
