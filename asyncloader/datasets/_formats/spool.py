@@ -1,5 +1,6 @@
 """Temporary copies of compressed files, for the formats that must read at any offset."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -7,54 +8,70 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 from asyncloader.datasets._io.file import Bytes, File
 from asyncloader.datasets._io.remote.stream import RangeStream
+from asyncloader.errors import DownloadError
 
 _PIECE = 1 << 20
 
 
 class Spool:
-    """One nameless file in `TMPDIR` that holds a copy for each key. It pickles empty."""
+    """One nameless file in `TMPDIR` that holds a copy for each file. It pickles empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._starts: dict[Hashable, int] = {}
+        self._starts: dict[File, int] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
     @functools.cached_property
     def _file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
 
-    def write(self, key: Hashable, pieces: Iterable[bytes]) -> Iterator[bytes]:
+    def write(self, file: File, pieces: Iterable[bytes]) -> Iterator[bytes]:
         """Store the pieces and pass each on. Only one thread at a time may do this."""
-        start = self._file.seek(0, os.SEEK_END)
+        with _explained(file):
+            start = self._file.seek(0, os.SEEK_END)
         for piece in pieces:
-            self._file.write(piece)
+            with _explained(file):
+                rest = memoryview(piece)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
             yield piece
-        self._file.flush()
-        self._starts[key] = start
+        self._starts[file] = start
 
     def read(
-        self, key: Hashable, start: int, length: int, pieces: Callable[[], Iterable[bytes]]
+        self, file: File, start: int, length: int, pieces: Callable[[], Iterable[bytes]]
     ) -> bytes:
         """Read from a copy, which is first made from `pieces()` if this process lacks it."""
         with self._lock:
-            if key not in self._starts:
-                for _ in self.write(key, pieces()):
+            if file not in self._starts:
+                for _ in self.write(file, pieces()):
                     pass
-        start, data = self._starts[key] + start, b""
+        start, data = self._starts[file] + start, b""
         while len(data) < length:  # One call returns at most 2 GiB.
             if not (more := os.pread(self._file.fileno(), length - len(data), start + len(data))):
                 raise OSError(errno.EIO, "A temporary copy is shorter than the file's content")
             data += more
         return data
+
+
+@contextlib.contextmanager
+def _explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DownloadError(
+            error.errno,
+            f"Cannot unpack {file.path!r} into the temporary folder {tempfile.tempdir!r}: "
+            f"{error.strerror}. Set TMPDIR to a folder with room for all its content.",
+        ) from None
 
 
 class DecompressedFile(File):

@@ -1,8 +1,11 @@
 import csv
 import datetime
+import errno
 import gzip
 import io
+import os
 import pickle
+import tempfile
 
 import numpy as np
 import pytest
@@ -88,14 +91,15 @@ def test_files_as_people_save_them_give_the_same_rows(save, content, options):
         ("a,b\n1,2\n".encode("utf-16-le"), 1, "encoding="),
         (CLEAN.encode("cp1252"), 2, "encoding="),
         (dated("01/02/2024", "03/02/2024"), 2, "date_format='%m/%d/%Y'"),
-        (dated("15/01/2024", "31/02/2024"), 3, "'31/02/2024'"),
         ("a;b\n1;1,234\n", 2, "decimal="),
         ("a;b\n1;1.234\n", 2, "decimal="),
         ('a,b\n1,"3,4"\n', 2, "decimal="),
         ("a;b,c\n1;2,3\n", 1, "separator="),
-        ('a,b\n"x\ny",1\n\nz,n/a\nz,2\n', 5, "null_values=['n/a']"),
-        ("a,b\nx,12 kg\n", 2, "units"),
-        (f"a\n0.5\n{2**60 + 1}\n", 3, str(2**60 + 1)),
+        ("id,labels\na,7\nb,1 200\n", 3, "types={'labels': int}"),
+        ("a,b\n1,2\na,b\n3,4\n", 3, "header is repeated"),
+        ('text\ty\n"so it began\t0\nplain\t1\nit ended"\t0', 2, "quoted=False"),
+        ('y\ttext\r\n1\tok\r\n0\t"it began\r\n0\tit ended"\r\n', 3, "quoted=False"),
+        ('text,y\n"so it began,0\nplain,1\nit ended",0\n', 2, "quoted=False"),
         ("a,b\nx,1\ny,\n", 3, "fill_null"),
         ("a,b\nx,1\ny,2\nTotal,3\n", 4, "totals"),
         (CLEAN[:-20], 3, "has 3 cells"),
@@ -111,6 +115,72 @@ def test_what_is_unclear_names_the_file_the_line_and_the_cause(save, content, li
         CSVDataset(path)
     assert f"line {line} of {str(path)!r}" in str(caught.value)
     assert cause in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "cause", "values"),
+    [
+        ("a,y\n101,0\n102,1\n103,1\nA7,0", 5, "'A7'", ["101", "102", "103", "A7"]),
+        ('t,a\n"x\ny",1\n\nz,?\nz,NA\n', 5, "null_values=['?']", ["1", "?", "NA"]),
+        ("t,a\nx,12 kg\n", 2, "units", ["12 kg"]),
+        ("a\n15/01/2024\n31/02/2024\n", 3, "'31/02/2024'", ["15/01/2024", "31/02/2024"]),
+        (f"a\n0.5\n{2**60 + 1}\n", 3, str(2**60 + 1), ["0.5", str(2**60 + 1)]),
+        ("t\ta\nx\t8,20\ny\t3\n", 2, "decimal=','", [8.2, 3]),
+        ("a,n\nthe,1\n the,2\n", 3, "types={'a': str}", ["the", "the"]),
+        ('a\tb\n"p\tq\nr"\ts\n', 2, "quoted=False", ["p\tq\nr"]),
+    ],
+)
+def test_a_doubtful_guess_gives_one_warning_with_its_line(save, content, line, cause, values):
+    path = save(content)
+    with pytest.warns(UserWarning, match=f"line {line} of") as caught:
+        data = CSVDataset(path)
+    assert [cause in str(warning.message) for warning in caught] == [True]
+    assert [row["a"] for row in data] == values
+
+
+@pytest.mark.parametrize(
+    ("separator", "texts"),
+    [
+        ("\t", ["one\ntwo", "plain"]),
+        ("\t", ["if x:\tpass\nelse:", "plain"]),
+        ("\t", ["a\t0\nb\t1\nc", "one\ntwo"]),
+        (",", ["Hello, world\nand all", "plain"]),
+    ],
+)
+def test_quoted_line_breaks_are_not_taken_for_stray_quotes(save, separator, texts):
+    content = io.StringIO()
+    csv.writer(content, delimiter=separator).writerows([("t", "y"), *((t, 1) for t in texts)])
+    assert read_all(CSVDataset(save(content.getvalue()))) == [{"t": t, "y": 1} for t in texts]
+
+
+@pytest.mark.parametrize("last", ["a, b ", '"a", b ', ' "a" , b '])
+def test_a_column_stated_as_text_keeps_its_spaces(save, last):
+    path = save(f"token,u\n the,1\n  \nthe ,x\n , \n ,y\n{last}\n")
+    batch = CSVDataset(path, types={"token": str, "u": str}).get_batch(range(4))
+    assert batch == {"token": [" the", "the ", " ", "a"], "u": ["1", "x", "y", " b "]}
+
+
+def test_numbers_with_spaces_are_read_as_stated(save):
+    path = save("id,labels\na,1 200\nb,7\n")
+    assert [row["labels"] for row in CSVDataset(path, types={"labels": int})] == [1200, 7]
+    assert [row["labels"] for row in CSVDataset(path, types={"labels": str})] == ["1 200", "7"]
+
+
+def test_the_usual_markers_are_nulls_among_numbers_only(save):
+    data = CSVDataset(save("t,x\nNA,NA\nnull,null\nb,#N/A\nc,2\n"), fill_null=-1)
+    assert plain(data.get_batch(range(4))) == {"t": ["NA", "null", "b", "c"], "x": [-1, -1, -1, 2]}
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a full device")
+def test_no_room_to_unpack_names_the_file_and_the_folder(save, tmp_path, monkeypatch):
+    path = save(gzip.compress(CLEAN.encode()), "t.csv.gz")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with open("/dev/full", "wb", buffering=0) as full:
+        monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: full)
+        with pytest.raises(al.LoaderError, match=r"No space left.*TMPDIR") as caught:
+            CSVDataset(path)
+    assert f"{str(path)!r} into the temporary folder {str(tmp_path)!r}" in str(caught.value)
+    assert caught.value.errno == errno.ENOSPC
 
 
 def test_text_stays_text(save):

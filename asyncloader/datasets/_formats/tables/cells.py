@@ -23,6 +23,11 @@ _TIMES = ("", " %H:%M", " %H:%M:%S")
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 _SMALL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
 _CODE = re.compile("0[0-9]+")  # A code, such as a postcode, makes its column text.
+# These are pandas' markers of a missing value, without "nan", which is a float.
+_MISSING = (
+    *("", "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None"),
+    *("1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+)
 # What a person would call a number, a date or a truth value, whether or not we can read it.
 _LOOKS_TYPED = (
     r"^((?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
@@ -56,9 +61,9 @@ class CellOptions:
         return pc.if_else(pc.is_in(cells, pa.array(self.null_values)), None, cells)
 
     def values(self, cells: Any) -> Any:
-        """The cells as a `CellParser` takes them: trimmed, and with nulls for empty ones too."""
+        """The cells as a `CellParser` takes them: trimmed, and with nulls for the missing."""
         cells = pc.utf8_trim_whitespace(cells)
-        return pc.if_else(pc.is_in(cells, pa.array(["", *self.null_values])), None, cells)
+        return pc.if_else(pc.is_in(cells, pa.array([*_MISSING, *self.null_values])), None, cells)
 
 
 class CellParser(NamedTuple):
@@ -173,6 +178,7 @@ class TypeInference:
         self._failure: tuple[Place, str] | None = None  # The last candidate failed on this cell.
         self._example: tuple[Place, str] | None = None  # It is the first cell with a mark or slash.
         self._separator = ""  # This is the separator of the file that holds the example.
+        self._spaced: tuple[Place, str] | None = None  # It is the first cell such as "1 200".
         self.first_null: Place | None = None
 
     def add(self, cells: Any, block: int, separator: str) -> None:
@@ -196,6 +202,9 @@ class TypeInference:
             row = pc.index(pc.match_substring_regex(cells, r"[.,/]|\d-"), True).as_py()
             if row >= 0:
                 self._example, self._separator = ((block, row), cells[row].as_py()), separator
+        if self._spaced is None:
+            row = pc.index(pc.match_substring_regex(cells, r"^\d+( \d+)+$"), True).as_py()
+            self._spaced = ((block, row), cells[row].as_py()) if row >= 0 else None
         failures = [parser.first_failure(cells) for parser in self._candidates]
         self._candidates = [
             r for r, row in zip(self._candidates, failures, strict=True) if row is None
@@ -204,41 +213,62 @@ class TypeInference:
             row = max(row for row in failures if row is not None)
             self._failure = (block, row), cells[row].as_py()
 
-    def conclude(self, where: Callable[[int, int], str]) -> CellParser | None:
-        """Return the column's parser, or None if it is text."""
+    def conclude(self, where: Callable[[int, int], str], doubts: list[str]) -> CellParser | None:
+        """Return the column's parser, or None if it is text. Adds what deserves a warning."""
         name, candidates = self._name, self._candidates
         as_text = f"types={{{name!r}: str}}"
-        is_code = self._failure is not None and _CODE.fullmatch(self._failure[1])
-        is_typed = 2 * self._typed >= self._filled and not is_code
-        if self._failure and (self._stated is not None or is_typed):
-            place, cell = self._failure
-            kind = "number, date or truth value like the others"
+
+        def has(place: Place, cell: str) -> str:
+            return f"Column {name!r} has {cell[:80]!r} in {where(*place)}"
+
+        if self._failure is not None:
+            cell = self._failure[1]
+            marker = f"null_values=[{cell[:80]!r}] if it marks a missing value"
             if self._stated is not None:
-                kind = self._stated.to_pandas_dtype().__name__
-            raise DataError(
-                f"Column {name!r} has {cell[:80]!r} in {where(*place)}, which cannot be read as a "
-                f"{kind}. Remove a row of units or totals, and units beside numbers. Otherwise "
-                f"pass null_values=[{cell[:80]!r}] if it marks a missing value, date_format= for "
-                f"dates, or {as_text} to keep the column as text."
+                raise DataError(
+                    f"{has(*self._failure)}, which cannot be read as {_name(self._stated)}. "
+                    f"Pass {marker}, or {as_text} to keep the column as text."
+                )
+            if 2 * self._typed < self._filled or _CODE.fullmatch(cell):
+                return None
+            if cell == name:
+                raise DataError(f"{has(*self._failure)}, so the header is repeated. Remove it.")
+            doubts.append(
+                f"{has(*self._failure)}, which is no number, date or truth value like the others, "
+                "so the column is text. Remove a row of units, and units beside numbers. Otherwise "
+                f"pass {marker}, date_format= for dates, or {as_text} if it is text."
             )
         if not candidates or (self._stated is None and not self._filled):
             return None
-        if self._example is None:
-            return candidates[0]
-        place, cell = self._example
         forms = [parser.form for parser in candidates]
-        if candidates[0].is_number and not self._options.decimal:
+        is_guess = candidates[0].is_number and not self._options.decimal
+        if self._example is None:
+            if is_guess and self._spaced and self._stated is None:
+                raise DataError(
+                    f"{has(*self._spaced)}, which may be one number or several. Pass "
+                    f"types={{{name!r}: int}} or {as_text}."
+                )
+        elif is_guess:
             # Where commas separate cells, a point is decimal and a comma may make a list.
-            is_plain = "," not in cell and self._separator != ";"
+            is_plain = "," not in self._example[1] and self._separator != ";"
             if (forms == [".", ","] and not is_plain) or (forms == [","] == [self._separator]):
                 raise DataError(
-                    f"Column {name!r} has {cell!r} in {where(*place)}, and nothing shows which "
-                    f"mark is the decimal one. Pass decimal='.' or decimal=',', or {as_text}."
+                    f"{has(*self._example)}, and nothing shows which mark is the decimal one. "
+                    f"Pass decimal='.' or decimal=',', or {as_text}."
+                )
+            if forms == [","] and self._separator != ";" and self._stated is None:
+                doubts.append(
+                    f"{has(*self._example)}, which is read as one number with a decimal comma. "
+                    f"Pass decimal=',' if that is right, or {as_text} if it is a list."
                 )
         elif len(forms) > 1 and forms[0].startswith("%d") and forms[1].startswith("%m"):
             raise DataError(
-                f"Column {name!r} has {cell!r} in {where(*place)}, and no date shows whether the "
-                f"day or the month comes first. Pass date_format={forms[0]!r} or "
-                f"date_format={forms[1]!r}, or {as_text}."
+                f"{has(*self._example)}, and no date shows whether the day or the month comes "
+                f"first. Pass date_format={forms[0]!r} or date_format={forms[1]!r}, or {as_text}."
             )
         return candidates[0]
+
+
+def _name(kind: Any) -> str:
+    """NumPy's name for an Arrow type."""
+    return {"float": "float32", "double": "float64"}.get(str(kind), str(kind))

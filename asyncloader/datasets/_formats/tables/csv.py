@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,11 +11,13 @@ import pyarrow.compute as pc
 
 from asyncloader.datasets._formats.tables import csv_syntax, records
 from asyncloader.datasets._formats.tables.cells import CellOptions, CellParser, TypeInference
-from asyncloader.datasets._formats.tables.csv_syntax import Header, Layout, Syntax
+from asyncloader.datasets._formats.tables.csv_quotes import StrayQuotes
+from asyncloader.datasets._formats.tables.csv_syntax import Cells, Header, Layout, Syntax
 from asyncloader.datasets._formats.tables.lines import Span, TextFiles, count_lines
 from asyncloader.errors import DataError
 
 _TOTALS = {"total", "totals", "grand total", "sum"}
+_MAX_DOUBTS = 3  # The warning shows this many.
 
 
 class _Block(NamedTuple):
@@ -37,17 +40,28 @@ class CSVBlocks(records.TableFormat):
         self._texts, self._options = texts, options
         self._blocks: list[_Block] = []
         self._columns, self._stated = columns, stated
+        self._doubts: list[str] = []  # These are guesses that the user should know of.
+        self._trimmed: dict[str, tuple[int, int]] = {}  # Here only some cells lose spaces.
         inferences: dict[str, TypeInference] = {}
         with_totals = [self._index(file, layout, inferences) for file in range(len(texts.files))]
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
-        self._parsers = [column.conclude(self.place) for column in inferences.values()]
+        self._parsers = [c.conclude(self.place, self._doubts) for c in inferences.values()]
         for (name, column), parser in zip(inferences.items(), self._parsers, strict=True):
             self.types[name] = pa.string() if parser is None else parser.kind
             if column.first_null is not None:
                 self.first_nulls[name] = column.first_null
+            if parser is None and name in self._trimmed:
+                self._doubts.append(
+                    f"Column {name!r} has spaces around some cells, as in "
+                    f"{self.place(*self._trimmed[name])}, and they are dropped. Pass "
+                    f"types={{{name!r}: str}} to keep them."
+                )
         for blocks in filter(None, with_totals):
             self._refuse_totals(blocks)
+        if shown := self._doubts[:_MAX_DOUBTS]:
+            more = len(self._doubts) - len(shown)
+            warnings.warn("\n".join(shown) + f"\nThere are {more} more." * bool(more), stacklevel=3)
 
     def _index(
         self, file: int, layout: Layout, inferences: dict[str, TypeInference]
@@ -65,28 +79,42 @@ class CSVBlocks(records.TableFormat):
             # The first block must reach the header.
             return start + size if any(syntax.rows(data[start : start + size], 1)) else 0
 
-        header, first, label = None, len(self._blocks), ""
+        header, quotes, first, label = None, None, len(self._blocks), ""
         for span, data in self._texts.blocks(file, cut):
-            if header is None:
+            if header is None or quotes is None:
                 assert opening is not None
                 header = csv_syntax.header(data, *opening, layout, where)
+                quotes = StrayQuotes(header.syntax, len(header.names))
+                is_aligned = header.syntax.is_padded(data[: header.end])
                 positions = self._choose(header, file, inferences)
                 line, data = span.line + count_lines(data[: header.end]), data[header.end :]
                 span = Span(file, span.start + header.end, len(data), line)
-            unpadded = header.syntax.unpadded(data)
-            cells = self._cells(unpadded, span, header)
+            is_padded = header.syntax.is_padded(data)
+            cells, written = self._cells(data, span, header, is_padded)
             if not len(cells[0]):
                 continue
             number = len(self._blocks)
-            self._blocks.append(_Block(span, header, positions, len(unpadded) < len(data)))
+            self._blocks.append(_Block(span, header, positions, is_padded))
             self.sizes.append(len(cells[0]))
             self.paths.append(self._texts.files[file].path)
             self._refuse_unnamed(cells, number)
-            for column, position in zip(inferences.values(), positions, strict=True):
+            quotes.add(data, span.line, len(cells[0]))
+            for (name, column), position in zip(inferences.items(), positions, strict=True):
                 column.add(cells[position], number, header.syntax.separator)
                 self.object_bytes += cells[position].nbytes
+                if is_padded and not is_aligned and name not in self._stated:
+                    self._note_trimming(name, cells[position], written[position], number)
             label = next(filter(None, (column[-1].as_py() for column in cells)))
+        if quotes is not None:
+            quotes.conclude(where, self._doubts)
         return range(first, len(self._blocks)) if label.strip(": ").lower() in _TOTALS else None
+
+    def _note_trimming(self, name: str, cells: Any, written: Any, block: int) -> None:
+        """Spaces around the names or all cells are layout, but around some they may be data."""
+        changed = pc.not_equal(cells, written)
+        row = pc.index(changed, True).as_py()
+        if row >= 0 and not pc.all(pc.or_(changed, pc.equal(cells, ""))).as_py():
+            self._trimmed.setdefault(name, (block, row))
 
     def _choose(self, header: Header, file: int, inferences: dict[str, TypeInference]) -> list[int]:
         named = [name for position, name in enumerate(header.names) if name or position == 0]
@@ -132,10 +160,10 @@ class CSVBlocks(records.TableFormat):
                     "the rows above, so it is no sample. Remove it."
                 )
 
-    def _cells(self, data: bytes, span: Span, header: Header) -> list[Any]:
+    def _cells(self, data: bytes, span: Span, header: Header, is_padded: bool) -> Cells:
         width = len(header.names)
         try:
-            return header.syntax.parse(data, width)
+            return header.syntax.parse(data, width, is_padded)
         except pa.ArrowInvalid as error:
             for line, _, cells in header.syntax.rows(data, span.line):
                 if len(cells) != width:
@@ -150,9 +178,11 @@ class CSVBlocks(records.TableFormat):
 
     def read(self, block: int) -> list[Any]:
         span, header, positions, is_padded = self._blocks[block]
-        data = self._texts.read(span)
-        cells = self._cells(header.syntax.unpadded(data) if is_padded else data, span, header)
-        return list(map(self._column, self._parsers, [cells[i] for i in positions]))
+        cells, written = self._cells(self._texts.read(span), span, header, is_padded)
+        return [
+            self._column(parser, written[i] if name in self._stated else cells[i])
+            for name, parser, i in zip(self.types, self._parsers, positions, strict=True)
+        ]
 
     def _column(self, parser: CellParser | None, cells: Any) -> Any:
         if parser is None:

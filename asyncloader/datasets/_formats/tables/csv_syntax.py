@@ -24,7 +24,7 @@ _SAMPLE_CHARACTERS = 100_000  # This is under the csv module's limit on a field.
 _DECLARATION = re.compile(rb'"?sep=([,;\t|: ])"?[,;\t]*\s*', re.IGNORECASE)
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n|\Z)")
 _QUOTED = r'"(?>[^"]*(?:""[^"]*)*)"'
-_NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?([eE][-+]?[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,18 @@ class Layout:
             raise OptionError(f"separator must be one ASCII character, such as ';', not {given!r}.")
 
 
+class Cells(NamedTuple):
+    """The columns of a block, as text."""
+
+    trimmed: list[Any]  # These lack the spaces around a cell, but not those inside its quotes.
+    written: list[Any]  # These keep the spaces of a cell that has no quotes.
+
+
 class Syntax:
     """Finds rows and cells, given the separator."""
 
     def __init__(self, separator: str, quoted: bool) -> None:
-        self.separator, self._quoted = separator, quoted
+        self.separator, self.quoted = separator, quoted
         mark, space = re.escape(separator), "(?!)" if separator == " " else " "
         pad, plain = f"(?>(?:{space})*)", rf"(?>[^{mark}\r\n]*)"
         cell = f'{pad}(?:{_QUOTED}{pad}|(?!"){plain})' if quoted else plain
@@ -64,13 +71,16 @@ class Syntax:
         self._padding = re.compile(
             rf"(?<![^{mark}\r\n])(?:{kept}| +)|(?<! )(?> +)(?![^{mark}\r\n])".encode()
         )
+        self._outer_padding = re.compile(
+            rf"(?<![^{mark}\r\n]){kept}|(?<![^\r\n])(?> +)(?![^\r\n])".encode()
+        )
         edges = [separator.encode(), b"\r", b"\n"]
         self._signs = [b" " + edge for edge in edges] + [edge + b" " for edge in edges]
 
     def cut(self, data: bytes, line: int, where: Where) -> int:
         """How many bytes the complete rows take."""
         end = whole_lines(data)
-        if not self._quoted or b'"' not in data:
+        if not self.quoted or b'"' not in data:
             return end
         size = _end(self._rows, data, 0, end)
         if size < end and not self._open_row.match(data, size, end):
@@ -81,13 +91,11 @@ class Syntax:
             )
         return size
 
-    def unpadded(self, data: bytes) -> bytes:
-        """Remove the spaces around cells. Those inside quotes stay."""
+    def is_padded(self, data: bytes) -> bool:
+        """Whether a cell may have spaces around it."""
         if self.separator == " " or b" " not in data:
-            return data
-        if not (data[:1] == b" " or data[-1:] == b" " or any(s in data for s in self._signs)):
-            return data
-        return self._padding.sub(rb"\1", data)
+            return False
+        return data[:1] == b" " or data[-1:] == b" " or any(s in data for s in self._signs)
 
     def rows(self, data: bytes, line: int) -> Iterator[tuple[int, int, list[str]]]:
         """The line, the end and the cells of each row that holds anything. This is slow."""
@@ -100,30 +108,43 @@ class Syntax:
 
     def _text(self, cell: bytes) -> str:
         text = cell.decode().strip(" ")
-        return text[1:-1].replace('""', '"') if self._quoted and text.startswith('"') else text
+        return text[1:-1].replace('""', '"') if self.quoted and text.startswith('"') else text
 
-    def parse(self, data: bytes, width: int) -> list[Any]:
-        """The cells of unpadded text, by column, without empty rows."""
+    def parse(self, data: bytes, width: int, is_padded: bool) -> Cells:
+        """The cells, without empty rows."""
+        if not is_padded:
+            trimmed = written = self._table(data, width)
+        elif self.quoted and b'"' in data:
+            # Neither pattern touches what is inside quotes, and both empty the lines of spaces.
+            trimmed = self._table(self._padding.sub(rb"\1", data), width)
+            written = self._table(self._outer_padding.sub(rb"\1", data), width)
+        else:
+            written = self._table(data, width)
+            trimmed = pa.table([pc.utf8_trim(c, " ") for c in written], written.column_names)
+        filled = pc.not_equal(trimmed[0], "")
+        for column in trimmed.columns[1:]:
+            if pc.all(filled).as_py():
+                break
+            filled = pc.or_(filled, pc.not_equal(column, ""))
+        if not pc.all(filled).as_py():
+            trimmed, written = trimmed.filter(filled), written.filter(filled)
+        return Cells(trimmed.columns, written.columns)
+
+    def _table(self, data: bytes, width: int) -> Any:
         names = list(map(str, range(width)))
-        table = pyarrow.csv.read_csv(
+        return pyarrow.csv.read_csv(
             pa.BufferReader(b"\n" + data + b"\n"),
             pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=len(data) + 3, column_names=names
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=self.separator,
-                quote_char='"' if self._quoted else False,
+                quote_char='"' if self.quoted else False,
                 newlines_in_values=True,
                 invalid_row_handler=self._on_other_width,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
-        filled = pc.not_equal(table[0], "")
-        for column in table.columns[1:]:
-            if pc.all(filled).as_py():
-                break
-            filled = pc.or_(filled, pc.not_equal(column, ""))
-        return list((table if pc.all(filled).as_py() else table.filter(filled)).columns)
 
     def _on_other_width(self, row: Any) -> str:
         return "error" if any(self.rows(row.text.encode(), 1)) else "skip"
@@ -210,7 +231,7 @@ def header(data: bytes, start: int, syntax: Syntax, layout: Layout, where: Where
                     f"title. If the header is line {later}, pass skip_lines={later - 1}. If "
                     f"{syntax.separator!r} does not separate the cells, pass separator=."
                 )
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    numbers = [name for name in names if NUMBER.fullmatch(name)]
     if 2 * len(numbers) > len(names) and numbers != list(map(str, range(len(numbers)))):
         raise DataError(
             f"The header in {where(line)} is mostly numbers, so it seems to be data. Give the "
@@ -220,4 +241,4 @@ def header(data: bytes, start: int, syntax: Syntax, layout: Layout, where: Where
 
 
 def _has_number(cells: list[str]) -> bool:
-    return any(map(_NUMBER.fullmatch, cells))
+    return any(map(NUMBER.fullmatch, cells))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers
-from asyncloader.datasets._formats.spool import Spool
+from asyncloader.datasets._formats.spool import Spool, check_unchanged
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError, OptionError
@@ -61,7 +61,7 @@ class TextFiles:
         pending, start, line, retry_at = b"", 0, 1, 0
         pieces = self._decoded(file)
         if not self._in_place[file]:
-            pieces = self._spool.write(file, pieces)
+            pieces = self._spool.write(self.files[file], pieces)
         while True:
             piece = next(pieces, None)
             pending += piece or b""
@@ -88,7 +88,7 @@ class TextFiles:
                 f"The row that starts in {self.where(file, line)} has a quote that is never "
                 "closed. If quotes are ordinary characters in this file, pass quoted=False."
             )
-        self.files[file].read_ranges([0], [1])  # This raises if the file changed meanwhile.
+        check_unchanged(self.files[file])
         self.files[file].release()
 
     def read(self, span: Span) -> bytes:
@@ -96,10 +96,8 @@ class TextFiles:
         file = self.files[span.file]
         if self._in_place[span.file]:
             return bytes(file.read_ranges([span.start], [span.length])[0])
-        file.read_ranges([0], [1])  # This raises if the file has changed.
-        return self._spool.read(
-            span.file, span.start, span.length, lambda: self._decoded(span.file)
-        )
+        check_unchanged(file)
+        return self._spool.read(file, span.start, span.length, lambda: self._decoded(span.file))
 
     def _decoded(self, file: int) -> Iterator[bytes]:
         decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1
