@@ -24,6 +24,7 @@ from asyncloader._steps.skip_policy import Skip, Skipped
 from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.exceptions import add_note, raisable, summary, unlink
 from asyncloader._util.rng import SUBSTITUTE
+from asyncloader._util.skipping import skipping, skipping_if
 from asyncloader.errors import DataError, OptionTypeError
 
 _LISTED = 10_000  # the latest skipped samples that `stats` keeps
@@ -83,7 +84,7 @@ def tolerant(step: Step) -> Step:
 
     def run(job: Job[Any]) -> Any:
         try:
-            with limit:
+            with limit, skipping_if(True):
                 return job.value if type(job.value) is _Failed else step.run(job)
         except Exception as error:
             return _mark(error)
@@ -91,6 +92,7 @@ def tolerant(step: Step) -> Step:
     async def run_async(job: Job[Any], *offset: int) -> Any:
         try:
             async with async_limit:
+                skipping.set(True)
                 return job.value if type(job.value) is _Failed else await step.run(job, *offset)
         except Exception as error:
             job.value = _mark(error)  # the result of a step on each sample would be ignored

@@ -17,6 +17,7 @@ from asyncloader._order.mixed import mixed_order
 from asyncloader._order.stream import StreamOrder
 from asyncloader._order.user_sampler import SamplerOrder
 from asyncloader._steps.options import Options
+from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._readers import Readers, is_indexed, mixture_of, readers_of, unsafe_of
@@ -64,7 +65,8 @@ def open_source(dataset: Any, options: Options) -> Source:
         return Source(dataset, _chunk_order(dataset, splitter, options), None, None, is_torch)
     if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
         return Source(dataset, _stream_order(dataset, splitter, options), None, None, is_torch)
-    readers = readers_of(dataset)
+    with skipping_if(options.on_error is not None):
+        readers = readers_of(dataset)
     _check_shuffle(readers.blocks, options)
     order, sampler = _indexed_order(dataset, readers.blocks, splitter, options)
     return Source(dataset, order, readers, sampler, is_torch)

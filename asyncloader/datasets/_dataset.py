@@ -12,6 +12,7 @@ import numpy as np
 
 from asyncloader._util import checks, dtypes, trees
 from asyncloader._util.dtypes import Array
+from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets import _combine, _indices, _select
 from asyncloader.datasets._readers import (
     Readers,
@@ -120,7 +121,8 @@ class CheckedDataset(Dataset[Any]):
 
     @functools.cached_property
     def _al_reading(self) -> Readers:
-        readers, mixture = self._al_readers(True), mixture_of(self)
+        with skipping_if(False):
+            readers, mixture = self._al_readers(True), mixture_of(self)
         return _combine.computed(readers, mixture.unshuffled) if mixture else readers
 
     def __getstate__(self) -> dict[str, Any]:
@@ -152,7 +154,8 @@ class CheckedDataset(Dataset[Any]):
 
     @functools.cached_property
     def _al_schema(self) -> Any:
-        return self._al_readers(True).schema
+        with skipping_if(False):
+            return self._al_readers(True).schema
 
     def get_batch(self, indices: Any) -> Any:
         """The samples at `indices`, stacked along a new first axis."""

@@ -146,7 +146,7 @@ class RowDataset(CheckedDataset, ABC):
         collates = self._al_collates or fields.numeric_or_text
         return Readers(
             read_into=self._al_fill if fields.numeric else None,
-            schema=fields.tree if fields.numeric else None,
+            schema=fields.build(self._al_leaves()) if fields.numeric else None,
             get_batch=self._al_batch if collates else None,
             get_items=None if self._al_one_by_one else self._al_samples,
             get_item=self._al_sample,
@@ -159,12 +159,17 @@ class RowDataset(CheckedDataset, ABC):
 
     # Its readers refer to the dataset, so these methods bypass the cached `_al_reading`.
 
+    def _al_leaves(self) -> list[Field]:
+        """The fields that readers allocate."""
+        leaves: list[Field] = self._al_fields.leaves
+        return leaves
+
     def _al_fill(self, indices: Array, out: Any) -> None:
         self._al_fields.fill(self.read_rows, indices, out)
 
     def _al_read(self, indices: Array) -> list[Array]:
         fields, rows = self._al_fields, len(indices)
-        arrays = [np.empty((rows, *field.shape), field.dtype) for field in fields.leaves]
+        arrays = [np.empty((rows, *field.shape), field.dtype) for field in self._al_leaves()]
         fields.fill(self.read_rows, indices, fields.build(arrays))
         return arrays
 

@@ -39,7 +39,6 @@ def folder(tmp_path, monkeypatch):
         ("check tokens.bin", "As flags: --seq-len."),
         ("inspect two.h5", "As flags: --keys."),
         ("inspect cut.npy", "cut.npy"),
-        ("inspect nulls.csv", "As flags: --option fill_null=VALUE, --columns."),
         ("inspect nulls.csv --columns c", "has no column 'c'"),
         ("inspect a.npy --columns a", "is read by NpyDataset"),
         ("inspect a.npy --col a", "unrecognized"),

@@ -100,7 +100,6 @@ def test_files_as_people_save_them_give_the_same_rows(save, content, options):
         ('text\ty\n"so it began\t0\nplain\t1\nit ended"\t0', 2, "quoted=False"),
         ('y\ttext\r\n1\tok\r\n0\t"it began\r\n0\tit ended"\r\n', 3, "quoted=False"),
         ('text,y\n"so it began,0\nplain,1\nit ended",0\n', 2, "quoted=False"),
-        ("a,b\nx,1\ny,\n", 3, "fill_null"),
         ("a,b\nx,1\ny,2\nTotal,3\n", 4, "totals"),
         (CLEAN[:-20], 3, "has 3 cells"),
         ('a,b\n1,2\n3,"x\n4,y\n', 3, "never closed"),

@@ -62,8 +62,6 @@ def test_files_as_people_save_them_give_the_same_rows(save, any_blocks, content,
         ("null", "not a JSON object"),
         ("// note", "comments"),
         ('{"x": "n/a"}', "changed from number to string"),
-        ('{"x": null}', "fill_null"),
-        ("{}", "fill_null"),
         (f'{{"x": {2**64 - 1}}}', "'uint64'"),
         (f'{{"x": {2**60 + 1}}}\n{{"x": 0.5}}', "rounded"),
         pytest.param('{"x":' + "[" * 10**5 + "]" * 10**5 + "}", "30 levels", id="deep"),
@@ -95,10 +93,10 @@ def test_types_can_be_stated(save):
     assert repr(row) == repr({"h": np.uint64(2**64 - 1), "v": np.array([1, 2], "f4")})
 
 
-def test_a_null_in_a_list_of_numbers_is_an_error_until_it_is_filled(save, any_blocks):
+def test_a_null_in_a_list_of_numbers_is_nan_until_it_is_filled(save, any_blocks):
     path = save('{"v": [null, null]}\n{"v": [null, 2]}\n{"v": null}\n')
-    with pytest.raises(ValueError, match="'v' lacks a number in line 1"):
-        JSONLDataset(path)[0]
+    with pytest.warns(UserWarning, match="'v'.*fill_null"):
+        np.testing.assert_array_equal(JSONLDataset(path)[1]["v"], [np.nan, 2])
     assert read_all(JSONLDataset(path, fill_null=0)) == [{"v": [0, 0]}, {"v": [0, 2]}, {"v": None}]
 
 

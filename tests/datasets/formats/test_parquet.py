@@ -76,40 +76,10 @@ def test_ragged_lists_can_be_padded(save):
         assert [batch["ids"].tolist() for batch in loader] == [[[1, 0], [2, 3]]]
 
 
-@pytest.mark.parametrize(
-    ("column", "filled"),
-    [
-        ([2**62 + 1] * 4 + [None], -1),
-        ([[1, 2]] * 4 + [[3, None]], [3, -1]),
-        (pa.array([[1, 2]] * 4 + [[None, 3]], pa.list_(pa.int8(), 2)), [-1, 3]),
-    ],
-)
-def test_a_null_number_is_an_error_until_it_is_filled(save, column, filled):
-    path = save({"x": column})
-    with pytest.raises(ValueError, match=r"'x' lacks a number in row 4 of .*t.parquet.*fill_null"):
-        ParquetDataset(path)[4]
-    data = ParquetDataset(path, fill_null=-1)
-    assert data[4]["x"].tolist() == filled
-    assert data[3]["x"].tolist() == pa.array(column)[3].as_py()
-    assert ParquetDataset(path, fill_null={"x": None})[4]["x"] == pa.array(column)[4].as_py()
-
-
 @pytest.mark.parametrize("fill", [0.5, float("nan"), 300, "0", {"x": "a"}, {"y": 0}])
 def test_a_fill_that_does_not_fit_is_refused(save, fill):
     with pytest.raises(ValueError, match="fill_null"):
         ParquetDataset(save({"x": np.zeros(1, "i1")}), fill_null=fill)
-
-
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        ({"x": [1.0]}, r"'x' is int64 in .*a.parquet' but double in .*b.parquet"),
-        ({"x": [1], "y": [1]}, r"a.parquet' and .*b.parquet' differ in the columns 'y'"),
-    ],
-)
-def test_files_must_agree(save, other, message):
-    with pytest.raises(ValueError, match=message):
-        ParquetDataset([save({"x": [1]}, "a.parquet"), save(other, "b.parquet")])
 
 
 def test_bad_choices_of_columns_are_refused(save):
@@ -213,5 +183,6 @@ def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch):
     for name, values in columns.items():
         np.testing.assert_array_equal(batch[name], values[order], strict=True)
     path = save({**columns, "holed": [None if i == 2500 else i for i in range(5000)]}, rows=3000)
-    with pytest.raises(ValueError, match="row 2500 of"):
-        ParquetDataset(path)[0]
+    with pytest.warns(UserWarning, match="'holed'"):
+        holed = ParquetDataset(path).get_batch(range(5000))["holed"]
+    assert np.isnan(holed).nonzero()[0].tolist() == [2500]

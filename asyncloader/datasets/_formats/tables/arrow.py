@@ -9,19 +9,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncloader._util.dtypes import Array
+from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.errors import OptionError, OptionTypeError
 
 MAX_DEPTH = 30  # Values may nest this deep. A sample's own dict adds one level.
+EXACT = 2**53  # A float64 holds every integer up to here.
+
+_NUMBERS = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, _NUMBERS)}
 
 
 class NullFound(Exception):
-    """A null stands where a number must. The argument is its row."""
+    """A null stands among integers that were not made floats. The argument is its row."""
+
+
+class InexactInteger(Exception):
+    """An integer that is to become a float is too large for one."""
 
 
 def is_number(kind: Any) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def dtype_of(kind: Any) -> DType:
+    """The NumPy dtype of a type of number. pyarrow's own method may need pandas."""
+    return _DTYPES[kind]
 
 
 def is_list(kind: Any) -> bool:
@@ -45,6 +58,38 @@ def plain(kind: Any) -> Any:
     return pa.binary() if kind in (pa.large_binary(), pa.binary_view()) else kind
 
 
+def merged(one: Any, other: Any) -> Any | None:
+    """The type that holds the values of both, or None if there is none."""
+    tensors = [kind for kind in (one, other) if isinstance(kind, pa.FixedShapeTensorType)]
+    if len({(*kind.shape, *_axes(kind)) for kind in tensors}) > 1:
+        return None
+    if plain(one) == plain(other):
+        return one
+    kinds = [plain(one), plain(other)]
+    if all(pa.types.is_timestamp(kind) and kind.tz for kind in kinds):
+        kinds = [pa.timestamp(kind.unit, "UTC") for kind in kinds]
+    try:
+        schemas = [pa.schema([("", kind)]) for kind in kinds]
+        both = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return None
+    if max(map(_decimals, kinds)) > _decimals(both):  # Arrow would round them to floats.
+        return None
+    if tensors and pa.types.is_fixed_size_list(both):
+        return pa.fixed_shape_tensor(both.value_type, tensors[0].shape, None, _axes(tensors[0]))
+    return both
+
+
+def _decimals(kind: Any) -> int:
+    children = (kind.field(i).type for i in range(kind.num_fields))
+    return int(pa.types.is_decimal(kind)) + sum(map(_decimals, children))
+
+
+def _axes(tensor: Any) -> list[int]:
+    """For each axis of a tensor type, the stored axis that it is."""
+    return tensor.permutation or list(range(len(tensor.shape)))
+
+
 def stated_types(types: Any) -> dict[str, Any]:
     """The `types` option as Arrow types."""
     if types is None:
@@ -66,6 +111,24 @@ def stated_types(types: Any) -> dict[str, Any]:
     return stated
 
 
+def number_type(kind: Any) -> Any | None:
+    """The type of a column's numbers, if its rows become NumPy scalars or arrays."""
+    leaf = plain(kind)
+    leaf = leaf.value_type if is_list(leaf) else leaf
+    while pa.types.is_fixed_size_list(leaf):
+        leaf = leaf.value_type
+    return leaf if is_number(leaf) else None
+
+
+def lacks_numbers(column: Any) -> bool:
+    """Whether a chunked array with a `number_type` has a null where its rows need a number."""
+    column = column.cast(plain(column.type))
+    column = pc.list_flatten(column) if is_list(column.type) else column
+    while not column.null_count and pa.types.is_fixed_size_list(column.type):
+        column = pc.list_flatten(column)
+    return bool(column.null_count)
+
+
 class Converter:
     """Turns one column's Arrow arrays into a block's rows, and those into what users get."""
 
@@ -76,24 +139,33 @@ class Converter:
         while pa.types.is_fixed_size_list(leaf):
             shape.append(leaf.list_size)
             leaf = leaf.value_type
-        if isinstance(kind, pa.FixedShapeTensorType) and _is_in_order(kind.permutation or []):
-            shape = kind.shape
-        self._shape, self._leaf = tuple(shape), leaf
-        self._dtype = np.dtype(leaf.to_pandas_dtype()) if is_number(leaf) else None
+        self._axes = list(range(len(shape)))
+        if isinstance(kind, pa.FixedShapeTensorType):
+            shape, self._axes = kind.shape, _axes(kind)
+        self._shape = tuple(shape)
+        self._dtype = self.stored_dtype = dtype_of(leaf) if is_number(leaf) else None
         self.field: Field | None = None
         self.is_nested = self._kind.num_fields > 0
         self._fill = self._checked(fill_null)
         if isinstance(fill_null, Mapping) and fill_null.get(name, 0) is None:
             self._dtype, self.is_nested = None, True  # It gives Python numbers and None.
         if self._dtype is not None and not self._ragged:
-            self.field, self.is_nested = Field(shape, self._dtype), False
+            self.field = Field([shape[axis] for axis in self._axes], self._dtype)
+            self.is_nested = False
         elif pa.types.is_timestamp(self._kind) or pa.types.is_duration(self._kind):
             letter = "M" if pa.types.is_timestamp(self._kind) else "m"
             self.field = Field((), f"{letter}8[{self._kind.unit}]")
         elif pa.types.is_date(self._kind):
             self.field = Field((), "M8[D]")
         self.is_numeric = self._dtype is not None and self.field is not None
-        self.refuses_nulls = self.is_numeric and self._fill is None
+        self.is_unfilled = self._dtype is not None and self._fill is None  # It has numbers, too.
+        self.is_widened = False
+
+    def make_room_for_nan(self) -> None:
+        """Give integers and booleans as float64 from now on."""
+        if self._dtype is not None and self._dtype.kind != "f":
+            self._dtype, self.is_widened = np.dtype(np.float64), True
+            self.field = self.field and Field(self.field.shape, self._dtype)
 
     def __repr__(self) -> str:
         return f"{self.name!r}: {self.field or self._kind}"
@@ -119,28 +191,29 @@ class Converter:
             "Give fill_null a dict, with a value that fits each column that needs one."
         )
 
-    def write(self, column: Any, out: Array) -> None:
-        """Fill a block's rows from a chunked array. Raises `NullFound`."""
-        first = 0
-        for chunk in column.chunks:
-            rows = out[first : first + len(chunk)]
-            try:
-                self._write(chunk, rows)
-            except NullFound as found:
-                raise NullFound(first + found.args[0]) from None
-            first += len(chunk)
+    def write(self, column: Any, out: Array) -> list[Array]:
+        """Fill a block's rows from a chunked array, and return the rows that got NaN for a null.
 
-    def _write(self, chunk: Any, out: Array) -> None:
-        if isinstance(chunk, pa.ExtensionArray):
-            chunk = chunk.storage
-        if isinstance(chunk, pa.DictionaryArray):
-            chunk = chunk.dictionary_decode()
+        Raises `NullFound` and `InexactInteger`.
+        """
+        first, gaps = 0, []
+        for chunk in column.chunks:
+            rows = self._write(_unwrapped(chunk), out[first : first + len(chunk)])
+            if rows is not None and len(rows):
+                if self._dtype is not None and self._dtype.kind != "f":
+                    raise NullFound(first + int(rows[0]))
+                gaps.append(first + rows)
+            first += len(chunk)
+        return gaps
+
+    def _write(self, chunk: Any, out: Array) -> Array | None:
+        gaps = None
         if self.is_numeric:
-            out[...] = self._numbers(chunk)
+            out[...], gaps = self._numbers(chunk)
         elif self.field is not None:
             out[...] = chunk.to_numpy(zero_copy_only=False)
         elif self._dtype is not None:
-            self._write_ragged(chunk, out)
+            gaps = self._write_ragged(chunk, out)
         else:
             chunk.validate(full=True)
             if self._fill is not None:
@@ -148,23 +221,23 @@ class Converter:
             # Nested values stay in Arrow's memory, and each read makes objects of its own.
             values = chunk if self.is_nested else chunk.to_pylist()
             out[...] = np.fromiter(values, object, len(out))
+        return gaps
 
-    def _write_ragged(self, chunk: Any, out: Array) -> None:
+    def _write_ragged(self, chunk: Any, out: Array) -> Array | None:
         offsets = chunk.offsets.to_numpy()
         start, offsets = int(offsets[0]), offsets - offsets[0]
-        try:
-            values = self._numbers(chunk.values.slice(start, int(offsets[-1])))
-        except NullFound as found:
-            raise NullFound(int(offsets.searchsorted(found.args[0], "right")) - 1) from None
+        values, gaps = self._numbers(chunk.values.slice(start, int(offsets[-1])))
         rows = (values[a:b] for a, b in itertools.pairwise(offsets.tolist()))
         out[...] = np.fromiter(rows, object, len(out))
         if chunk.null_count:
             out[_nulls(chunk)] = None
+        return None if gaps is None else offsets.searchsorted(gaps, "right") - 1
 
-    def _numbers(self, chunk: Any) -> Array:
-        """Numbers, or lists of a fixed size of them, as one array."""
-        rows, missing = len(chunk), None
+    def _numbers(self, chunk: Any) -> tuple[Array, Array | None]:
+        """Numbers, or lists of a fixed size of them, as one array. Also its rows with a gap."""
+        rows, missing, gaps = len(chunk), None, None
         while True:
+            chunk = _unwrapped(chunk)
             if chunk.null_count:
                 nulls = _nulls(chunk)
                 missing = nulls if missing is None else missing | nulls
@@ -173,26 +246,35 @@ class Converter:
             size = chunk.type.list_size
             missing = None if missing is None else missing.repeat(size)
             chunk = chunk.values.slice(chunk.offset * size, len(chunk) * size)
-        if missing is None:
-            values: Array = chunk.to_numpy(zero_copy_only=False)
-        elif self._fill is None:
-            raise NullFound(int(missing.argmax()) * rows // len(missing))
-        else:
-            values = np.full(len(chunk), self._fill)
-            values[~missing] = chunk.filter(~missing).to_numpy(zero_copy_only=False)
-        return values.reshape(rows, *self._shape)
+        present = chunk if missing is None else chunk.filter(~missing)
+        values: Array = present.to_numpy(zero_copy_only=False)
+        if self.is_widened:
+            if len(values) and max(-int(values.min()), int(values.max())) > EXACT:
+                raise InexactInteger
+            values = values.astype(self._dtype)
+        if missing is not None:
+            nan = np.nan if values.dtype.kind == "f" else 0
+            whole = np.full(len(chunk), nan if self._fill is None else self._fill, values.dtype)
+            whole[~missing], values = values, whole
+            if self._fill is None:
+                gaps = np.flatnonzero(missing.reshape(rows, -1).any(axis=1))
+        axes = (axis + 1 for axis in self._axes)
+        return values.reshape(rows, *self._shape).transpose(0, *axes), gaps
 
-    def to_python(self, rows: Array) -> None:
+    def to_python(self, rows: Array, as_stored: bool) -> None:
         """Replace nested values from the cache with objects that the caller may change."""
         if self._dtype is not None:
-            values = [None if row is None else row.copy() for row in rows]
+            dtype = self.stored_dtype if as_stored else self._dtype
+            values = [None if row is None else row.astype(dtype) for row in rows]
         else:
             values = [row.as_py() for row in rows]
         rows[...] = np.fromiter(values, object, len(rows))
 
 
-def _is_in_order(axes: list[int]) -> bool:
-    return axes == sorted(axes)
+def _unwrapped(chunk: Any) -> Any:
+    if isinstance(chunk, pa.ExtensionArray):
+        chunk = chunk.storage
+    return chunk.dictionary_decode() if isinstance(chunk, pa.DictionaryArray) else chunk
 
 
 def _nulls(chunk: Any) -> Array:

@@ -3,9 +3,13 @@
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from asyncloader._util import checks, filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
+from asyncloader._util.layout import Field
+from asyncloader._util.skipping import skipping
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._protocol import BlockDataset
 from asyncloader.errors import OptionError, OptionTypeError
@@ -31,9 +35,22 @@ class _RecordDataset(BlockDataset):
         self._al_records.decode(block, out)
 
     def read_rows(self, indices: Array, out: Any) -> None:
-        super().read_rows(indices, out)
+        records, skips = self._al_records, skipping.get()
+        if skips:
+            # With its gaps left out, a column keeps its stored dtype, and `out` may have that.
+            widened = [c for c in records.converters if c.is_widened and c.field]
+            floats = {c.name: np.empty(out[c.name].shape) for c in widened}
+            super().read_rows(indices, out | floats)
+            records.refuse_gaps(indices)
+            for name, values in floats.items():
+                out[name][...] = values
+        else:
+            super().read_rows(indices, out)
         for converter in self._al_nested:
-            converter.to_python(out[converter.name])
+            converter.to_python(out[converter.name], as_stored=skips)
+
+    def _al_leaves(self) -> list[Field]:
+        return self._al_records.stored_fields if skipping.get() else self._al_fields.leaves
 
     def locate(self, index: int) -> str:
         return self._al_records.path(index)
@@ -56,8 +73,8 @@ class _RecordDataset(BlockDataset):
 class ParquetDataset(_RecordDataset):
     """The rows of Parquet files, as dicts. Only `columns` are read, a row group at a time.
 
-    A null where a number belongs is an error, unless `fill_null` gives a value for it: one for
-    all numeric columns, or a dict by column. The other options are for URLs.
+    A missing number is NaN, with a warning, unless `fill_null` gives a value for it: one for all
+    numeric columns, or a dict by column. The other options are for URLs.
     """
 
     def __init__(

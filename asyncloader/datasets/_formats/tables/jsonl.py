@@ -158,6 +158,8 @@ class JSONLBlocks(records.TableFormat):
                 self.first_nulls[name] = 0, 0
             elif column.null_count and name not in self.first_nulls:
                 self.first_nulls[name] = block, pc.index(column.is_null(), True).as_py()
+            if arrow.is_list(kind) and pc.list_flatten(column).null_count:
+                self.null_items.add(name)
             known = self.types.get(name, pa.null())
             try:
                 pair = [pa.schema([(name, known)]), pa.schema([(name, kind)])]

@@ -1,6 +1,7 @@
 """Samples that are dicts, from blocks of Arrow columns."""
 
 import unicodedata
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._formats.tables.arrow import Converter, NullFound
+from asyncloader.datasets._formats.tables import arrow
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, OptionError
 
@@ -28,10 +30,36 @@ class TableFormat(ABC):
         self.paths: list[str] = []  # It holds the file of each block.
         self.object_bytes = 0  # This is the rough decoded size of all text and lists.
         self.first_nulls: dict[str, tuple[int, int]] = {}  # It holds each known (block, row).
+        self.null_items: set[str] = set()  # These columns of lists have a null inside a list.
+        self.large_integers: set[str] = set()  # These columns are known to pass `arrow.EXACT`.
+        self._origins: dict[str, str] = {}  # It holds the file that settled each type.
+
+    def merge_type(self, name: str, kind: Any, path: str) -> None:
+        """Add a column to `types`, or widen its type so that it also holds this file's."""
+        known = self.types.get(name)
+        both = kind if known is None else arrow.merged(known, kind)
+        if both is None:
+            raise DataError(
+                f"Column {name!r} is {known} in {self._origins[name]!r} but {kind} in {path!r}. "
+                "Leave it out with columns=, or join a dataset for each file with Concat."
+            )
+        if both is not known:
+            self.types[name], self._origins[name] = both, path
+
+    def find_nulls(self, names: list[str]) -> list[str]:
+        """Those of these columns of numbers that lack one. A null in place of a list is no gap."""
+        return [
+            name
+            for name in names
+            if name in (self.null_items if arrow.is_list(self.types[name]) else self.first_nulls)
+        ]
 
     @abstractmethod
     def read(self, block: int) -> list[Any]:
-        """A chunked array for each of `types`. Thread-safe."""
+        """For each of `types`, a chunked array of that or a narrower type. Thread-safe.
+
+        None stands for a column that the block's file lacks.
+        """
 
     @abstractmethod
     def place(self, block: int, row: int) -> str:
@@ -89,11 +117,18 @@ class Records:
         self.source = source
         if isinstance(fill_null, Mapping):
             check_known("fill_null", fill_null, list(source.types))
-        self.converters = [Converter(*column, fill_null) for column in source.types.items()]
+        self.converters = [arrow.Converter(*column, fill_null) for column in source.types.items()]
         self._bounds = np.cumsum([0, *source.sizes], dtype=np.int64)
+        # For each decoded block with a NaN in place of a null: a bit for each row, by column.
+        self._gaps: list[dict[str, Array] | None] = [None] * len(source.sizes)
+        self.stored_fields = [c.field or Field((), object) for c in self.converters]
+        lacking = source.find_nulls([c.name for c in self.converters if c.is_unfilled])
+        lacking = [name for name in lacking if name not in source.large_integers]
         for converter in self.converters:
-            if converter.refuses_nulls and converter.name in source.first_nulls:
-                raise self._null_error(converter.name, *source.first_nulls[converter.name])
+            if converter.name in lacking:
+                converter.make_room_for_nan()
+        self._reported: set[str] = set()
+        self._warn(lacking)
         self.fields = {c.name: c.field or Field((), object) for c in self.converters}
         fixed = [converter.field for converter in self.converters]
         row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fixed)
@@ -116,24 +151,79 @@ class Records:
         """The file that holds a sample."""
         return self.source.paths[int(self._bounds.searchsorted(index, "right")) - 1]
 
+    def refuse_gaps(self, indices: Array) -> None:
+        """Raise if one of these rows, which have been decoded, has NaN in place of a null."""
+        if not self._reported:
+            return
+        for block, _, rows in by_part(self._bounds, indices):
+            for name, bits in (self._gaps[block] or {}).items():
+                if (lacks := bits[rows >> 3] >> (rows & 7) & 1).any():
+                    raise self._null_error(name, block, int(rows[lacks.argmax()]))
+
     def _decode(self, block: int, outs: list[Array]) -> None:
-        columns, rows = self.source.read(block), self.source.sizes[block]
-        if any(len(column) != rows for column in columns):
-            raise pa.ArrowInvalid(f"a column does not have {rows} rows")
+        rows, gaps = self.source.sizes[block], dict[str, Array]()
+        found = zip(self.source.types, self.source.read(block), strict=True)
+        columns = [self._conformed(name, column, block) for name, column in found]
         # Where the cache interleaves the fields, write all of them for a run of rows at a time.
         stride = max((out.strides[0] for out in outs if not out.flags.c_contiguous), default=0)
         step = max(1024, _TILE_BYTES // stride) if stride else rows
         for first in range(0, rows, step):
             tile = slice(first, min(first + step, rows))
             for converter, column, out in zip(self.converters, columns, outs, strict=True):
+                name = converter.name
                 try:
-                    converter.write(column[tile], out[tile])
-                except NullFound as found:
-                    raise self._null_error(converter.name, block, first + found.args[0]) from None
+                    for lacking in converter.write(column[tile], out[tile]):
+                        if name not in gaps:
+                            gaps[name] = np.zeros(rows, bool)
+                        gaps[name][first + lacking] = True
+                except arrow.NullFound as null:
+                    raise self._null_error(name, block, first + null.args[0]) from None
+                except arrow.InexactInteger:
+                    raise DataError(
+                        f"Column {name!r} has missing values, so it is read as float64, which "
+                        f"would round its integers in {self.source.paths[block]!r}. {_fix(name)}"
+                    ) from None
+        if gaps:
+            self._gaps[block] = {n: np.packbits(m, bitorder="little") for n, m in gaps.items()}
+            self._warn(list(gaps))
+
+    def _conformed(self, name: str, column: Any, block: int) -> Any:
+        """A block's column in the type that all files share."""
+        rows, kind = self.source.sizes[block], self.source.types[name]
+        if column is not None and len(column) != rows:
+            raise pa.ArrowInvalid(f"a column does not have {rows} rows")
+        if column is None or pa.types.is_null(column.type):
+            return pa.chunked_array([pa.nulls(rows, arrow.plain(kind))])
+        if column.type == kind or arrow.plain(column.type) == arrow.plain(kind):
+            return column
+        try:
+            return column.cast(arrow.plain(kind))
+        except pa.ArrowException as error:
+            raise DataError(
+                f"Column {name!r} is {column.type} in {self.source.paths[block]!r}, and other "
+                f"files make it {kind}, which cannot hold its values: {str(error)[:300]!r}. "
+                "Leave it out with columns=, or join a dataset for each file with Concat."
+            ) from None
+
+    def _warn(self, lacking: list[str]) -> None:
+        if names := [name for name in lacking if name not in self._reported]:
+            self._reported.update(names)
+            warnings.warn(
+                f"Numbers are missing in the column{'s' * (len(names) > 1)} {listing(names)}. They "
+                "are read as NaN, which makes integers and booleans float64, and al.Skip leaves "
+                f"their rows out. Choose another value with fill_null={{{names[0]!r}: value}}.",
+                stacklevel=5,
+            )
 
     def _null_error(self, name: str, block: int, row: int) -> DataError:
         return DataError(
             f"Column {name!r} lacks a number in {self.source.place(block, row)} (sample "
-            f"{self._bounds[block] + row}). Say what stands for a null with "
-            f"fill_null={{{name!r}: value}}, or leave the column out with columns=."
+            f"{self._bounds[block] + row}). {_fix(name)}"
         )
+
+
+def _fix(name: str) -> str:
+    return (
+        f"Say what stands for a null with fill_null={{{name!r}: value}}, or leave the column out "
+        "with columns=."
+    )
