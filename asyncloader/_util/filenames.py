@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from asyncloader._util import braces
@@ -28,10 +28,34 @@ def natural(path: str) -> tuple[list[Any], str]:
 
 def text(path: Any) -> str:
     """A path as text, with `~` expanded."""
+    if _is_open_file(path):
+        raise OptionTypeError(
+            f"This {type(path).__name__} is a file object, but a dataset opens its files itself, "
+            "in each process. Pass the path, after saving the data if it is only in memory."
+        )
     try:
-        return os.path.expanduser(os.fsdecode(path))
+        name = os.fsdecode(path)
     except TypeError:
-        raise OptionTypeError(f"A path must be a str or a Path, not {path!r}.") from None
+        raise OptionTypeError(f"A path must be a str or a Path, not {path!r:.200}.") from None
+    if "\0" in name:
+        raise OptionError(
+            f"{shown(name)[:40]!r} holds a NUL, which no path can. If it is a file's content, "
+            "save it and pass the path."
+        )
+    return os.path.expanduser(name)
+
+
+def _is_open_file(thing: Any) -> bool:
+    """Whether it is a stream, or an open archive such as `np.load` and `h5py.File` return."""
+    if isinstance(thing, str | bytes | os.PathLike):
+        return False
+    return hasattr(thing, "close") and (hasattr(thing, "read") or isinstance(thing, Mapping))
+
+
+def is_several(paths: Any) -> bool:
+    """Whether the argument is a collection of paths. An open file is not, though it has lines."""
+    is_one = isinstance(paths, str | bytes | os.PathLike) or _is_open_file(paths)
+    return isinstance(paths, Iterable) and not is_one
 
 
 def missing(path: str) -> MissingFileError:
@@ -61,7 +85,7 @@ def expand(paths: Any) -> Iterator[str]:
     The plain entries of a list are not looked up, since there may be millions. A URL passes
     through with its braces expanded and its wildcards as they are.
     """
-    if isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable):
+    if not is_several(paths):
         path = text(paths)
         is_plain = not (is_url(path) or _is_glob(path) or _unbraced(path) != [path])
         if is_plain and not os.path.isfile(path):
@@ -76,7 +100,7 @@ def expand(paths: Any) -> Iterator[str]:
         if is_url(path):
             yield path
         elif _is_glob(path):
-            matches = set(filter(os.path.isfile, glob.iglob(path, recursive=True)))
+            matches = glob_matches(path, _files_matching, os.path.isdir)
             if not matches:
                 raise MissingFileError(f"No file matches {os.path.abspath(path)!r}.")
             yield from sorted(matches, key=natural)
@@ -86,10 +110,29 @@ def expand(paths: Any) -> Iterator[str]:
         raise OptionError("paths is empty. Give at least one file.")
 
 
+def glob_matches(
+    pattern: str, match: Callable[[str], set[str]], is_folder: Callable[[str], bool]
+) -> set[str]:
+    """What `match` finds for a glob. Brackets are plain text wherever names really have them."""
+    for bracketed in reversed(list(re.finditer(r"\[[^/]*", pattern))):
+        start, rest = pattern[: bracketed.end()], pattern[bracketed.end() :]
+        if (found := match(start.replace("[", "[[]") + rest)) or is_folder(start):
+            return found
+    return match(pattern)
+
+
+def _files_matching(pattern: str) -> set[str]:
+    return set(filter(os.path.isfile, glob.iglob(pattern, recursive=True)))
+
+
 def _unbraced(path: str) -> list[str]:
-    if "{" not in path or os.path.exists(path):
+    """Braces are plain text in the name of a file or a folder that exists."""
+    if "{" not in path:
         return [path]
-    return list(braces.expand(path, shown(path) if is_url(path) else path))
+    ends = [braced.end() for braced in re.finditer(r"\{[^/]*", path)]
+    plain = max((end for end in ends if os.path.exists(path[:end])), default=0)
+    names = braces.expand(path[plain:], shown(path))
+    return [path[:plain] + name for name in names]
 
 
 def _is_glob(path: str) -> bool:

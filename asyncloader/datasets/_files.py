@@ -15,7 +15,6 @@ from asyncloader.datasets._io.remote import objects, pacing
 from asyncloader.datasets._io.remote.file import read_whole
 from asyncloader.datasets._io.remote.objects import ObjectVersion
 from asyncloader.datasets._readers import Readers, release_all
-from asyncloader.errors import OptionError
 
 _THREADS = 16
 _FILES_PER_CALL = 32  # A call on a thread costs as much as reading several cached files.
@@ -33,8 +32,6 @@ class _PackedPaths(Sequence[str]):
         self._text = bytearray()
         self._bounds = array.array("q", [0])
         for path, listed in found:
-            if "\0" in path:
-                raise OptionError(f"{filenames.shown(path)!r} holds a NUL, which no path can.")
             self._any_remote = self._any_remote or filenames.is_url(path)
             self._text += os.fsencode(f"{path}\0{listed[0]}\0{listed[1]}" if listed else path)
             self._bounds.append(len(self._text))

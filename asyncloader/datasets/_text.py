@@ -1,16 +1,19 @@
 """Windows over the characters of a text."""
 
+import os
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from asyncloader._util import checks, dtypes
+from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.rows import ColumnDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+_LONGEST_PATH = 4096
 
 
 class _Windows(Column):
@@ -40,7 +43,12 @@ class TextDataset(ColumnDataset):
 
     def __init__(self, text: str, seq_len: int, *, alphabet: str | None = None) -> None:
         self.seq_len = seq_len = checks.integer("seq_len", seq_len, minimum=1)
-        if len(_checked("text", text)) <= seq_len:
+        if _is_path(_checked("text", text)):
+            raise OptionError(
+                f"{filenames.shown(text)!r} names a file, but TextDataset takes the text itself. "
+                'Read a file with Path(path).read_text("utf-8-sig").'
+            )
+        if len(text) <= seq_len:
             raise OptionError(
                 f"The text has {len(text)} characters, but a window of seq_len={seq_len} and its "
                 f"target need {seq_len + 1}. Pass the text itself, not its path, or lower seq_len."
@@ -101,6 +109,12 @@ def _checked(name: str, text: object) -> str:
             'Read a file with Path(path).read_text("utf-8-sig").'
         )
     return text
+
+
+def _is_path(text: str) -> bool:
+    if len(text) > _LONGEST_PATH or not text.isprintable():
+        return False
+    return os.path.isfile(os.path.expanduser(text)) or (filenames.is_url(text) and " " not in text)
 
 
 def _code_points(text: str) -> Array:

@@ -21,6 +21,7 @@ from asyncloader.datasets._formats.rows import (
     ColumnDataset,
     FileRows,
     LoadedRows,
+    check_joinable,
     concatenate,
     dense_strides,
     map_files,
@@ -67,10 +68,14 @@ class NpyDataset(ColumnDataset):
         fields = [dict(zip(shape.paths(), leaves, strict=True)) for leaves, shape in flattened]
         for file, found in zip(files, fields, strict=True):
             _check_lengths(file, found)
-            _check_alike(files[0], fields[0], file, found)
+            if found.keys() != fields[0].keys():
+                one, other = (", ".join(map(trees.field_name, f)) for f in (fields[0], found))
+                raise DataError(f"{files[0].path!r} holds {one}, but {file.path!r} holds {other}.")
         parts = [[found[path] for found in fields] for path in fields[0]]
-        columns = [concatenate(each) for each in parts]
-        super().__init__(flattened[0][1].build(columns))
+        for path, columns in zip(fields[0], parts, strict=True):
+            shards = [(f.path, column.field) for f, column in zip(files, columns, strict=True)]
+            check_joinable(f"Rows of {trees.field_name(path)}", shards)
+        super().__init__(flattened[0][1].build(map(concatenate, parts)))
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
         }
@@ -223,23 +228,4 @@ def _check_lengths(file: File, fields: dict[trees.Path, Column]) -> None:
                 f"In {file.path!r}, {trees.field_name(first_path)} has {first.length} rows but "
                 f"{trees.field_name(path)} has {column.length}. Save arrays of one length "
                 "together, or choose among them with np.load and ArrayDataset."
-            )
-
-
-def _check_alike(
-    first: File,
-    wanted: dict[trees.Path, Column],
-    file: File,
-    found: dict[trees.Path, Column],
-) -> None:
-    if wanted.keys() != found.keys():
-        names = [", ".join(map(trees.field_name, fields)) for fields in (wanted, found)]
-        raise DataError(f"{first.path!r} holds {names[0]}, but {file.path!r} holds {names[1]}.")
-    for path, column in found.items():
-        one, other = wanted[path].field, column.field
-        is_text = one.dtype.kind == other.dtype.kind and one.dtype.kind in "SU"
-        if one != other and not (is_text and one.shape == other.shape):
-            raise DataError(
-                f"Rows of {trees.field_name(path)} are {one!r} in {first.path!r} but {other!r} in "
-                f"{file.path!r}. To mix them, join a dataset for each file with Concat."
             )

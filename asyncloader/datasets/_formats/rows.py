@@ -2,8 +2,9 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._protocol import RowDataset
+from asyncloader.errors import DataError
 
 _T = TypeVar("_T")
 
@@ -167,18 +169,45 @@ class LoadedRows(ArrayColumn):
         return self._arguments[0]
 
 
+def check_joinable(what: str, shards: Iterable[tuple[str, Field]]) -> None:
+    """Raise unless one dtype holds the rows of all shards exactly. Each comes with its path."""
+    paths: dict[Field, str] = {}
+    for path, field in shards:
+        paths.setdefault(field, path)
+    for one, other in itertools.combinations(paths, 2):
+        if one.shape != other.shape or not _promotes_exactly(one.dtype, other.dtype):
+            raise DataError(
+                f"{what} are {one!r} in {paths[one]!r} but {other!r} in {paths[other]!r}. "
+                "To mix them, join a dataset for each file with Concat."
+            )
+
+
+def _promotes_exactly(one: DType, other: DType) -> bool:
+    if one.shape or other.shape:
+        return one.shape == other.shape and _promotes_exactly(one.base, other.base)
+    if one.names or other.names:
+        return one.names == other.names and all(
+            _promotes_exactly(one[name], other[name]) for name in one.names or ()
+        )
+    if {one.kind, other.kind} <= set("iufc"):  # No float holds every integer of 64 bits.
+        is_wide = any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in (one, other))
+        return not is_wide or np.promote_types(one, other).kind in "iu"
+    return one == other or (one.kind == other.kind and one.kind in "SU")
+
+
 def concatenate(parts: Sequence[Column]) -> Column:
     return parts[0] if len(parts) == 1 else ConcatColumn(parts)
 
 
 class ConcatColumn(Column):
-    """The rows of several columns in turn. They have one shape, and one dtype unless it is text."""
+    """The rows of several columns in turn. They have passed `check_joinable`."""
 
     def __init__(self, parts: Sequence[Column]) -> None:
         self._parts = parts
         *self._starts, self.length = 0, *itertools.accumulate(part.length for part in parts)
         self._offsets = np.array(self._starts, np.int64)
-        self.field = max((part.field for part in parts), key=lambda field: field.nbytes)
+        stored = dict.fromkeys(part.field.dtype for part in parts)
+        self.field = Field(parts[0].field.shape, functools.reduce(np.promote_types, stored))
         self.in_memory = all(part.in_memory for part in parts)
         files = (part.file for part in parts if isinstance(part, FileRows))
         self._remote = next((file for file in files if file.remote), None)
@@ -212,7 +241,7 @@ class ConcatColumn(Column):
 
     def row(self, index: int) -> object:
         part, local = self._find(index)
-        return part.row(local)
+        return part.row(local) if part.field == self.field else super().row(index)
 
     def locate(self, index: int) -> str | None:
         part, local = self._find(index)

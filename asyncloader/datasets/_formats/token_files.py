@@ -20,7 +20,7 @@ _LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
 _MILA_SIZE = 8  # It is a uint64 that counts the int32 ids after it.
 # These are long enough that ids are unlikely to spell one by chance.
 _OTHER_FORMATS = (
-    *(headers.GZIP + b"\x08", *headers.ZIP, b"\x89HDF"),
+    *(headers.GZIP + b"\x08", *headers.ZIP, b"\x89HDF", headers.MEGATRON_INDEX),
     *(b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html"),
 )
 _SAMPLE_BYTES = 8192
@@ -118,7 +118,7 @@ def _mila_size(start: bytes) -> int:
 
 
 def _raw_ids(place: str, start: bytes, size: int, dtype: DType | None, offset: int | None) -> Ids:
-    if offset is None and start.startswith(_OTHER_FORMATS):
+    if start.startswith(_OTHER_FORMATS if offset is None else headers.MEGATRON_INDEX):
         raise headers.wrong_format(place, "a file of token ids", start)
     if dtype is None:
         raise OptionError(

@@ -9,10 +9,12 @@ import numpy as np
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.columns import Column, native
 from asyncloader._util.dtypes import DType
+from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.rows import (
     ColumnDataset,
     FileRows,
     LoadedRows,
+    check_joinable,
     concatenate,
     map_files,
 )
@@ -55,20 +57,14 @@ class TokenDataset(ColumnDataset):
         found = map_files(lambda file: find_ids(file, dtype, offset), files)
         inputs: list[Column] = []
         targets: list[Column] = []
-        self.num_tokens = 0
+        counts, shards = [], []
         for file, (ids, data) in zip(files, found, strict=True):
             width = ids.dtype.itemsize
             count = ((file.size if data is None else len(data)) - ids.offset) // width
+            counts.append(count)
             if count <= seq_len:
-                raise DataError(
-                    f"{file.path!r} has {count} tokens, but a window of seq_len={seq_len} and its "
-                    f"target need {seq_len + 1}. Leave the file out, or lower seq_len."
-                )
-            if inputs and native(ids.dtype) != inputs[0].field.dtype:
-                raise DataError(
-                    f"Ids are {inputs[0].field.dtype} in {files[0].path!r} but {ids.dtype} in "
-                    f"{file.path!r}. To mix them, join a dataset for each kind with Concat."
-                )
+                continue
+            shards.append((file.path, Field((), native(ids.dtype))))
             shape = ((count - seq_len - 1) // self.stride + 1, seq_len)
             strides = (min(self.stride, count) * width, width)
             rows: Callable[..., Column] = functools.partial(FileRows, file)
@@ -76,7 +72,14 @@ class TokenDataset(ColumnDataset):
                 rows = functools.partial(LoadedRows, file.path, data)
             inputs.append(rows(ids.offset, shape, ids.dtype, strides))
             targets.append(rows(ids.offset + width, shape, ids.dtype, strides))
-            self.num_tokens += count
+        if not inputs:
+            others = ", and no other file has more" * (len(files) > 1)
+            raise DataError(
+                f"{files[counts.index(max(counts))].path!r} has {max(counts)} tokens{others}, but "
+                f"a window of seq_len={seq_len} and its target need {seq_len + 1}. Lower seq_len."
+            )
+        check_joinable("Ids", shards)
+        self.num_tokens = sum(counts)
         super().__init__((concatenate(inputs), concatenate(targets)))
         self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
 

@@ -49,7 +49,7 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
     `columns=` or `size=` might; `seq_len=` asks for a `TokenDataset`. If no dataset fits, or
     several do, the error says what was found.
     """
-    if isinstance(path, Iterator):
+    if isinstance(path, Iterator) and filenames.is_several(path):
         path = list(path)
     if isinstance(path, _ONE_PATH):
         name = filenames.text(path)

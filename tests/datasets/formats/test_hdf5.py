@@ -571,3 +571,15 @@ def test_public_files_give_what_h5py_gives(public_data):
                 assert_like_h5py(path, key)
                 checked += 1
     assert checked > 40 and refused == 4
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "plain chunks", "gzip", "lzf"])
+def test_a_file_that_is_open_for_writing_gives_its_latest_rows(tmp_path, layout):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        stored = file.create_dataset("x", data=numbers(), **LAYOUTS[layout][1])
+        file.flush()
+        stored[:4] = 100
+        first = HDF5Dataset(tmp_path / "a.h5")
+        second = HDF5Dataset(tmp_path / "a.h5")
+        assert read_all(first) == read_all(second) == stored[:].tolist()
+        assert first[3].min() == 100

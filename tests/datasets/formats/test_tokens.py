@@ -136,9 +136,33 @@ def test_a_bad_option_is_refused(file, options):
         TokenDataset(file(npy(IDS)), 7, **options)
 
 
-def test_files_of_different_dtypes_are_refused(file):
-    with pytest.raises(DataError, match=r"uint16 in .*a\.bin.* int32 in .*b\.bin"):
-        TokenDataset([file(llmc(IDS), "a.bin"), file(mila(IDS), "b.bin")], 7)
+def test_files_of_different_dtypes_merge_unless_ids_could_be_lost(file):
+    narrow, wide = file(llmc(IDS), "a"), file(mila(IDS + 2**20), "b")
+    dataset = TokenDataset([narrow, wide], 7)
+    assert read_all(dataset) == windows(IDS, 7, 7) + windows(IDS + 2**20, 7, 7)
+    assert dataset[0][0].dtype == np.int32
+    with pytest.raises(DataError, match=r"int32.* in '.*b' but uint64.* in '.*c'"):
+        TokenDataset([narrow, wide, file(npy(IDS.astype("u8")), "c")], 7)
+
+
+@pytest.mark.parametrize("count", [0, 1, 7])
+def test_a_shard_shorter_than_a_window_gives_none(file, count):
+    short, long = file(llmc(IDS[:count]), "short"), file(llmc(IDS), "long")
+    dataset = TokenDataset([short, long, short], 7)
+    assert read_all(dataset) == windows(IDS, 7, 7)
+    assert (dataset.num_tokens, dataset.locate(0)) == (200 + 2 * count, str(long))
+    with pytest.raises(DataError, match="long' has 200 tokens, and no other file has more"):
+        TokenDataset([short, long], 200)
+
+
+@pytest.mark.parametrize("offset", [None, 0])
+def test_megatrons_index_is_not_taken_for_tokens(file, tmp_path, offset):
+    file(raw("u2"), "corpus.bin")
+    index = file(b"MMIDIDX\0\0" + struct.pack("<QBQQiqqq", 1, 8, 1, 2, 200, 0, 0, 1), "corpus.idx")
+    with pytest.raises(DataError, match=r"corpus\.idx' .* Megatron's index"):
+        TokenDataset(tmp_path / "corpus.*", 16, "uint16", offset)
+    with pytest.raises(DataError, match="Megatron's index"):
+        al.datasets.open(index)
 
 
 def test_a_file_larger_than_memory_is_read_in_place(tmp_path):

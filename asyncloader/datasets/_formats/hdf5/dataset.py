@@ -7,9 +7,9 @@ from typing import Any
 from asyncloader._util import filenames, trees
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
-from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
-from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable, fields_of
+from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable
+from asyncloader.datasets._formats.rows import check_joinable
 from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
@@ -41,17 +41,18 @@ class HDF5Dataset(RowDataset):
         )
         try:
             names, structure = _names(default_keys(resolver.given[0]) if keys is None else keys)
-            parts: list[list[Column]] = [[] for _ in names]
+            by_file = []
             for file in resolver.given:
-                found = [resolver.parts(file, name) for name in names]
-                _check_lengths(file.path, names, found)
-                for name, earlier, own in zip(names, parts, found, strict=True):
-                    earlier += own
-                    _check_alike(name, (resolver.given[0].path, earlier[0]), (file.path, own[0]))
+                by_file.append([resolver.parts(file, name) for name in names])
+                _check_lengths(file.path, names, by_file[-1])
                 file.close()
         finally:
             resolver.close()
-        columns = list(map(KeyColumn, parts))
+        columns = []
+        for name, shards in zip(names, zip(*by_file, strict=True), strict=True):
+            pairs = zip(resolver.given, shards, strict=True)
+            check_joinable(f"Rows of {name!r}", [(f.path, parts[0].field) for f, parts in pairs])
+            columns.append(KeyColumn([part for parts in shards for part in parts]))
         self._al_table = KeyTable(columns)
         self._al_h5_files = resolver.files
         count = len(resolver.given)
@@ -117,18 +118,3 @@ def _check_lengths(path: str, names: list[str], found: list[list[Column]]) -> No
                 f"In {path!r}, {names[0]!r} has {lengths[0]} rows but {name!r} has {length}. "
                 "Choose keys of one length."
             )
-
-
-def _check_alike(name: str, first: tuple[str, Column], other: tuple[str, Column]) -> None:
-    one, two = fields_of(first[1].field), fields_of(other[1].field)
-    if _kind(one) != _kind(two):
-        raise DataError(
-            f"Rows of {name!r} are {one!r} in {first[0]!r} but {two!r} in {other[0]!r}. "
-            "To mix them, join a dataset for each file with Concat."
-        )
-
-
-def _kind(schema: Any) -> tuple[list[Field], trees.Structure]:
-    """What files must agree in, which is all but the width of text."""
-    fields, structure = trees.flatten(schema)
-    return [Field(f.shape, "S1") if f.dtype.kind == "S" else f for f in fields], structure

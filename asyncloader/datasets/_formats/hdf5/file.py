@@ -25,7 +25,7 @@ from asyncloader._util.layout import Field
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.spool import DecompressedFile, Spool, check_unchanged, is_on_disk
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._io.local import most_open
+from asyncloader.datasets._io.local import LocalFile, most_open
 from asyncloader.errors import DataError, LoaderError
 
 MAX_LINKS = 16  # This is HDF5's own limit.
@@ -122,7 +122,7 @@ class H5File:
 
     def __init__(self, file: File, spool: Spool) -> None:
         is_compressed = file._codec is not None and not _has_user_block(file)
-        self.data = DecompressedFile(file, spool) if is_compressed else file
+        self.data = DecompressedFile(file, spool) if is_compressed else _flushed(file)
         self._by_process: dict[int, _OpenFile] = {}  # A forked child must not use copied locks.
         self.path = file.path
 
@@ -244,6 +244,22 @@ class H5File:
             if start.startswith(_SIGNATURE[:4]) or _has_user_block(self.data):
                 raise
         raise headers.wrong_format(repr(self.path), "an HDF5 file", start)
+
+
+def _flushed(file: File) -> File:
+    """The file, once it has the rows that a writer in this process still holds in buffers.
+
+    Only datasets are flushed. Flushing the file always changes its time, which would fail the
+    readers that were made from it earlier.
+    """
+    h5py = library()
+    if is_on_disk(file) and h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_DATASET):
+        with suppress(*_H5_ERRORS), h5py.File(file.path, "r") as root:  # `reading` reports errors.
+            if root.mode == "r+":  # HDF5 shares one open file among all its handles.
+                for dataset in h5py.h5f.get_obj_ids(root.id, h5py.h5f.OBJ_DATASET):
+                    dataset.flush()
+                return LocalFile(file.path)
+    return file
 
 
 def _has_user_block(file: File) -> bool:

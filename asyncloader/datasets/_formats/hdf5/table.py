@@ -13,7 +13,7 @@ from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.hdf5.parts import H5pyRows, Run
-from asyncloader.datasets._formats.rows import ConcatColumn
+from asyncloader.datasets._formats.rows import concatenate
 from asyncloader.datasets._protocol import BlockDataset
 
 _MAX_BLOCK_BYTES = 64 << 20  # A larger chunk is cut into several blocks, and decoded for each.
@@ -43,11 +43,7 @@ class KeyColumn:
     def __init__(self, parts: Sequence[Column]) -> None:
         self._parts = [part for part in parts if part.length] or [parts[0]]
         *self._starts, self.length = 0, *itertools.accumulate(p.length for p in self._parts)
-        self._column = self._parts[0] if len(self._parts) == 1 else ConcatColumn(self._parts)
-        stored = {part.field.dtype for part in self._parts}
-        if len(stored) > 1:  # They differ in padding or in the width of text.
-            widest = functools.reduce(np.promote_types, stored)
-            self._column.field = Field(self._column.field.shape, widest)
+        self._column = concatenate(self._parts)
         self._record = self._column.field
         self.schema = fields_of(self._record)
         leaves, structure = trees.flatten(self.schema)

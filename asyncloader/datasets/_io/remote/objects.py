@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._util import filenames
@@ -55,10 +55,7 @@ def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersio
         fixed = next(n for n, part in enumerate(parts) if filenames.WILDCARD.search(part))
         folder = "/".join([pattern.root, *parts[:fixed], ""])
         listed = listing(folder, len(parts) > fixed + 1 or parts[-1] == "**")
-        if pattern.key in listed:  # The name only looks like a glob.
-            keys = [pattern.key]
-        else:
-            keys = [key for key in listed if _matches(key.split("/"), parts)]
+        keys = _matching_keys(listed, "/".join(parts))
         urls = {f"{pattern.root}/{key}": listed[key] for key in sorted(keys, key=filenames.natural)}
         empty = [url for url, found in urls.items() if found.size == 0]
         for url, is_folder in zip(
@@ -69,6 +66,19 @@ def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersio
         if not urls:
             raise MissingFileError(f"No file matches {pattern.path!r}.")
         yield from urls.items()
+
+
+def _matching_keys(keys: Collection[str], pattern: str) -> set[str]:
+    def match(glob: str) -> set[str]:
+        parts = glob.split("/")
+        return {key for key in keys if _matches(key.split("/"), parts)}
+
+    def is_folder(name: str) -> bool:
+        return any(key.startswith(f"{name}/") for key in keys)
+
+    if pattern in keys:  # The name only looks like a glob.
+        return {pattern}
+    return filenames.glob_matches(pattern, match, is_folder)
 
 
 def _listing(store: Store, folder: str, deep: bool) -> dict[str, ObjectVersion]:

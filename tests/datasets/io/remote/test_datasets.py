@@ -41,6 +41,18 @@ def test_a_key_that_looks_like_a_glob_is_itself(bucket):
     assert file.read_ranges([0], [3]) == [b"own"]
 
 
+def test_a_folder_that_looks_like_a_glob_is_itself(bucket):
+    for key in ("run1/a", "run1/b", "run[1]/a"):
+        bucket.put(key, key.encode())
+    for rest in ("", "*", "[ab]"):
+        found = al.datasets.FileDataset(
+            f"{bucket.url}/run[1]/{rest}", storage_options=bucket.options
+        )
+        assert list(found) == [b"run[1]/a"]
+    with pytest.raises(MissingFileError):
+        open_files(f"{bucket.url}/run[1]/b", storage_options=bucket.options)
+
+
 @pytest.mark.parametrize(("rest", "message"), [("/*.z", "No file matches"), ("x/a", "404")])
 def test_nothing_found_is_an_error(bucket, rest, message):
     with pytest.raises(MissingFileError, match=message):
