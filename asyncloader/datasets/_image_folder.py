@@ -1,5 +1,6 @@
 """Image files, labelled by their folders."""
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -25,12 +26,23 @@ def _extensions(given: Any) -> frozenset[str]:
     return frozenset("." + name.lower().removeprefix(".") for name in names)
 
 
+class _Files:
+    """The paths in a pickle of version 0.1.0, as bytes and their bounds."""
+
+    _text: bytes
+    _bounds: Array
+
+    def paths(self) -> Iterable[str]:
+        return (os.fsdecode(self._text[a:b]) for a, b in itertools.pairwise(self._bounds))
+
+
 class ImageFolder(CheckedDataset):
     """`(image, label)` for each image below `root`, which has a folder for each class.
 
     Images are uint8 sRGB, as a viewer shows them, and are stretched to `size`, `(height, width)`.
     `crop="center"` first cuts the largest part of that shape, and `"random"` a random part, drawn
-    from `al.rng()`. `classes` holds the sorted names, and `paths` each sample's file.
+    from `al.rng()`. `exif=False` ignores a stored orientation. `classes` holds the sorted names,
+    and `paths` each sample's file.
     """
 
     def __init__(
@@ -43,8 +55,9 @@ class ImageFolder(CheckedDataset):
         layout: Layout = "CHW",
         extensions: str | Iterable[str] | None = None,
         max_pixels: int = MAX_PIXELS,
+        exif: bool = True,
     ) -> None:
-        self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
+        self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
         wanted = None if extensions is None else _extensions(extensions)
         if filenames.is_url(folder := filenames.text(root)):
             raise OptionError(
@@ -53,11 +66,19 @@ class ImageFolder(CheckedDataset):
             )
         found = _image_search.scan(os.path.join(os.getcwd(), folder), wanted)
         self.classes = tuple(found)
-        self._files = FileDataset._from_local(path for paths in found.values() for path in paths)
-        self.paths: Sequence[str] = self._files._paths
+        self._set_paths(path for paths in found.values() for path in paths)
         counts = np.array([len(paths) for paths in found.values()], np.intp)
         self._labels = np.arange(len(found), dtype=np.int64).repeat(counts)
+
+    def _set_paths(self, paths: Iterable[str]) -> None:
+        self._files = FileDataset._from_local(paths)
+        self.paths: Sequence[str] = self._files._paths
         self._al_length = len(self.paths)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(state["paths"], _Files):
+            self._set_paths(state["paths"].paths())
 
     def _al_readers(self, plain: bool) -> Readers:
         decoder, paths, labels = self._decoder, self.paths, self._labels

@@ -13,8 +13,9 @@ from asyncloader.errors import MissingFileError, OptionError
 
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
+    | {".avif", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
-_OTHER_IMAGES = frozenset({".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm", ".dng"})
+_OTHER_IMAGES = frozenset({".heic", ".heif", ".jxl", ".jp2", ".dng"})
 _SYSTEM_FILES = frozenset(
     {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
     | {"lost+found", "thumbs.db", "desktop.ini", "icon\r"}

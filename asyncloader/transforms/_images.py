@@ -31,7 +31,8 @@ class DecodeImage:
     """Decodes the bytes in a field of a sample, as `ImageFolder` decodes a file.
 
     `mode="mask"` gives the palette indices or grey levels as `(H, W)`, and resizes without mixing
-    them. `field` and `mode` may be lists, and the fields then share one random crop.
+    them. `field` and `mode` may be lists, and the fields then share one random crop. `exif=False`
+    ignores a stored orientation, for masks and boxes that were drawn on the unturned pixels.
     """
 
     thread_safe = True
@@ -47,8 +48,9 @@ class DecodeImage:
         mode: Mode | list[Mode] = "rgb",
         layout: Layout = "CHW",
         max_pixels: int = MAX_PIXELS,
+        exif: bool = True,
     ) -> None:
-        self._decoder = Decoder(size, crop, antialias, layout, max_pixels)
+        self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
         self._fields = _as_list(field)
         self._modes = list(mode) if isinstance(mode, list) else [mode] * len(self._fields)
         if len(self._modes) != len(self._fields) or any(

@@ -6,6 +6,7 @@ import struct
 import zlib
 
 import numpy as np
+import tifffile
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
@@ -47,10 +48,28 @@ def write(root, files):
     return root
 
 
-def png(width, height, depth, colour_type, rows):
-    def chunk(name, body):
-        return struct.pack(">I", len(body)) + name + body + zlib.crc32(name + body).to_bytes(4)
+def packed(values, bits):
+    """The rows of `values` with `bits` bits for each, padded to whole bytes."""
+    digits = values[..., None].astype(int) >> np.arange(bits)[::-1] & 1
+    return np.packbits(digits.reshape(len(values), -1), axis=1)
 
+
+def tiff(array, tags=(), **options):
+    """Written by tifffile, after which `tags` replace the values that it chose."""
+    file = io.BytesIO()
+    tifffile.imwrite(file, array, **options)
+    file.seek(0)
+    with tifffile.TiffFile(file) as written:
+        for name, value in dict(tags).items():
+            written.pages[0].tags[name].overwrite(value)
+    return file.getvalue()
+
+
+def chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + zlib.crc32(name + body).to_bytes(4)
+
+
+def png(width, height, depth, colour_type, rows, before=b"", after=b""):
     header = chunk(b"IHDR", struct.pack(">IIBBxxx", width, height, depth, colour_type))
     pixels = chunk(b"IDAT", zlib.compress(b"".join(b"\0" + row for row in rows)))
-    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+    return b"\x89PNG\r\n\x1a\n" + header + before + pixels + after + chunk(b"IEND", b"")

@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 import asyncloader as al
 from asyncloader._codecs.images import decoder
 from asyncloader.datasets import ImageFolder
-from tests.codecs.support import decode, encoded, flat, photo, png, write
+from tests.codecs.support import decode, encoded, flat, photo, png, tiff, write
 
 KINDS = [
     ("JPEG", {}),
@@ -20,6 +20,9 @@ KINDS = [
     ("BMP", {}),
     ("TIFF", {}),
     ("TIFF", {"compression": "tiff_lzw"}),
+    ("GIF", {}),
+    ("AVIF", {}),
+    ("PPM", {}),
 ]
 
 
@@ -113,9 +116,34 @@ def test_the_pixel_limit_is_exact(kind, options):
         decode(data, max_pixels=16 * 24 - 1)
 
 
-def test_floating_point_pixels_are_refused():
-    with pytest.raises(al.LoaderError, match="floating-point"):
-        decode(encoded(np.ones((4, 4), np.float32), "TIFF"))
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int16", "uint32"])
+def test_pixels_with_no_set_white_are_refused(dtype):
+    with pytest.raises(al.LoaderError, match="signed, 32-bit or floating-point"):
+        decode(tiff(np.ones((4, 4), dtype)))
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(
+    ("planes", "options"),
+    [(2, {"photometric": "minisblack", "extrasamples": [2]}), (3, {"photometric": "cielab"})],
+)
+def test_planes_that_pillow_misreads_are_refused(planes, options, compression):
+    stored = np.ones((planes, 8, 8), np.uint8)
+    with pytest.raises(al.LoaderError, match="separate planes"):
+        decode(tiff(stored, planarconfig="separate", compression=compression, **options))
+
+
+@pytest.mark.parametrize(
+    "data", [b"P5 2 1 3\n\1\4", b"P2 2 1 3\n1 -1", b"P2 2 1 3\n1", b"P5 1 1 0\n\0", b"P1 1 1 2"]
+)
+def test_netpbm_values_that_break_their_header_are_refused(data):
+    with pytest.raises(al.LoaderError, match="corrupt"):
+        decode(data)
+
+
+def test_only_max_pixels_limits_a_tiff(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert decode(encoded(flat(), "TIFF")).shape == (16, 24, 3)
 
 
 def test_no_global_setting_changes():

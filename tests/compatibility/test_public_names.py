@@ -76,7 +76,7 @@ PARAMETERS = {
         "HDF5Dataset": f"paths, keys=None, *, {REMOTE}",
         "IDXDataset": f"path, *, {REMOTE}",
         "ImageFolder": """root, size=None, crop=None, antialias=True, *, layout="CHW",
-            extensions=None, max_pixels=89000000""",
+            extensions=None, max_pixels=89000000, exif=True""",
         "JSONLDataset": f"""paths, columns=None, *, types=None, fill_null=None, encoding="utf-8",
             {REMOTE}""",
         "MNIST": DOWNLOADED,
@@ -108,7 +108,7 @@ PARAMETERS = {
     },
     "al.transforms": {
         "DecodeImage": """size=None, crop=None, antialias=True, *, field=0, mode="rgb",
-            layout="CHW", max_pixels=89000000""",
+            layout="CHW", max_pixels=89000000, exif=True""",
         "Normalize": 'mean, std, *, field=0, axis=1, dtype="float32"',
         "OneHot": 'num_classes, *, field=-1, dtype="float32"',
         "RandomFlip": 'p=0.5, *, field=0, layout="CHW"',

@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import asyncloader as al
 from asyncloader.datasets import ImageFolder
@@ -30,6 +31,28 @@ def test_the_leading_bytes_choose_the_format(tmp_path):
     data = ImageFolder(write(tmp_path, files | {"a/README": b"BMW and other cars."}), layout="HWC")
     assert sorted(names(data, tmp_path)) == sorted(files)
     assert all(error(data[i][0], RED) < 2 for i in range(6))
+
+
+def test_each_extension_that_torchvision_lists_is_read_and_so_is_avif(tmp_path):
+    (tmp_path / "cat").mkdir()
+    for extension in ("jpg", "jpeg", "png", "ppm", "bmp", "pgm", "tif", "tiff", "webp", "avif"):
+        flat(90, "L").save(tmp_path / f"cat/a.{extension}")
+    data = ImageFolder(tmp_path)
+    assert [error(data[i][0], 90) < 2 for i in range(len(data))] == [True] * 10
+
+
+def test_open_tells_netpbm_from_a_table_that_begins_like_it(tmp_path):
+    write(tmp_path, {"images/a/bare": b"P2\n1\n1\n9\n9\n", "table.csv": b"P2\n1\n1\n9\n9\n"})
+    assert al.datasets.open(tmp_path / "images")[0][0].tolist() == [[[255]]] * 3
+    assert len(al.datasets.open(tmp_path / "table.csv")) == 4
+
+
+def test_exif_false_keeps_the_stored_orientation_also_after_pickling(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    write(tmp_path, {"a/1.jpg": encoded(flat(size=(6, 4)), "JPEG", exif=exif)})
+    assert ImageFolder(tmp_path)[0][0].shape == (3, 6, 4)
+    assert pickle.loads(pickle.dumps(ImageFolder(tmp_path, exif=False)))[0][0].shape == (3, 4, 6)
 
 
 def test_links_are_followed_and_loops_are_not(tmp_path):

@@ -62,15 +62,16 @@ def test_a_palette_gives_colours_as_a_photo_and_indices_as_a_mask():
         assert np.mean(got != wanted) < 0.02  # centres that fall on an edge may go either way
 
 
-@pytest.mark.parametrize(
-    ("stored", "dtype"), [(CLASSES > 0, "uint8"), (CLASSES * np.uint16(1000), "uint16")]
-)
-def test_a_mask_keeps_one_and_sixteen_bits(stored, dtype):
-    got = decode(encoded(stored, "PNG"), mode="mask")
-    assert (got.dtype, got.tolist(), got.flags.writeable) == (dtype, stored.tolist(), True)
+def test_without_exif_a_turned_photo_fits_the_mask_of_its_stored_pixels():
+    exif = Image.Exif()
+    exif[274] = 6
+    sample = encoded(flat(size=(6, 4)), "JPEG", exif=exif), encoded(flat(1, "L", (6, 4)), "PNG")
+    for options, shape in [({}, (3, 6, 4)), ({"exif": False}, (3, 4, 6))]:
+        image, mask = DecodeImage(field=[0, 1], mode=["rgb", "mask"], **options)(sample)
+        assert (image.shape, mask.shape) == (shape, (4, 6))
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "PPM"])
 def test_a_colour_image_is_no_mask(kind):
     with pytest.raises(al.LoaderError, match="mask must be a palette or grey"):
         decode(encoded(flat(), kind), mode="mask")
@@ -119,6 +120,7 @@ def test_the_share_of_flips_is_p():
         (lambda: RandomFlip(0)((b"bytes", 1)), "Decode the image first"),
         (lambda: DecodeImage()({"key": "a", "jpg": b""}), r'field "key" is of type str.*field='),
         (lambda: DecodeImage(field="jpg")({"jpg": b""}), 'field "jpg": it is empty'),
+        (lambda: DecodeImage(exif="no"), "exif must"),
         (lambda: DecodeImage(mode=["rgb", "mask"]), "one for each field"),
         (
             lambda: list(al.DataLoader(np.zeros((4, 3, 8, 8)), 2, batch_transform=RandomFlip())),

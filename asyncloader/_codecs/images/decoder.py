@@ -27,9 +27,12 @@ def _codecs() -> SimpleNamespace:
         require(
             module, purpose="Decoding images", install="pillow simplejpeg opencv-python-headless"
         )
-    from asyncloader._codecs.images import colour, jpeg, pillow, resample
+    from asyncloader._codecs.images import colour, jpeg, netpbm, pillow, png, resample, tiff
 
-    return SimpleNamespace(colour=colour, jpeg=jpeg, pillow=pillow, resample=resample)
+    readers = {"Jpeg": jpeg.read, "Png": png.read, "Tiff": tiff.read, "Netpbm": netpbm.read}
+    for kind in ("WebP", "Bmp", "Gif", "Avif"):
+        readers[kind] = functools.partial(pillow.read, kind=kind)
+    return SimpleNamespace(colour=colour, readers=readers, resample=resample)
 
 
 def _check_size(size: Any) -> tuple[int, int]:
@@ -46,8 +49,10 @@ class Undecodable(DataError):
 class Decoder:
     """Checked options, and the decoding that they describe. Any thread may call it."""
 
+    exif = True  # for pickles that are older than the option
+
     def __init__(
-        self, size: Any, crop: Crop, antialias: bool, layout: Layout, max_pixels: int
+        self, size: Any, crop: Crop, antialias: bool, layout: Layout, max_pixels: int, exif: bool
     ) -> None:
         self.size = None if size is None else _check_size(size)
         if crop not in (None, "center", "random"):
@@ -59,6 +64,7 @@ class Decoder:
         checks.layout(layout)
         self.layout = layout
         self.max_pixels = checks.integer("max_pixels", max_pixels, minimum=1)
+        self.exif = checks.flag("exif", exif)
         _codecs()
 
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
@@ -103,13 +109,11 @@ class Decoder:
             start = f"it starts with {data[:16]!r}, and no {formats.NAMES} file does"
             raise Undecodable(start if data else "it is empty")
         try:
-            header: formats.ImageHeader = (
-                codecs.jpeg.read(data)
-                if kind == "Jpeg"
-                else codecs.pillow.read(data, kind, mask=mask)
-            )
+            header: formats.ImageHeader = codecs.readers[kind](data, mask=mask)
+            if not self.exif:
+                header = header._replace(orientation=1)
             box, shrink = self._plan(header, randoms)
-            pixels = header.pixels(1 if mask else shrink)
+            pixels = header.pixels(shrink)
         except (Undecodable, MemoryError):
             raise
         except Exception as error:  # Pillow's parsers raise many types
@@ -144,4 +148,5 @@ class Decoder:
         return box, min(down * box.height, across * box.width)
 
     def details(self) -> list[str]:
-        return [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]
+        details = [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]
+        return details if self.exif else [*details, "exif=False"]

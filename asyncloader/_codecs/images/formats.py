@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 from asyncloader._util.dtypes import Array
 
-HEAD = 18  # bytes that `format_of` needs
-NAMES = "JPEG, PNG, WebP, BMP, TIFF or GIF"
+HEAD = 48  # bytes that `format_of` needs
+NAMES = "JPEG, PNG, WebP, BMP, TIFF, GIF, AVIF or Netpbm"
 
 _SIGNATURES = re.compile(
     rb"(?P<Jpeg>\xff\xd8\xff)|(?P<Png>\x89PNG\r\n\x1a\n)|(?P<WebP>RIFF....WEBP)"
-    rb"|(?P<Bmp>BM.{13}\0\0\0)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Gif>GIF8[79]a)",
+    rb"|(?P<Bmp>BM.{13}\0\0\0)|(?P<Tiff>II[*+]\0|MM\0[*+])|(?P<Gif>GIF8[79]a)"
+    rb"|(?P<Avif>\0\0\0.ftyp(?:....){0,9}avi[fs])|(?P<Netpbm>P[1-6]\s+(?:#|\d+\s+\d))",
     re.DOTALL,
 )
 
 
 def format_of(data: bytes) -> str | None:
-    """The format, spelled as in the name of Pillow's plugin."""
+    """The format, spelled as in the name of Pillow's plugin where that reads it."""
     match = _SIGNATURES.match(data)
     return match.lastgroup if match else None
 

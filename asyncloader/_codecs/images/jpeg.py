@@ -21,7 +21,7 @@ _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd9")
 _END = b"\xff\xd9"
 
 
-def read(data: bytes) -> ImageHeader:
+def read(data: bytes, *, mask: bool) -> ImageHeader:
     """Parse the header, and keep only the segments that decoding needs.
 
     libjpeg stops at its first warning, so the harmless causes are removed: stray bytes between
@@ -53,6 +53,7 @@ def read(data: bytes) -> ImageHeader:
         raise ValueError(f"it has {channels} channels of {bits} bits, not 1, 3 or 4 of 8")
 
     def pixels(shrink: float) -> Array:
+        shrink = 1 if mask else shrink  # a smaller scale blends the pixels
         # Only these scales have SIMD code: 5/8 is slower than the full size.
         factor = next((factor for factor in (8, 4, 2) if factor <= shrink), 1)
         stream = b"".join([*kept, memoryview(data)[at:]])

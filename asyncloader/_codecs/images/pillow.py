@@ -1,82 +1,80 @@
-"""The formats other than JPEG, through Pillow."""
+"""An image that Pillow has opened, as colours or as the numbers that it stores."""
 
 import importlib
 import io
-import zlib
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImagePalette
 
 from asyncloader._codecs.images import tags
 from asyncloader._codecs.images.formats import ImageHeader
 from asyncloader._util.dtypes import Array
 
-_BITS, _COMPRESSION, _PHOTOMETRIC = 258, 259, 262  # TIFF tags
-_DEFLATE = (8, 32946)
-_EXTENTS = ((273, 279), (324, 325))  # the offsets and sizes of strips, and of tiles
+
+class _StrictFile(io.BytesIO):
+    """Raises at its end, which Pillow passes over once a user sets LOAD_TRUNCATED_IMAGES."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if not (data := super().read(size)) and size:
+            raise ValueError("it ends before its pixels do")
+        return data
 
 
 def read(data: bytes, kind: str, *, mask: bool) -> ImageHeader:
-    """The first frame: its stored numbers if it is a `mask`, else its colours over white."""
+    """The first frame of a format that needs no module of its own."""
+    if mask and kind == "Avif":
+        raise ValueError("the format does not keep a mask's numbers")
     # Image.open would apply Pillow's global pixel limit, and try other formats after a failure.
     opener = getattr(importlib.import_module(f"PIL.{kind}ImagePlugin"), f"{kind}ImageFile")
-    if kind == "Tiff" and not tags.is_whole(data):
-        raise ValueError("it ends before its directory does")
-    if kind == "Png":
-        opener(io.BytesIO(data)).verify()  # loading does not look at the pixels' checksums
-    image = opener(io.BytesIO(data))
-    if _end_of_pixels(image, kind) > len(data):
-        raise ValueError("it ends before its pixels do")
-    # Pillow turns a TIFF upright by itself.
-    orientation = 1 if kind == "Tiff" else tags.orientation(image.info.get("exif") or b"")
-    profile = None if mask or image.mode == "LAB" else image.info.get("icc_profile")
-
-    def pixels(shrink: float) -> Array:
-        if kind == "Tiff" and image.tag_v2.get(_COMPRESSION) in _DEFLATE:
-            _check_deflate(image, data)
-        return _numbers(image) if mask else _colours(image)
-
-    return ImageHeader(image.height, image.width, orientation, profile, pixels)
+    image = opener(_StrictFile(data))
+    if kind == "Bmp" and image.mode in ("1", "L"):
+        _restore_palette(image, data)
+    return ImageHeader(
+        image.height,
+        image.width,
+        tags.orientation(image.info.get("exif") or b""),
+        image.info.get("icc_profile"),
+        lambda shrink: numbers(image) if mask else colours(image),
+    )
 
 
-def _extents(tiff: Any) -> list[tuple[int, int]]:
-    pairs = (zip(*(tiff.tag_v2.get(tag, ()) for tag in pair), strict=False) for pair in _EXTENTS)
-    return [(start, start + size) for extents in pairs for start, size in extents]
+def _restore_palette(bmp: Any, data: bytes) -> None:
+    """Pillow drops a grey palette, and then assumes 1 bit for two colours and 8 bits for more."""
+    bits = data[24 if data[14] == 12 else 28]  # OS/2 has a shorter header
+    if bits != (1 if bmp.mode == "1" else 8):
+        levels = np.array([0, 255] if bmp.mode == "1" else range(256), np.uint8)
+        bmp._mode, bmp.palette = "P", ImagePalette.raw("RGB", levels.repeat(3).tobytes())
+        set_rawmode(bmp, "P" if bits == 8 else f"P;{bits}")
 
 
-def _check_deflate(tiff: Any, data: bytes) -> None:
-    """libtiff stops once it has enough bytes, before the checksum that would show damage."""
-    room = 16 * (tiff.height + 1024) * (tiff.width + 1024)  # the last strips and tiles are padded
-    for start, end in _extents(tiff):
-        inflater = zlib.decompressobj()
-        room -= len(inflater.decompress(memoryview(data)[start:end], room))
-        if not inflater.eof or room == 0:
-            raise ValueError("its compressed pixels do not end where they should")
+def set_rawmode(image: Any, rawmode: str) -> None:
+    """Correct how Pillow will unpack the stored bytes."""
+    image.tile = [tile._replace(args=(rawmode, *tile.args[1:])) for tile in image.tile]
 
 
-def _end_of_pixels(image: Any, kind: str) -> int:
-    """Used to find truncation before libtiff prints it or LOAD_TRUNCATED_IMAGES hides it."""
-    if kind == "Bmp" and image.tile[0].codec_name == "raw":
-        tile = image.tile[0]
-        return int(tile.offset + tile.args[1] * image.height - 3)  # a row has padding
-    return max((end for _, end in _extents(image)), default=0) if kind == "Tiff" else 0
-
-
-def _numbers(image: Any) -> Array:
-    if image.mode not in ("1", "L", "P", "I") and not image.mode.startswith("I;16"):
+def numbers(image: Any, bits: int = 8) -> Array:
+    """The palette indices or grey levels, which Pillow stretches to 8 `bits` if they have fewer."""
+    if len(image.getbands()) > 1:
         raise ValueError(f"a mask must be a palette or grey image, and this one is {image.mode}")
-    array = np.asarray(image)
+    array: Array = np.asarray(image)
     if image.mode == "1":
         return np.minimum(array.view(np.uint8), 1)
+    if image.mode == "L" and bits < 8:
+        return array // np.uint8(255 // (2**bits - 1))
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _colours(image: Any) -> Array:
-    if image.mode in ("I", "F"):
-        raise ValueError("its pixels are signed, 32-bit or floating-point, with no set white")
-    if image.mode.startswith("I;16"):
-        return _from_16_bit_grey(image)
+def colours(image: Any, bits: int = 16) -> Array:
+    """Grey, RGB or CMYK over white. `bits` is the depth of grey that has more than 8."""
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255 instead of scaling
+        stored = np.asarray(image)
+        grey = to_8_bits(stored, 2**bits - 1)
+        if "transparency" in image.info:
+            grey[stored == image.info["transparency"]] = 255
+        return grey
+    if image.mode == "La":  # premultiplied, which Pillow converts to nothing else
+        image = image.convert("LA")
     flat = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
     if image.has_transparency_data:
         layer = image.convert("RGBA")
@@ -85,12 +83,5 @@ def _colours(image: Any) -> Array:
     return np.asarray(image if image.mode == flat else image.convert(flat))
 
 
-def _from_16_bit_grey(image: Any) -> Array:
-    """Pillow's own conversion clips at 255 instead of scaling."""
-    tiff = getattr(image, "tag_v2", {})
-    white = 2 ** tiff.get(_BITS, (16,))[0] - 1
-    stored = np.asarray(image)
-    grey: Array = ((stored.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[stored == image.info["transparency"]] = 255
-    return ~grey if tiff.get(_PHOTOMETRIC) == 0 else grey
+def to_8_bits(stored: Array, white: int) -> Array:
+    return ((stored.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)

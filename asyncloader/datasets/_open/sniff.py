@@ -66,4 +66,7 @@ def _binary_kind(file: File, start: bytes) -> Kind | None:
         return "Parquet" if file.read_ranges([file.size - 4], [4])[0] == b"PAR1" else None
     if token_files.has_header(start, file.size):
         return "token"
-    return "image" if not file._codec and images.format_of(start) else None
+    image = None if file._codec else images.format_of(start)
+    if image == "Netpbm":  # A column of numbers under the name P1 also begins so.
+        return by_name(file.path) or "image"
+    return "image" if image else None
