@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo serve test soak lint bench check-install test-gpu bench-gpu
+.PHONY: demo serve test test-floors soak lint bench check-install test-gpu bench-gpu
 .NOTPARALLEL:
 
 demo: .venv/.group-demo
@@ -18,6 +18,12 @@ PARALLEL := --numprocesses auto --maxprocesses 8 --dist loadfile --no-loadscope-
 
 test: .venv/.group-test
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+# The tests on the lowest version of each dependency and extra. Not part of CI.
+FLOORS ?= build/floors
+
+test-floors: $(FLOORS)/.installed
+	PYTHONDONTWRITEBYTECODE= $(FLOORS)/bin/python -m pytest $(PARALLEL) $(ARGS)
 
 # Ten minutes of random abuse on every executor. Not part of CI.
 soak: .venv/.group-test
@@ -51,6 +57,15 @@ $(BIN)/python:
 	@echo "Installing asyncloader into .venv" >&2
 	@$(INSTALL) "pip>=25.1" >&2
 	@$(INSTALL) --editable . >&2
+	@touch $@
+
+$(FLOORS)/.installed: pyproject.toml tools/floors.py
+	@echo "Installing the lowest versions into $(FLOORS)" >&2
+	@$(PYTHON) -m venv $(FLOORS)
+	@$(FLOORS)/bin/python tools/floors.py > $(FLOORS)/constraints.txt
+	@$(FLOORS)/bin/python -m pip install --quiet "pip>=25.1" >&2
+	@$(FLOORS)/bin/python -m pip install --quiet --constraint $(FLOORS)/constraints.txt \
+		--editable . --group test >&2
 	@touch $@
 
 .venv/.group-%: .venv/.package
