@@ -1,10 +1,8 @@
 """WebDataset shards: plain ones read in place, compressed ones as blocks."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,14 @@ from asyncloader._util import checks, filenames
 from asyncloader._util.cores import usable_cores
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, scan
+from asyncloader._util.threads import ThreadPool
+from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, Shard, scan
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.remote import pacing
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.errors import OptionError, OptionTypeError
 
-_REMOTE_THREADS = 16
 _SCAN_THREADS = 4  # Headers are parsed under the GIL, so more gain nothing.
 _GAP_BYTES = 4096  # Copying this much for each field costs less than another read.
 _OBJECT_BYTES = 48  # A bytes object and the pointer to it add this much.
@@ -67,14 +66,13 @@ class TarDataset(RowDataset):
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            scan_one = functools.partial(scan, selection=wanted)
-            with contextlib.closing(_map(scan_one, files, _scan_threads(files))) as shards:
+            with contextlib.closing(_scan_all(files, wanted)) as shards:
                 self._al_members = Index(files, shards)
         finally:
             for file in files:
                 file.release()
         self._al_unpacked = _UnpackedShards(files, self._al_members)
-        self._al_threads = _REMOTE_THREADS if any(file.remote for file in files) else 1
+        self._al_remote = next((file for file in files if file.remote), None)
         self._al_is_compressed = np.array([codec is not None for codec in self._al_members.codecs])
         sample = dict.fromkeys((KEY, *self._al_members.fields), Field((), object))
         super().__init__(
@@ -127,7 +125,7 @@ class TarDataset(RowDataset):
             ]
 
         cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        runs = _map(read, list(itertools.pairwise(cuts)), self._al_threads)
+        runs = (self._al_remote or self._al_files[0])._map(read, list(itertools.pairwise(cuts)))
         return [member for run in runs for member in run]
 
     def locate(self, index: int) -> str:
@@ -153,26 +151,21 @@ def _parse_fields(fields: Any) -> dict[str, tuple[str, ...]]:
     return parsed
 
 
-def _scan_threads(files: list[File]) -> int:
+def _scan_all(files: list[File], wanted: MemberFilter) -> Generator[Shard, None, None]:
     """Threads pay while they wait or decompress. On plain local files they only contend."""
     if any(file.remote for file in files):
-        return _REMOTE_THREADS
-    return min(_SCAN_THREADS, usable_cores()) if files[0]._codec else 1
-
-
-def _map(
-    function: Callable[[Any], Any], items: Sequence[Any], threads: int
-) -> Generator[Any, None, None]:
-    """`map`, on threads that end with it."""
-    if min(threads, len(items)) == 1:
-        yield from map(function, items)
+        threads = pacing.MOST_REQUESTS
+    else:
+        threads = min(_SCAN_THREADS, usable_cores()) if files[0]._codec else 1
+    if threads == 1:
+        yield from (scan(file, wanted) for file in files)
         return
-    pool = ThreadPoolExecutor(threads, "asyncloader.tar")
+    pool = ThreadPool("tar", threads)
     try:
-        yield from pool.map(function, items)
+        yield from pool.map(scan, files, itertools.repeat(wanted))
         pool.shutdown()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.dismiss()
 
 
 class _UnpackedShards(BlockDataset):

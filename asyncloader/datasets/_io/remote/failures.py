@@ -5,13 +5,16 @@ from collections.abc import Iterator, Mapping
 from http.client import responses
 from typing import Any
 
+from asyncloader.datasets._io.remote import credentials
 from asyncloader.errors import DownloadError, LoaderError, MissingFileError
 
 _STATUS = re.compile(r"status code: (\d{3})")
+_RETRIES = re.compile(r"^ *retries: (\d+),$", re.MULTILINE)
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _OS_MESSAGE = re.compile(r'message: "([^"]*)"|\b(TimedOut|InvalidCertificate)\b')
 _URL = re.compile(r"\w+://\S+")
 _PERMANENT = re.compile("Content-Length Header missing|redirect|builder error|InvalidCertificate")
+_ASKS_FOR_KEYS = re.compile(r"Error performing \w+ \S+/latest/(api/token|meta-data/iam/)")
 _NO_RANGES = re.compile("Range request not supported|non-partial response")
 
 
@@ -32,6 +35,8 @@ class Failure:
         self.status = int(found[1]) if found else 404 * isinstance(error, FileNotFoundError)
         self.throttled = self.status in (429, 503)
         self._ignored_range = not self.status and _NO_RANGES.search(text) is not None
+        self._lacks_keys = text.startswith("Generic S3") and _ASKS_FOR_KEYS.search(text)
+        self._retries = int(retried[1]) if (retried := _RETRIES.search(text)) else 0
         if self.status:
             code = _CODE.search(text)
             self.cause = f"the server answered {self.status} {responses.get(self.status, '')}"
@@ -44,10 +49,14 @@ class Failure:
             self.cause = repr(scrub(line, options))
             is_refusal = isinstance(error, ValueError | TypeError)  # obstore may refuse a key.
             self.transient = not (is_refusal or self._ignored_range or _PERMANENT.search(text))
+        self.transient &= not self._retries  # obstore has then used up the schedule.
 
     def error(self, path: str, attempts: int) -> LoaderError:
+        if self._lacks_keys:
+            return credentials.missing(path, f"the machine's metadata service failed: {self.cause}")
         if self.status == 404:
             return MissingFileError(f"There is no file {path!r}: {self.cause}.")
+        attempts += self._retries
         tries = f" in {attempts} attempts" if attempts > 1 else ""
         message = f"Could not read {path!r}{tries}: {self.cause}."
         if self._ignored_range:
@@ -56,6 +65,8 @@ class Failure:
             return RangeOutside(message)
         if self.status in (401, 403):
             message += " Check the keys in storage_options or the environment, or the URL's expiry."
+        if self.throttled:
+            message += " To wait longer between attempts, set retry_config in storage_options."
         return DownloadError(message)
 
 

@@ -89,7 +89,7 @@ def _listing(store: Store, folder: str, deep: bool) -> dict[str, ObjectVersion]:
         pages = client.list(prefix) if deep else [client.list_with_delimiter(prefix)["objects"]]
         return {meta["path"]: ObjectVersion.of(meta) for page in pages for meta in page}
 
-    return store.request(location, list_all)
+    return store.request(location, list_all, paged=True)
 
 
 def _is_folder(store: Store, url: str) -> bool:

@@ -45,6 +45,17 @@ class Retries:
             yield _jitter.uniform(ceiling / 2, ceiling)
             ceiling = min(ceiling * self._base, self._cap)
 
+    def for_obstore(self) -> dict[str, Any]:
+        """The same schedule as a `retry_config`. obstore needs a range to draw each wait from."""
+        first = max(min(self._first, self._cap), 0.001)
+        backoff = {
+            "init_backoff": timedelta(seconds=first),
+            "max_backoff": timedelta(seconds=max(first, self._cap)),
+            "base": max(self._base, 1.001),
+        }
+        timeout = timedelta(seconds=self.timeout)
+        return {"max_retries": self.most, "retry_timeout": timeout, "backoff": backoff}
+
 
 def _settings(name: str, given: Any, *known: str) -> Mapping[str, Any]:
     if not isinstance(given, Mapping) or not set(given) <= set(known):
@@ -108,7 +119,8 @@ def concurrently(
     threads: ThreadPool, function: Callable[[_T], _R], items: Sequence[_T]
 ) -> list[_R]:
     """The result for each item. The first failure is raised at once, and ends the other calls."""
-    if len(items) < 2:
+    # obstore does not see Ctrl-C while it waits, so the main thread never makes a call itself.
+    if len(items) < 2 and threading.current_thread() is not threading.main_thread():
         return [function(item) for item in items]
     with wanted():
         calls = [threads.submit(contextvars.copy_context().run, function, item) for item in items]

@@ -5,19 +5,19 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, TypeVar
 
 from asyncloader._util.exceptions import require
 from asyncloader._util.threads import ThreadPool
-from asyncloader.datasets._io.remote import failures, pacing
+from asyncloader.datasets._io.remote import credentials, failures, pacing
 from asyncloader.datasets._io.remote.cache import Cache
 from asyncloader.datasets._io.remote.urls import Location
 from asyncloader.errors import DownloadError, LoaderError, OptionError, OptionTypeError, UsageError
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
-_MOST_CLIENTS = 32  # Each signed URL needs a client of its own.
+_MOST_CLIENTS = 32  # Each query, such as a signature, needs a client of its own.
 _CLASSES = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 # obstore's own limit is on the whole request, which a large object on a slow line would exceed.
 _TIMEOUTS = {"read_timeout": "30s", "timeout": "1day"}
@@ -38,10 +38,12 @@ class Store:
             if not isinstance(value, Mapping):
                 raise OptionTypeError(f"{name} must be a dict, not a {type(value).__name__}.")
         self._options = {name: value for name, value in options.items() if value is not None}
+        self._settings = {**self._options.get("config", {}), **self._options}
         self.cache = cache
         self._retries = pacing.Retries(self._options.get("retry_config", {}))
         self._limiter = pacing.RequestLimiter()
-        self._clients: OrderedDict[str, Any] = OrderedDict()
+        self._clients: OrderedDict[tuple[str, bool], Any] = OrderedDict()
+        self._connecting = Lock()  # A forked child is refused before it could wait for this.
         self._for_files = ThreadPool("remote-files", pacing.MOST_REQUESTS)
         self._for_requests = ThreadPool("remote", pacing.MOST_REQUESTS)
 
@@ -56,9 +58,15 @@ class Store:
         """Map concurrently, with a function that waits for no other thread of this store."""
         return pacing.concurrently(self._for_requests, function, items)
 
-    def request(self, location: Location, call: Callable[[Any], _R]) -> _R:
-        """Run `call(client)`, which reads its answer to the end, until it succeeds or cannot."""
-        client = self._client(location)
+    def request(self, location: Location, call: Callable[[Any], _R], *, paged: bool = False) -> _R:
+        """Run `call(client)`, which reads its answer to the end, until it succeeds or cannot.
+
+        With `paged`, obstore does the retrying, since only it can repeat one page of a listing.
+        """
+        client = self._client(location, paged)
+        return self.each_request(lambda call: self._retry(location, client, call), [call])[0]
+
+    def _retry(self, location: Location, client: Any, call: Callable[[Any], _R]) -> _R:
         deadline = time.monotonic() + self._retries.timeout
         delays, attempts = self._retries.delays(), 0
         while True:
@@ -81,31 +89,31 @@ class Store:
 
     def service(self) -> list[str]:
         """The settings that tell apart two buckets of one name."""
-        settings = {**self._options.get("config", {}), **self._options}
         endings = ("endpoint", "endpoint_url", "base_url", "account_name")
-        return sorted(str(v) for name, v in settings.items() if name.lower().endswith(endings))
+        return sorted(str(v) for k, v in self._settings.items() if k.lower().endswith(endings))
 
     def release(self) -> list[Thread]:
         """Close idle connections and end idle threads. Reads in flight finish."""
         self._clients.clear()
         return [*self._for_files.dismiss(), *self._for_requests.dismiss()]
 
-    def _client(self, location: Location) -> Any:
+    def _client(self, location: Location, paged: bool) -> Any:
         global _started_in
         if _started_in not in (None, os.getpid()):
             raise UsageError(
                 f"{location.path!r} cannot be read in a process that was forked after its parent "
                 "used remote data. Start it with multiprocessing's 'spawn' method."
             )
-        if (client := self._clients.get(location.root)) is None:
-            client = self._clients.setdefault(location.root, self._connect(location))
-            _started_in = os.getpid()
-            with suppress(KeyError):
-                while len(self._clients) > _MOST_CLIENTS:
-                    self._clients.popitem(last=False)
+        _started_in = os.getpid()
+        with self._connecting:
+            if (client := self._clients.get((location.root, paged))) is None:
+                client = self._clients[location.root, paged] = self._connect(location, paged)
+                with suppress(KeyError):  # `release` takes no lock.
+                    while len(self._clients) > _MOST_CLIENTS:
+                        self._clients.popitem(last=False)
         return client
 
-    def _connect(self, location: Location) -> Any:
+    def _connect(self, location: Location, paged: bool) -> Any:
         stores = require("obstore.store", purpose="Remote data", install="obstore")
         # `stores.from_url` would take some https URLs for buckets, and look for their keys.
         kind = getattr(stores, _CLASSES.get(location.scheme, "HTTPStore"))
@@ -114,7 +122,10 @@ class Store:
             **_TIMEOUTS,
             **self._options.get("client_options", {}),
         }
-        ours = {"client_options": client_options, "retry_config": {"max_retries": 0}}
+        retry_config = self._retries.for_obstore() if paged else {"max_retries": 0}
+        ours = {"client_options": client_options, "retry_config": retry_config}
+        if location.scheme == "s3":
+            ours |= credentials.for_s3(location.path, self._settings)
         try:
             return kind.from_url(location.root, **{**self._options, **ours})
         except Exception as error:

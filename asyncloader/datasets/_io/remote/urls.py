@@ -1,12 +1,15 @@
 """Where a URL points."""
 
-from urllib.parse import unquote, urlsplit
+import re
+from urllib.parse import quote, unquote, urlsplit
 
 from asyncloader._util import filenames
 from asyncloader.errors import OptionError
 
 _BUCKETS = ("s3", "gs", "az")
 _WEB = ("http", "https")
+_UNESCAPED = "/!$&'()*+,;=:@[]|^"  # obstore sends these characters of a key as they are.
+_LONE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 
 
 class Location:
@@ -45,10 +48,13 @@ class Location:
                 f"{self.path!r} is a glob, but a web server cannot be listed. "
                 "Give a list, or braces such as 'shard-{000..099}.tar'."
             )
-        self.key = unquote(parts.path[1:])
-        # obstore encodes a key in its own way, which must not change what the URL means.
-        is_plain = "%2f" not in parts.path.lower() and "\ufffd" not in self.key
-        if parts.query or not is_plain or {"", ".", ".."} & set(self.key.split("/")):
+        path = _LONE_PERCENT.sub("%25", parts.path[1:])
+        key = unquote(path)
+        is_plain = key.isprintable() and not {"", ".", ".."} & set(key.split("/"))
+        # obstore escapes a key in its own way, but leaves alone the URL that a client is made for.
+        if is_plain and quote(key, _UNESCAPED) == quote(path, _UNESCAPED + "%"):
+            self.root, self.key = parts._replace(path="", fragment="").geturl(), key
+        else:
             self.root, self.key = self.url, ""
 
     @property

@@ -9,14 +9,14 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-Request = namedtuple("Request", "method path query range")
+Request = namedtuple("Request", "method path query range target authorization")
 
 
 class Server(ThreadingHTTPServer):
     """Serves `files`, by path without the first slash.
 
-    `fault(request)` may block. It returns None to behave, a status, "cut" to close the connection
-    after 40% of the body, or "short" to send a consistent answer for too small a range.
+    `fault(request)` may block. It returns None to behave, a status, a body, "cut" to close the
+    connection after 40% of the body, or "short" to send a consistent answer for too small a range.
     """
 
     daemon_threads = True
@@ -32,7 +32,7 @@ class Server(ThreadingHTTPServer):
         self.tls = None
         self.etag = '"{}"'
         self.modified = "Mon, 01 Jan 2024 00:00:00 GMT"
-        self.active = self.most_active = self.connections = 0
+        self.active = self.most_active = self.connections = self.accepted = 0
         self.changed = threading.Condition()
 
     def get_request(self):
@@ -68,6 +68,7 @@ class _Handler(BaseHTTPRequestHandler):
     def handle(self):
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.server.count("connections", 1)
+        self.server.count("accepted", 1)
         with suppress(OSError):
             super().handle()
         self.server.count("connections", -1)
@@ -76,15 +77,16 @@ class _Handler(BaseHTTPRequestHandler):
         server, url = self.server, urlsplit(self.path)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         span = (int(wanted[1]), int(wanted[2]) + 1) if wanted else None
-        request = Request(self.command, unquote(url.path)[1:], url.query, span)
+        key = self.headers.get("Authorization")
+        request = Request(self.command, unquote(url.path)[1:], url.query, span, self.path, key)
         server.requests.append(request)
         server.count("active", 1)
         fault = server.fault(request)
         server.count("active", -1)
-        data = server.files.get(request.path)
+        data = fault if isinstance(fault, bytes) else server.files.get(request.path)
         if isinstance(fault, int) or data is None:
             # Real stores quote the request, keys included, in their complaints.
-            echo = f"{self.path} {self.headers.get('Authorization')}"
+            echo = f"{self.path} {key}"
             return self._send(fault or 404, {}, echo.encode())
         headers = {"Last-Modified": server.modified} if server.modified else {}
         if server.etag:
@@ -97,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
         return self._send(206, headers, data[start:end], fault == "cut")
 
-    do_HEAD = do_GET
+    do_HEAD = do_PUT = do_GET
 
     def _send(self, status, headers, body, cut=False):
         self.send_response(status)
@@ -106,6 +108,6 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[: len(body) * 2 // 5] if cut else body)
         self.close_connection = cut or not self.server.lengths

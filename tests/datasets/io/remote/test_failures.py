@@ -1,5 +1,7 @@
 import asyncio
+import itertools
 import multiprocessing
+import signal
 import ssl
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import threading
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from urllib.parse import parse_qs
 
 import pytest
 import trustme
@@ -72,6 +75,48 @@ def test_a_refusal_is_not_retried(server, status, error):
     with pytest.raises(error, match=f"/1': the server answered {status}"):
         dataset[1]
     assert len(server.requests) == 1
+
+
+def test_throttling_that_outlasts_the_retries_names_their_setting(server):
+    file = served(server, DATA)
+    server.fault = lambda request: 429
+    with pytest.raises(DownloadError, match=r"11 attempts.*429.*set retry_config"):
+        whole(file)
+
+
+def paged(server, faults):
+    """Serve a listing of one object a page. `faults` has those to give for each page first."""
+
+    def answer(request):
+        page = int(parse_qs(request.query).get("continuation-token", [0])[0])
+        pages.append(page)
+        if faults.get(page):
+            return faults[page].pop()
+        more = f"<NextContinuationToken>{page + 1}</NextContinuationToken>" * (page < 5)
+        return (
+            f"<ListBucketResult>{more}<Contents><Key>d/{page}</Key><Size>1</Size>"
+            "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>"
+        ).encode()
+
+    pages, server.fault = [], answer
+    return pages
+
+
+@pytest.mark.parametrize("backoff", [{}, {"base": 1, "init_backoff": timedelta(0)}])
+@pytest.mark.parametrize("pattern", ["d/", "d/*"])
+def test_a_listing_repeats_only_the_page_that_failed(server, pattern, backoff):
+    pages, options = paged(server, {2: [429], 4: [503, 500]}), s3_options(server.url)
+    options["retry_config"] = {"backoff": QUICK["retry_config"]["backoff"] | backoff}
+    files = open_files(f"s3://b/{pattern}", storage_options=options)
+    assert [file.path for file in files] == [f"s3://b/d/{n}" for n in range(6)]
+    assert pages == [0, 1, 2, 2, 3, 4, 4, 4, 5]
+
+
+def test_a_page_that_keeps_failing_ends_the_listing(server):
+    pages = paged(server, {1: [503] * 99})
+    with pytest.raises(DownloadError, match=r"'s3://b/d/' in 11 attempts.*503"):
+        open_files("s3://b/d/", storage_options=s3_options(server.url))
+    assert pages == [0] + [1] * 11
 
 
 def test_delays_grow_to_a_cap_and_differ():
@@ -172,6 +217,30 @@ def test_requests_that_are_never_answered_do_not_hold_up_exit(server):
         assert (child.communicate()[1], child.returncode) == (b"", 0)
     assert len(server.requests) == 4
     over.set()
+
+
+_INTERRUPTED = """
+import signal, sys, asyncloader as al
+signal.signal(signal.SIGINT, signal.default_int_handler)
+al.datasets.TarDataset(sys.argv[1], storage_options={"client_options": {"read_timeout": "1h"}})
+"""
+
+
+@pytest.mark.parametrize(("names", "answered", "stalled"), [("{0..1}", 2, 2), ("0", 0, 1)])
+def test_ctrl_c_ends_a_process_that_waits_for_a_stalled_server(server, names, answered, stalled):
+    over, count = threading.Event(), itertools.count()
+    server.fault = lambda request: DATA if next(count) < answered else over.wait() and None
+    command = [sys.executable, "-c", _INTERRUPTED, f"{server.url}/{names}"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as child:
+        try:
+            server.wait_for(
+                lambda: (len(server.requests) - answered, server.active) == (stalled,) * 2
+            )
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=30)[1].endswith(b"KeyboardInterrupt\n")
+        finally:
+            child.kill()
+            over.set()
 
 
 def test_https_needs_a_certificate_that_is_trusted(server):

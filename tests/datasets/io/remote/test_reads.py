@@ -150,6 +150,25 @@ def test_a_web_address_reaches_the_server_as_meant(server, written, name, query)
     assert {(request.method, request.query) for request in server.requests} == {("GET", query)}
 
 
+@pytest.mark.parametrize("query", ["", "?sig=%2B+1"])
+@pytest.mark.parametrize(
+    "path",
+    ["a%2Bb.bin", "a+b", "k%3D1/k=2", "%7e%41", "%c3%a9", "%C3%A9", "%FF%0A", "%5B[", "%252F"],
+)
+def test_the_escapes_of_a_path_are_sent_as_given(server, path, query):
+    server.fault = lambda request: b"abc"
+    assert whole(open_files(f"{server.url}/{path}{query}")[0]) == b"abc"
+    assert {request.target for request in server.requests} == {f"/{path}{query}"}
+
+
+def test_urls_with_one_query_share_their_connections(server):
+    server.files = {str(n): b"%d" % n for n in range(40)}
+    dataset = al.datasets.FileDataset(server.url + "/{0..39}?sig=1")
+    assert list(dataset) == list(server.files.values())
+    assert {request.query for request in server.requests} == {"sig=1"}
+    assert server.accepted < 10
+
+
 @pytest.mark.parametrize("scheme", ["gs", "az"])
 def test_the_other_clouds_are_read_alike(server, scheme):
     options = {
