@@ -1,13 +1,13 @@
 """The order of a block shuffle, in which each rank has blocks of its own."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
 from asyncloader._order.base import BatchItems, OrderIterator, Position
 from asyncloader._order.computed import IndexOrder
 from asyncloader._util.dtypes import Array
+from asyncloader._util.forks import cached_property
 from asyncloader.errors import StateError
 from asyncloader.samplers._block_shuffle import BlockShuffle
 

@@ -1,13 +1,13 @@
 """Orders from our own samplers, in which any step can be computed without those before it."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from asyncloader._order.base import BatchItems, Order, OrderIterator, Position
 from asyncloader._util.dtypes import Array
+from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
 from asyncloader.samplers._base import BatchSampler, IndexSampler
 from asyncloader.samplers._shard import ShardSplitter

@@ -17,6 +17,7 @@ from asyncloader._order.mixed import mixed_order
 from asyncloader._order.stream import StreamOrder
 from asyncloader._order.user_sampler import SamplerOrder
 from asyncloader._steps.options import Options
+from asyncloader._util import forks
 from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
@@ -31,7 +32,7 @@ _MANY_REREADS = 4
 
 # By the id of a user's object, so that two loaders over one dataset also take turns.
 _locks: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
-_locks_lock = threading.Lock()
+_locks_lock = forks.lock()
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Source:
 
 def _lock(user: object) -> threading.Lock:
     with _locks_lock:
-        return _locks.setdefault(id(user), threading.Lock())
+        return _locks.setdefault(id(user), forks.lock())
 
 
 def open_source(dataset: Any, options: Options) -> Source:

@@ -6,7 +6,6 @@ default executor is shared with the user's web server.
 
 import atexit
 import functools
-import os
 import queue
 import threading
 import time
@@ -14,6 +13,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
+
+from asyncloader._util import forks
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -52,9 +53,13 @@ class ThreadPool(Executor):
     def __init__(self, name: str, size: int) -> None:
         self.name = name
         self.size = size
+        self._start()
+        forks.renew_in_child(self, ThreadPool._start)
+        _pools.add(self)
+
+    def _start(self) -> None:
         self._lock = threading.RLock()
         self._new_group()
-        _pools.add(self)
 
     def _new_group(self) -> None:
         self._group = _ThreadGroup()
@@ -107,17 +112,6 @@ def join(threads: Iterable[threading.Thread], grace: float) -> None:
     for thread in threads:
         if thread is not threading.current_thread():
             thread.join(max(0.0, deadline - time.monotonic()))
-
-
-def _forget_threads() -> None:
-    """A forked child has none of the parent's threads, and would wait for them for ever."""
-    for pool in list(_pools):
-        pool._lock = threading.RLock()
-        pool._new_group()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
 
 
 @atexit.register

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from asyncloader._util import checks, dtypes, trees
+from asyncloader._util import checks, dtypes, forks, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets import _combine, _indices, _select
@@ -119,7 +119,7 @@ class CheckedDataset(Dataset[Any]):
         """Its readers. Any that `_al_reading` keeps must not refer to `self`."""
         raise NotImplementedError
 
-    @functools.cached_property
+    @forks.cached_property
     def _al_reading(self) -> Readers:
         with skipping_if(False):
             readers, mixture = self._al_readers(True), mixture_of(self)
@@ -152,7 +152,7 @@ class CheckedDataset(Dataset[Any]):
         """The `shape` and `dtype` of each field of a sample; None unless `read_into` works."""
         return self._al_schema
 
-    @functools.cached_property
+    @forks.cached_property
     def _al_schema(self) -> Any:
         with skipping_if(False):
             return self._al_readers(True).schema

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._util import forks
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._blocks._finder import BlockFinder
@@ -70,10 +71,17 @@ class BlockCache:
         self._largest = int(self._sizes.max(initial=0))
         self._capacity = min(self._rows, CACHE_BYTES // row_bytes + self._largest)
         self._claim_rows = _CLAIM_BYTES // row_bytes
-        self._changed = threading.Condition(threading.Lock())
         self._ring: RingBuffer | None = None
-        self._loading = np.zeros(len(self._sizes), bool)  # A load may outlive its ring.
         self.loads = 0  # It counts the blocks that have been decoded.
+        self._start()
+        forks.renew_in_child(self, BlockCache._start)
+
+    def _start(self) -> None:
+        """Set up what belongs to the threads of this process."""
+        self._changed = threading.Condition(threading.Lock())
+        self._loading = np.zeros(len(self._sizes), bool)  # A load may outlive its ring.
+        if self._ring is not None and not self._ring.complete:
+            self._ring = None
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._bounds, self._fields, self._nbytes, self._capacity

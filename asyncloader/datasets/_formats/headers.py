@@ -1,6 +1,8 @@
 """Checks of a file's first bytes, and of its size against its header."""
 
+import math
 import sys
+from collections.abc import Sequence
 from typing import IO
 
 from asyncloader.errors import DataError
@@ -47,6 +49,12 @@ def check_size(place: str, described: str, claimed: int, held: int) -> None:
             f"{place} goes on after the {claimed} bytes of {described} that its header describes. "
             "If more arrays or rows were appended, save them as files of their own."
         )
+
+
+def check_shape(place: str, shape: Sequence[int], itemsize: int) -> None:
+    """Raise unless NumPy can make such an array. An empty one passes any check of its size."""
+    if min(shape) < 0 or math.prod(filter(None, (*shape, itemsize))) > sys.maxsize:
+        raise DataError(f"{place} is damaged: the shape {tuple(shape)} is impossible.")
 
 
 def read_at_most(stream: IO[bytes], limit: int = sys.maxsize, start: bytes = b"") -> bytearray:

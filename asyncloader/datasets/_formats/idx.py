@@ -88,7 +88,9 @@ def _read_header(stream: IO[bytes], file: File) -> tuple[tuple[int, ...], DType]
         raise DataError(f"{file.path!r} is truncated: it ends inside its IDX header.")
     if not 1 <= magic[3] <= _MAX_AXES:
         raise DataError(f"{file.path!r} claims {magic[3]} axes; it needs from 1 to {_MAX_AXES}.")
-    return struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
+    shape, dtype = struct.unpack(f">{magic[3]}I", sizes), np.dtype(_DTYPES[magic[2]])
+    headers.check_shape(repr(file.path), shape, dtype.itemsize)
+    return shape, dtype
 
 
 def _check_size(file: File, shape: tuple[int, ...], dtype: DType, held: int) -> None:

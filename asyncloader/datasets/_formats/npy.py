@@ -119,7 +119,7 @@ def parse_header(start: bytes, place: str) -> Header:
         read = np.lib.format.read_array_header_1_0
         read = read if major == 1 else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read(head, max_header_size=_MAX_HEADER)
-        if min(shape, default=0) < 0 or len(shape) > _MAX_AXES or max(shape, default=0) >= 2**63:
+        if len(shape) > _MAX_AXES:
             raise ValueError(f"the shape {shape} is impossible")
     except (*_HEADER_ERRORS, RecursionError, MemoryError) as error:
         raise DataError(
@@ -133,6 +133,7 @@ def parse_header(start: bytes, place: str) -> Header:
         )
     if not shape:
         raise DataError(f"{place} holds a single value: it has no first axis of samples.")
+    headers.check_shape(place, shape, dtype.itemsize)
     return Header(shape, dtype, fortran, head.tell(), major == 3)
 
 

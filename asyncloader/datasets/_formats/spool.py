@@ -6,11 +6,11 @@ import functools
 import io
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
+from asyncloader._util import forks
 from asyncloader.datasets._io.file import Bytes, File
 from asyncloader.datasets._io.remote.stream import RangeStream
 from asyncloader.errors import DownloadError
@@ -22,13 +22,15 @@ class Spool:
     """One nameless file in `TMPDIR` that holds a copy for each file. It pickles empty."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._starts: dict[File, int] = {}
+        self._lock = forks.lock()
+        self._copies: dict[File, tuple[int, int]] = {}  # Each has a descriptor and an offset.
+        # A child may read its parent's copies, but must not append to the same file.
+        forks.renew_in_child(self, lambda spool: vars(spool).pop("_file", None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    @functools.cached_property
+    @forks.cached_property
     def _file(self) -> IO[bytes]:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
@@ -44,19 +46,19 @@ class Spool:
                 while rest:
                     rest = rest[self._file.write(rest) :]
             yield piece
-        self._starts[file] = start
+        self._copies[file] = self._file.fileno(), start
 
     def read(
         self, file: File, start: int, length: int, pieces: Callable[[], Iterable[bytes]]
     ) -> bytes:
         """Read from a copy, which is first made from `pieces()` if this process lacks it."""
         with self._lock:
-            if file not in self._starts:
+            if file not in self._copies:
                 for _ in self.write(file, pieces()):
                     pass
-        start, data = self._starts[file] + start, b""
+        (fd, offset), data = self._copies[file], b""
         while len(data) < length:  # One call returns at most 2 GiB.
-            if not (more := os.pread(self._file.fileno(), length - len(data), start + len(data))):
+            if not (more := os.pread(fd, length - len(data), offset + start + len(data))):
                 raise OSError(errno.EIO, "A temporary copy is shorter than the file's content")
             data += more
         return data

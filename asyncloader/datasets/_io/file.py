@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
-from asyncloader._util import checks
+from asyncloader._util import checks, forks
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import compression
 from asyncloader.errors import DataError, OptionError, OptionTypeError
@@ -35,10 +35,6 @@ class File(ABC):
     remote: bool
     """Whether the file is read over the network."""
 
-    # This holds `_codec` once it is known. Before Python 3.12, `cached_property` would make the
-    # requests of all files wait for one lock.
-    _detected: tuple[compression.Codec | None, ...] = ()
-
     def open(self, *, decompress: bool = False) -> BinaryIO:
         """Open a seekable binary stream, which the caller closes.
 
@@ -51,8 +47,7 @@ class File(ABC):
         if not decompress:
             return stream
         try:
-            codec = compression.detect(stream)
-            self._detected = (codec,)
+            codec = self._codec = compression.detect(stream)
             return stream if codec is None else compression.decompressed(stream, codec, self.path)
         except BaseException:
             stream.close()
@@ -108,13 +103,11 @@ class File(ABC):
 
     # The built-in formats also use the members below.
 
-    @property
+    @forks.cached_property
     def _codec(self) -> compression.Codec | None:
         """The compression that the first bytes name. Raw data may begin with them by chance."""
-        if not self._detected:
-            with self._open_stored() as stream:
-                self._detected = (compression.detect(stream),)
-        return self._detected[0]
+        with self._open_stored() as stream:
+            return compression.detect(stream)
 
     def _scan(self) -> AbstractContextManager[BinaryIO]:
         """Like `open`, for many small reads. A change may show only when the block is left."""

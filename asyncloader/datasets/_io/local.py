@@ -1,10 +1,12 @@
 """A `File` on disk. It is opened when needed, and only a bounded number are open at a time."""
 
+import fcntl
 import io
 import mmap
 import os
 import resource
-import stat
+import struct
+import sys
 import time
 import weakref
 from collections import OrderedDict
@@ -14,14 +16,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._io import readahead
+from asyncloader.datasets._io import readahead, whole
 from asyncloader.datasets._io.file import Bytes, File
-from asyncloader.errors import DataError, MissingFileError
+from asyncloader.errors import DataError, MissingFileError, OptionError
 
 _MAP_ABOVE = 2  # For this many rows or fewer, mapping the file costs more than it saves.
 _CLOCK_TICK_NS = 2 * 10**9  # No common file system keeps coarser times.
+_GET_GENERATION = 0x80007601 | struct.calcsize("l") << 16  # This is Linux's FS_IOC_GETVERSION.
 
 # The open files, oldest first. Each step on this is atomic under the GIL. A lock could deadlock,
 # because a finalizer may call `release`.
@@ -38,6 +40,14 @@ def most_open() -> int:
 
 def _bytes_in_use() -> int:
     return sum(dict(list(_alive.values())).values())
+
+
+def _generation(fd: int) -> bytes | None:
+    """What tells a file from a removed one whose inode it got, if the file system says."""
+    with suppress(OSError):
+        if sys.platform == "linux":
+            return fcntl.ioctl(fd, _GET_GENERATION, bytes(8))
+    return None
 
 
 class Handle:
@@ -57,12 +67,9 @@ class LocalFile(File):
 
     def __init__(self, path: str) -> None:
         self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        try:
-            status = os.stat(self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            raise filenames.missing(self.path) from None
-        if not stat.S_ISREG(status.st_mode):
-            raise filenames.not_a_file(self.path)
+        fd, status = whole.open_regular(self.path)
+        self._generation = _generation(fd)
+        os.close(fd)
         if status.st_size == 0:
             raise DataError(f"{self.path!r} is empty (0 bytes).")
         self.size, self.version = status.st_size, str(status.st_mtime_ns)
@@ -93,13 +100,14 @@ class LocalFile(File):
     def _open_fd(self) -> tuple[int, int]:
         """Open the file, and return its descriptor and inode."""
         try:
-            fd = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
+            fd, status = whole.open_regular(self.path)
+        except (MissingFileError, OptionError):
             raise self._removed() from None
-        status = os.fstat(fd)
         # Another inode alone does not prove a replacement. Some FUSE mounts renumber a closed
         # file, which leaves its ctime as it was, and another machine has numbers of its own.
-        is_other = status.st_ino != self._inode and status.st_ctime_ns != self._ctime
+        is_other = status.st_ctime_ns != self._ctime and (
+            status.st_ino != self._inode or _generation(fd) != self._generation
+        )
         if is_other and os.uname()[1] == self._host:
             os.close(fd)
             raise self._changed(status.st_size)
@@ -122,14 +130,17 @@ class LocalFile(File):
         """The whole file, mapped for as long as the handle or a view of it lives."""
         self._verify(handle.inode)  # Touching a map beyond the file's end is a SIGBUS.
         if handle.map is None:
-            handle.map = mmap.mmap(handle.fd, self.size, access=mmap.ACCESS_READ)
+            try:
+                handle.map = mmap.mmap(handle.fd, self.size, access=mmap.ACCESS_READ)
+            except ValueError:
+                raise self._changed(None) from None
         return handle.map
 
     def _verify(self, inode: int) -> None:
         """Raise if the file has changed, or if its path leads elsewhere than to the open inode."""
         try:
             status = os.stat(self.path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             raise self._removed() from None
         size = status.st_size
         if size != self.size or status.st_mtime_ns != self._mtime or status.st_ino != inode:

@@ -12,8 +12,8 @@ import aiofiles
 from asyncloader._util import filenames
 
 
-def _open_regular(path: str) -> tuple[int, int]:
-    """Open a regular file, and return its descriptor and size."""
+def open_regular(path: str) -> tuple[int, os.stat_result]:
+    """Open a regular file, and return its descriptor and status."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would wait for ever.
     except (FileNotFoundError, NotADirectoryError):
@@ -22,11 +22,12 @@ def _open_regular(path: str) -> tuple[int, int]:
     if not stat.S_ISREG(status.st_mode):
         os.close(fd)
         raise filenames.not_a_file(path)
-    return fd, status.st_size
+    return fd, status
 
 
 def read(path: str) -> bytes:
-    fd, size = _open_regular(path)
+    fd, status = open_regular(path)
+    size = status.st_size
     try:
         data = os.read(fd, size + 1)
         if len(data) != size:  # The file is changing, or is larger than one call returns.
@@ -47,7 +48,7 @@ async def read_async(path: str, threads: Executor) -> bytes:
     calls = _RecordedCalls(threads)
     try:
         file = await aiofiles.open(
-            path, "rb", buffering=0, opener=lambda *_: _open_regular(path)[0], executor=calls
+            path, "rb", buffering=0, opener=lambda *_: open_regular(path)[0], executor=calls
         )
         data = await file.read()
         await file.close()

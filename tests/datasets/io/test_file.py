@@ -185,6 +185,34 @@ def test_a_replacement_of_equal_size_and_time_is_noticed_before_the_first_read(p
         READS[read](file)
 
 
+def test_a_replacement_that_gets_the_same_inode_is_noticed(path):
+    (file,), before = open_files(path), path.stat()
+    if file._generation is None:
+        pytest.skip("this file system does not count the uses of an inode")
+    path.unlink()
+    path.write_bytes(DATA[::-1])
+    os.utime(path, ns=(0, before.st_mtime_ns))
+    file._inode = path.stat().st_ino  # On ext4 it usually is the same already.
+    with pytest.raises(DataError, match="rewritten or replaced"):
+        content(file)
+
+
+def test_new_permissions_and_links_are_no_change(path):
+    (file,) = open_files(path)
+    path.chmod(0o400)
+    path.with_name("link").hardlink_to(path)
+    assert content(file) == DATA
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+def test_a_pipe_or_a_folder_in_place_of_the_file_is_an_error(path, make):
+    (file,) = open_files(path)
+    path.unlink()
+    make(path)
+    with pytest.raises(MissingFileError, match="was removed"):
+        content(file)
+
+
 def test_a_scan_notices_a_change_when_it_ends(path):
     with pytest.raises(DataError, match="from 1000 to 1 bytes"), open_files(path)[0]._scan():
         path.write_bytes(b"x")

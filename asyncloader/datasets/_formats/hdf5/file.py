@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncloader._util import forks
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.layout import Field
@@ -33,9 +34,7 @@ _MAX_OPEN = 32  # Each open file has a cache of metadata.
 _EXIT_SECONDS = 2.0  # Exit waits this long for a read in flight.
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # h5py turns the library's errors into these.
-_H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
-
-_pausing = threading.Lock()  # The thread that has paused the garbage collector holds it.
+_H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, SystemError)
 
 
 def library() -> Any:
@@ -136,7 +135,7 @@ class H5File:
         h5py's errors leave it as `DataError`.
         """
         h5py, opened = library(), self._current()
-        with opened.lock, _collection_paused() if self.data.remote else nullcontext():
+        with opened.lock, _collector.paused() if self.data.remote else nullcontext():
             check_unchanged(self.data)
             try:
                 if opened.root is None:
@@ -268,21 +267,34 @@ def _has_user_block(file: File) -> bool:
     return _SIGNATURE in file.read_ranges(starts, [8] * len(starts))
 
 
-@contextmanager
-def _collection_paused() -> Iterator[None]:
-    """Keep the garbage collector from running while h5py waits for the network.
+class _Collector:
+    """Keeps the garbage collector from running while h5py waits for the network.
 
     h5py holds its lock during that wait. If a thread that serves the request collected any h5py
     object, even one of the user's, it would wait for that lock for ever.
     """
-    with _pausing:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+
+    def __init__(self) -> None:
+        self._lock, self._was_enabled = forks.lock(), False
+        forks.renew_in_child(self, _Collector._resume)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+                yield
+            finally:
+                self._resume()
+
+    def _resume(self) -> None:
+        if self._was_enabled:
+            gc.enable()
+        self._was_enabled = False
+
+
+_collector = _Collector()
 
 
 @contextmanager

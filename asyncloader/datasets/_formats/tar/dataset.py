@@ -15,10 +15,10 @@ from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, Shard, scan
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
-from asyncloader.datasets._io.remote import pacing
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.errors import OptionError, OptionTypeError
 
+_REMOTE_THREADS = 16
 _SCAN_THREADS = 4  # Headers are parsed under the GIL, so more gain nothing.
 _GAP_BYTES = 4096  # Copying this much for each field costs less than another read.
 _OBJECT_BYTES = 48  # A bytes object and the pointer to it add this much.
@@ -154,7 +154,7 @@ def _parse_fields(fields: Any) -> dict[str, tuple[str, ...]]:
 def _scan_all(files: list[File], wanted: MemberFilter) -> Generator[Shard, None, None]:
     """Threads pay while they wait or decompress. On plain local files they only contend."""
     if any(file.remote for file in files):
-        threads = pacing.MOST_REQUESTS
+        threads = _REMOTE_THREADS
     else:
         threads = min(_SCAN_THREADS, usable_cores()) if files[0]._codec else 1
     if threads == 1:

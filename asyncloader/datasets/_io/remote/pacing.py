@@ -120,7 +120,8 @@ def concurrently(
 ) -> list[_R]:
     """The result for each item. The first failure is raised at once, and ends the other calls."""
     # obstore does not see Ctrl-C while it waits, so the main thread never makes a call itself.
-    if len(items) < 2 and threading.current_thread() is not threading.main_thread():
+    on_main = threading.current_thread() is threading.main_thread()
+    if len(items) < (1 if on_main else 2):
         return [function(item) for item in items]
     with wanted():
         calls = [threads.submit(contextvars.copy_context().run, function, item) for item in items]

@@ -5,9 +5,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from threading import Lock, Thread
+from threading import Thread
 from typing import Any, TypeVar
 
+from asyncloader._util import forks
 from asyncloader._util.exceptions import require
 from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._io.remote import credentials, failures, pacing
@@ -43,7 +44,7 @@ class Store:
         self._retries = pacing.Retries(self._options.get("retry_config", {}))
         self._limiter = pacing.RequestLimiter()
         self._clients: OrderedDict[tuple[str, bool], Any] = OrderedDict()
-        self._connecting = Lock()  # A forked child is refused before it could wait for this.
+        self._connecting = forks.lock()
         self._for_files = ThreadPool("remote-files", pacing.MOST_REQUESTS)
         self._for_requests = ThreadPool("remote", pacing.MOST_REQUESTS)
 
