@@ -1,5 +1,6 @@
 """Turning a `paths` argument into files, on disk or in an object store."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +32,19 @@ def open_files(
         cache: A local folder that keeps what was fetched.
         cache_bytes: The cap on the size of that folder.
     """
+    files, empty = find_files(paths, storage_options, cache, cache_bytes)
+    if empty:
+        raise empty_error(empty[0])
+    return files
+
+
+def find_files(
+    paths: filenames.Paths,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: filenames.PathLike | None = None,
+    cache_bytes: int | None = None,
+) -> tuple[list[File], list[str]]:
+    """The files with content, of which there must be one, and the paths of the empty ones."""
     store = open_store(storage_options, cache, cache_bytes)
     try:
         found = list(objects.find(store, filenames.expand(paths)))
@@ -38,13 +52,21 @@ def open_files(
         remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
     finally:
         store.release()
-    files: list[File] = [
-        next(remote) if filenames.is_url(name) else LocalFile(name) for name, _ in found
-    ]
-    for file in files:
-        if file.size == 0:
-            raise DataError(f"{file.path!r} is empty (0 bytes).")
-    return files
+    files, empty = list[File](), []
+    for name, _ in found:
+        if not filenames.is_url(name) and os.path.isfile(name) and not os.path.getsize(name):
+            empty.append(os.path.abspath(name))
+        elif (file := next(remote) if filenames.is_url(name) else LocalFile(name)).size:
+            files.append(file)
+        else:
+            empty.append(file.path)
+    if not files:
+        raise empty_error(empty[0])
+    return files, empty
+
+
+def empty_error(path: str) -> DataError:
+    return DataError(f"{path!r} is empty (0 bytes).")
 
 
 def open_store(

@@ -37,8 +37,8 @@ _DATASETS: dict[Kind, type] = {
 _ONE_PATH = (str, bytes, os.PathLike)
 _STORAGE = ("storage_options", "cache", "cache_bytes")
 _KNOWN = (
-    "open knows npy, npz, IDX, HDF5, tar, Parquet, CSV, TSV, JSONL, token files with a header, "
-    "and folders of images, MNIST or CIFAR."
+    "open knows npy, npz, IDX, HDF5, tar, Parquet, CSV, TSV, JSON, JSONL, token files with a "
+    "header, and folders of images, MNIST or CIFAR."
 )
 
 
@@ -58,12 +58,13 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
         if os.path.isfile(name) and (dataset := cifar.ARCHIVES.get(os.path.basename(name))):
             return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
     storage = {name: options[name] for name in _STORAGE if name in options}
-    files = opening.open_files(path, **storage)
+    files, empty = opening.find_files(path, **storage)
     found: dict[Kind | None, list[str]] = {}
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
         for file in files[:1] if files[0].remote else [file for file in files if not file.remote]:
-            if (kind := sniff.kind_of(file)) is None and "seq_len" not in options:
+            kind = sniff.kind_of(file) or ("JSONL" if sniff.is_json(file.path) else None)
+            if kind is None and "seq_len" not in options:
                 with file.open() as stream:
                     error = headers.wrong_format(repr(file.path), "a dataset", stream.read(64))
                 raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
@@ -75,6 +76,8 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
         raise _several("The files are of several kinds", _described(found))
     ((kind, paths),) = found.items()
     assert kind is not None
+    if empty and kind not in ("CSV", "JSONL"):
+        raise opening.empty_error(empty[0])
     if kind == "image":
         raise OptionError(
             f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
@@ -111,7 +114,7 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
     survey.refuse_splits(root, kind, paths)
     if kind == "image":
         return _make(ImageFolder, root, options)
-    return _of_kind(kind, paths, paths, opening.open_files(paths[0])[0], options)
+    return _of_kind(kind, paths, paths, opening.find_files(paths)[0][0], options)
 
 
 def _of_kind(

@@ -18,6 +18,7 @@ _HEAD = 1 << 16
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = (0, *(512 << n for n in range(7)))  # A user block may come first, as in MATLAB.
 _TWO_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\}[ \t\r]*\n\s*\{")
+_ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
 _EXTENSIONS: dict[Kind, tuple[str, ...]] = {
     "npy": (".npy", ".npz"),
     "IDX": (".idx", "-ubyte"),
@@ -32,6 +33,15 @@ _EXTENSIONS: dict[Kind, tuple[str, ...]] = {
 def by_name(path: str) -> Kind | None:
     name = filenames.COMPRESSED.sub("", os.path.basename(path).lower())
     return next((kind for kind, ends in _EXTENSIONS.items() if name.endswith(ends)), None)
+
+
+def is_json(path: str) -> bool:
+    """A file with this name may hold samples, or only notes on other files."""
+    return filenames.COMPRESSED.sub("", path.lower()).endswith(".json")
+
+
+def is_json_array(file: File) -> bool:
+    return is_json(file.path) and bool(_ARRAY_OF_OBJECTS.match(_start(file)))
 
 
 def kind_of(file: File) -> Kind | None:

@@ -34,10 +34,27 @@ def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
     found: dict[Kind | None, list[str]] = {}
     for path in _below(root):
         found.setdefault(_kind(path), []).append(path)
+    if shards := _json_shards(found):
+        found.setdefault("JSONL", []).extend(shards)
     return {
         kind: paths if kind == "image" else sorted(paths, key=filenames.natural)
         for kind, paths in found.items()
     }
+
+
+def _json_shards(found: dict[Kind | None, list[str]]) -> list[str]:
+    """The other .json files that hold samples. Most are notes, such as labels beside images."""
+    paths = [p for p in found.get(None, ()) if sniff.is_json(p) and os.path.isfile(p)]
+    shards = found.get("JSONL", [])
+    if not any(found):
+        shards = [p for p in paths if os.path.getsize(p) and sniff.is_json_array(LocalFile(p))]
+    # A shard of one line shows what it is only by a name like those of the others.
+    patterns = set(map(_without_numbers, shards))
+    return [path for path in paths if _without_numbers(path) in patterns]
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\d+", "", os.path.basename(path))
 
 
 def _below(root: str) -> Iterator[str]:

@@ -96,6 +96,7 @@ def test_files_as_people_save_them_give_the_same_rows(save, content, options):
         ('a,b\n1,"3,4"\n', 2, "decimal="),
         ("a;b,c\n1;2,3\n", 1, "separator="),
         ("id,labels\na,7\nb,1 200\n", 3, "types={'labels': int}"),
+        ("t,a,b\n,kg,m\nx,1,2\ny,3,4\n", 2, "units"),
         ("a,b\n1,2\na,b\n3,4\n", 3, "header is repeated"),
         ('text\ty\n"so it began\t0\nplain\t1\nit ended"\t0', 2, "quoted=False"),
         ('y\ttext\r\n1\tok\r\n0\t"it began\r\n0\tit ended"\r\n', 3, "quoted=False"),
@@ -121,6 +122,7 @@ def test_what_is_unclear_names_the_file_the_line_and_the_cause(save, content, li
     [
         ("a,y\n101,0\n102,1\n103,1\nA7,0", 5, "'A7'", ["101", "102", "103", "A7"]),
         ('t,a\n"x\ny",1\n\nz,?\nz,NA\n', 5, "null_values=['?']", ["1", "?", "NA"]),
+        ("a\n\uff11\uff12\n", 2, "is text", ["\uff11\uff12"]),
         ("t,a\nx,12 kg\n", 2, "units", ["12 kg"]),
         ("a\n15/01/2024\n31/02/2024\n", 3, "'31/02/2024'", ["15/01/2024", "31/02/2024"]),
         (f"a\n0.5\n{2**60 + 1}\n", 3, str(2**60 + 1), ["0.5", str(2**60 + 1)]),

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from asyncloader.datasets._formats.tables.arrow import dtype_of
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 Place = tuple[int, int]  # It is a block and a row in it.
@@ -30,7 +31,8 @@ _MISSING = (
 )
 # What a person would call a number, a date or a truth value, whether or not we can read it.
 _LOOKS_TYPED = (
-    r"^((?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
+    "^(-?[\uff0c-\uff0e\uff10-\uff19]+"  # These are full-width digits and marks.
+    r"|(?i:true|false)|\d{4}[-/]\d\d?[-/]\d\d?([T ]\d\d?:\d\d.*)?"
     r"|(\d\d?[-.]\d\d?[-.]\d{4}|\d\d?/\d\d?/\d\d(\d\d)?)( \d\d?:\d\d.*)?"
     r"|\(?[-+" + "\u2212" + r"]?[$€£¥]? ?"
     r"((0|[1-9]\d{0,18}|[1-9]\d{0,2}(" + _GROUP.format(".,") + r"\d{3})+)([.,]\d+)?|\.\d+)"
@@ -179,14 +181,14 @@ class TypeInference:
         self._example: tuple[Place, str] | None = None  # It is the first cell with a mark or slash.
         self._separator = ""  # This is the separator of the file that holds the example.
         self._spaced: tuple[Place, str] | None = None  # It is the first cell such as "1 200".
-        self.first_null: Place | None = None
+        self.has_null = False
+        self.odd_place: Place | None = None  # This cell made a column of values text.
 
     def add(self, cells: Any, block: int, separator: str) -> None:
         if self._stated == pa.string():
             return
         cells = self._options.values(cells)
-        if cells.null_count and self.first_null is None:
-            self.first_null = block, pc.index(cells.is_null(), True).as_py()
+        self.has_null |= cells.null_count > 0
         filled = len(cells) - cells.null_count
         self._filled += filled
         if not filled:
@@ -226,13 +228,14 @@ class TypeInference:
             marker = f"null_values=[{cell[:80]!r}] if it marks a missing value"
             if self._stated is not None:
                 raise DataError(
-                    f"{has(*self._failure)}, which cannot be read as {_name(self._stated)}. "
+                    f"{has(*self._failure)}, which cannot be read as {dtype_of(self._stated)}. "
                     f"Pass {marker}, or {as_text} to keep the column as text."
                 )
             if 2 * self._typed < self._filled or _CODE.fullmatch(cell):
                 return None
             if cell == name:
                 raise DataError(f"{has(*self._failure)}, so the header is repeated. Remove it.")
+            self.odd_place = self._failure[0]
             doubts.append(
                 f"{has(*self._failure)}, which is no number, date or truth value like the others, "
                 "so the column is text. Remove a row of units, and units beside numbers. Otherwise "
@@ -267,8 +270,3 @@ class TypeInference:
                 f"first. Pass date_format={forms[0]!r} or date_format={forms[1]!r}, or {as_text}."
             )
         return candidates[0]
-
-
-def _name(kind: Any) -> str:
-    """NumPy's name for an Arrow type."""
-    return {"float": "float32", "double": "float64"}.get(str(kind), str(kind))

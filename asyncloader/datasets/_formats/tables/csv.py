@@ -47,16 +47,16 @@ class CSVBlocks(records.TableFormat):
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
         self._parsers = [c.conclude(self.place, self._doubts) for c in inferences.values()]
-        for (name, column), parser in zip(inferences.items(), self._parsers, strict=True):
+        self._with_nulls = {name for name, column in inferences.items() if column.has_null}
+        for name, parser in zip(inferences, self._parsers, strict=True):
             self.types[name] = pa.string() if parser is None else parser.kind
-            if column.first_null is not None:
-                self.first_nulls[name] = column.first_null
             if parser is None and name in self._trimmed:
                 self._doubts.append(
                     f"Column {name!r} has spaces around some cells, as in "
                     f"{self.place(*self._trimmed[name])}, and they are dropped. Pass "
                     f"types={{{name!r}: str}} to keep them."
                 )
+        self._refuse_units(list(inferences.values()))
         for blocks in filter(None, with_totals):
             self._refuse_totals(blocks)
         if shown := self._doubts[:_MAX_DOUBTS]:
@@ -145,6 +145,16 @@ class CSVBlocks(records.TableFormat):
                     "Name it, choose others with columns=, or skip a title with skip_lines=."
                 )
 
+    def _refuse_units(self, columns: list[TypeInference]) -> None:
+        """The first row is no sample if it alone keeps several columns, and all, from a type."""
+        odd = [column.odd_place for column in columns if column.odd_place is not None]
+        if len(odd) > 1 and set(odd) == {(0, 0)} and not any(self._parsers):
+            raise DataError(
+                f"The row in {self.place(0, 0)} has text where the rows below have numbers or "
+                "dates, so it seems to give units or more names. Remove it, or pass names= and "
+                "skip_lines=. If it is a sample, state with types= that those columns are str."
+            )
+
     def _refuse_totals(self, blocks: range) -> None:
         """A last row that is labelled as a total is one if it also holds a column's sum."""
         numeric = [i for i, parser in enumerate(self._parsers) if parser and parser.is_number]
@@ -175,6 +185,9 @@ class CSVBlocks(records.TableFormat):
                     ) from None
             where = self._texts.where(span.file, span.line)
             raise DataError(f"The rows from {where} on are not CSV: {str(error)!r}.") from None
+
+    def find_nulls(self, names: list[str]) -> list[str]:
+        return [name for name in names if name in self._with_nulls]
 
     def read(self, block: int) -> list[Any]:
         span, header, positions, is_padded = self._blocks[block]

@@ -1,5 +1,6 @@
 """Parquet, CSV and JSON Lines files as datasets. pyarrow is imported when one is made."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -100,9 +101,9 @@ class ParquetDataset(_RecordDataset):
 class CSVDataset(_RecordDataset):
     """The rows of CSV files, as dicts. The files are read once here, to settle the types.
 
-    `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell among
-    numbers is a null, and so is any of `null_values`. Where a file can be read in two ways, the
-    error names the option that decides. See `ParquetDataset` for `fill_null` and for URLs.
+    `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell or NA
+    among numbers is a null, and so is any of `null_values`. Where a file can be read in two ways,
+    a message names the option that decides. See `ParquetDataset` for `fill_null` and for URLs.
     """
 
     def __init__(
@@ -146,10 +147,11 @@ class CSVDataset(_RecordDataset):
 
 
 class JSONLDataset(_RecordDataset):
-    """The objects of JSON Lines files, as dicts. The files are read once here, to settle the types.
+    """The objects of JSON Lines files or JSON arrays, as dicts.
 
-    `types` states the dtype of a key's numbers, also inside lists. A missing key is a null; see
-    `ParquetDataset` for `fill_null` and for URLs.
+    The files are read once here, to settle the types. `types` states the dtype of a key's numbers,
+    also inside lists. Nested and mixed values are those of `json.loads`. A missing key is a null;
+    see `ParquetDataset` for `fill_null` and for URLs.
     """
 
     def __init__(
@@ -166,14 +168,27 @@ class JSONLDataset(_RecordDataset):
     ) -> None:
         _require_pyarrow(self)
         from asyncloader.datasets._formats.tables.arrow import stated_types
+        from asyncloader.datasets._formats.tables.json_files import JSONFiles
         from asyncloader.datasets._formats.tables.jsonl import JSONLBlocks
-        from asyncloader.datasets._formats.tables.lines import TextFiles
 
         chosen, stated = _names("columns", columns), stated_types(types)
-        texts = TextFiles(
+        texts = JSONFiles(
             paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
-        super().__init__(JSONLBlocks(texts, chosen, stated), fill_null)
+        self._al_source = JSONLBlocks(texts, chosen, stated)
+        super().__init__(self._al_source, fill_null)
+
+    def _al_readers(self, plain: bool) -> Any:
+        readers = super()._al_readers(plain)
+        if self._al_nested and not self._al_source.is_uniform:
+            return dataclasses.replace(readers, get_batch=self._al_stacked)
+        return readers
+
+    def _al_stacked(self, indices: Array) -> Any:
+        batch = self._al_batch(indices)
+        for name in (converter.name for converter in self._al_nested):
+            batch[name] = self._al_source.stack(name, batch[name])
+        return batch
 
 
 def _require_pyarrow(dataset: object) -> None:

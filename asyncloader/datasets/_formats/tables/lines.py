@@ -8,7 +8,7 @@ from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.spool import Spool, check_unchanged
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.opening import find_files
 from asyncloader.errors import DataError, OptionError
 
 BLOCK_BYTES = 1 << 20
@@ -46,7 +46,7 @@ class TextFiles:
         except (LookupError, TypeError, ValueError):
             raise OptionError(f"encoding must name a text encoding, not {encoding!r}.") from None
         self._encoding, is_utf8 = encoding, codecs.lookup(encoding).name == "utf-8"
-        self.files = open_files(paths, **storage)
+        self.files, _ = find_files(paths, **storage)  # An empty file is a shard without rows.
         self._spool = Spool()
         self._in_place = [_is_plain_text(file) and is_utf8 for file in self.files]
 

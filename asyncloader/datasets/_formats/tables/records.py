@@ -29,8 +29,6 @@ class TableFormat(ABC):
         self.sizes: list[int] = []  # It holds the number of rows in each block.
         self.paths: list[str] = []  # It holds the file of each block.
         self.object_bytes = 0  # This is the rough decoded size of all text and lists.
-        self.first_nulls: dict[str, tuple[int, int]] = {}  # It holds each known (block, row).
-        self.null_items: set[str] = set()  # These columns of lists have a null inside a list.
         self.large_integers: set[str] = set()  # These columns are known to pass `arrow.EXACT`.
         self._origins: dict[str, str] = {}  # It holds the file that settled each type.
 
@@ -46,13 +44,12 @@ class TableFormat(ABC):
         if both is not known:
             self.types[name], self._origins[name] = both, path
 
+    def converter(self, name: str, fill_null: Any) -> arrow.Converter:
+        return arrow.Converter(name, self.types[name], fill_null)
+
+    @abstractmethod
     def find_nulls(self, names: list[str]) -> list[str]:
         """Those of these columns of numbers that lack one. A null in place of a list is no gap."""
-        return [
-            name
-            for name in names
-            if name in (self.null_items if arrow.is_list(self.types[name]) else self.first_nulls)
-        ]
 
     @abstractmethod
     def read(self, block: int) -> list[Any]:
@@ -117,7 +114,7 @@ class Records:
         self.source = source
         if isinstance(fill_null, Mapping):
             check_known("fill_null", fill_null, list(source.types))
-        self.converters = [arrow.Converter(*column, fill_null) for column in source.types.items()]
+        self.converters = [source.converter(name, fill_null) for name in source.types]
         self._bounds = np.cumsum([0, *source.sizes], dtype=np.int64)
         # For each decoded block with a NaN in place of a null: a bit for each row, by column.
         self._gaps: list[dict[str, Array] | None] = [None] * len(source.sizes)
@@ -190,6 +187,8 @@ class Records:
     def _conformed(self, name: str, column: Any, block: int) -> Any:
         """A block's column in the type that all files share."""
         rows, kind = self.source.sizes[block], self.source.types[name]
+        if kind is None:  # These are Python objects, for a converter of the format's own.
+            return column
         if column is not None and len(column) != rows:
             raise pa.ArrowInvalid(f"a column does not have {rows} rows")
         if column is None or pa.types.is_null(column.type):

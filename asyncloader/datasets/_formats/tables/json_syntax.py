@@ -1,0 +1,58 @@
+"""Checks of JSON text before a parser sees it, which protect the stack and the memory."""
+
+import json
+import re
+
+import numpy as np
+
+from asyncloader._util.dtypes import Array
+from asyncloader.datasets._formats.tables.arrow import MAX_DEPTH
+from asyncloader.errors import DataError
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\r\n'))
+_STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+_KEY = re.compile(rb'"([^"]*)" ?:')
+_SAMPLE_BYTES = 1 << 16
+_SPARSE = 50
+
+
+def _scan(data: bytes) -> tuple[Array, Array, Array]:
+    """The quotes, brackets and line ends, whether each is inside a string, and the depth there."""
+    bare = data.replace(b"\\\\", b"").replace(b'\\"', b"") + b"\n"
+    marks = np.frombuffer(bare.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_text = np.logical_xor.accumulate(marks == ord('"'))
+    return marks, in_text, np.where(in_text, 0, _STEPS[marks]).cumsum(dtype=np.int32)
+
+
+def depth(data: bytes) -> int:
+    """How deep the values nest."""
+    return int(_scan(data)[2].max())
+
+
+def has_whole_lines(data: bytes, rows: list[bytes]) -> bool:
+    """Whether each line opens and closes an object, within the limit of depth."""
+    marks, in_text, depths = _scan(data)
+    ends = marks <= ord("\r")
+    if depths.max() > MAX_DEPTH or depths.min() < 0 or depths[ends].any() or in_text[ends].any():
+        return False
+    return all(row.lstrip()[:1] == b"{" and row.rstrip()[-1:] == b"}" for row in rows)
+
+
+def has_sparse_objects(data: bytes) -> bool:
+    """Whether nested objects seldom share keys. Arrow would give every row room for all of them."""
+    sample = data[:_SAMPLE_BYTES]
+    if sample.count(b"{") <= (rows := len(sample.splitlines())):
+        return False
+    keys = _KEY.findall(sample)
+    return len(set(keys)) * rows > _SPARSE * len(keys)
+
+
+def depth_error(place: str) -> DataError:
+    return DataError(f"The JSON in {place} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def fault(error: ValueError) -> str:
+    """What the `json` module found, without its own account of the place."""
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at")
+    return str(error)[:100]
