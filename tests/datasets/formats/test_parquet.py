@@ -1,3 +1,4 @@
+import base64
 import datetime
 import decimal
 import pickle
@@ -6,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow.parquet import encryption
 
 import asyncloader as al
 from asyncloader.datasets import ParquetDataset
 from asyncloader.datasets._blocks import _cache as _blocks
 from asyncloader.datasets._blocks import _packing
+from asyncloader.datasets._formats.tables import parquet
 from asyncloader.datasets._io.local import LocalFile
 from tests.datasets.support import open_under, plain, read_all
 
@@ -156,19 +159,105 @@ def test_shuffling_by_blocks_gives_each_row_once(save):
     assert rows != sorted(rows) == [(i, str(i)) for i in range(1000)]
 
 
+@pytest.mark.filterwarnings("ignore:Numbers are missing")
 def test_public_files_give_what_pyarrow_gives(public_data):
     paths = sorted((public_data / "parquet-testing").glob("*.parquet"))
     assert paths
     for path in paths:
         table = pq.read_table(path)
-        holed = {n: None for n in table.column_names if "None" in repr(table[n].to_pylist())}
-        batch = ParquetDataset(path, fill_null=holed).get_batch(range(len(table)))
+        batch = ParquetDataset(path).get_batch(range(len(table)))
         assert list(batch) == table.column_names
         for name, got in batch.items():
             if isinstance(got, np.ndarray):
-                np.testing.assert_array_equal(got, table[name].to_numpy(), path.name, strict=True)
+                expected = table[name].to_numpy()
+                expected = expected.astype(float) if expected.dtype == object else expected
+                np.testing.assert_array_equal(got, expected, path.name, strict=True)
             else:
-                assert repr([plain(row) for row in got]) == repr(table[name].to_pylist()), path
+                np.testing.assert_equal(list(map(plain, got)), nan_in_arrays(table[name], got))
+
+
+def nan_in_arrays(column, rows):
+    return [
+        np.array(value, float).tolist() if isinstance(row, np.ndarray) else value
+        for value, row in zip(column.to_pylist(), rows, strict=True)
+    ]
+
+
+def test_numbers_in_nested_lists_and_structs_keep_their_dtype(save):
+    grid = pa.array([[[0.5, 1], [2, 3]]] * 2, pa.list_(pa.list_(pa.float32())))
+    fields = pa.struct({"n": pa.uint8(), "v": pa.list_(pa.float16()), "t": pa.string()})
+    record = pa.array([{"n": 200, "v": [np.float16(1.5)], "t": "a"}] * 2, fields)
+    with al.DataLoader(ParquetDataset(save({"grid": grid, "record": record})), 2) as loader:
+        (batch,) = loader
+    np.testing.assert_array_equal(batch["grid"], np.array(grid.to_pylist(), "f4"), strict=True)
+    assert plain(batch["record"]) == {"n": [200] * 2, "v": [[1.5]] * 2, "t": ["a"] * 2}
+    assert (batch["record"]["n"].dtype, batch["record"]["v"].dtype) == (np.uint8, np.float16)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 3, 2), (0, 2, 3, 1), (0, 3, 1, 2)])
+def test_a_tensor_with_permuted_axes_has_its_shape(save, axes):
+    stored = np.arange(48, dtype="f4").reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.float32(), (2, 3, 4), permutation=[a - 1 for a in axes[1:]])
+    column = pa.ExtensionArray.from_storage(
+        kind, pa.FixedSizeListArray.from_arrays(stored.ravel(), 24)
+    )
+    batch = ParquetDataset(save({"x": column})).get_batch([0, 1])
+    np.testing.assert_array_equal(batch["x"], stored.transpose(axes), strict=True)
+
+
+INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+DATES = [datetime.datetime(year, 1, 1) for year in (2024, 2024, 2024, 1500, 9999)]
+
+
+@pytest.mark.parametrize("store_schema", [False, True])
+def test_sparks_timestamps_do_not_wrap_around(save, store_schema):
+    exact = np.arange(5).astype("M8[ns]")
+    columns = {"far": DATES, "in": [{"t": date} for date in DATES], "near": exact}
+    path = save(columns, **INT96 | {"store_schema": store_schema})
+    batch = ParquetDataset(path).get_batch(range(5))
+    assert batch["far"].tolist() == [row["t"] for row in batch["in"]] == DATES
+    np.testing.assert_array_equal(batch["near"], exact, strict=True)
+
+
+def test_a_far_date_that_was_not_foreseen_is_refused(save, monkeypatch):
+    monkeypatch.setattr(parquet, "_SCAN_BYTES", 0)
+    with pytest.raises(al.LoaderError, match=r"'t' of .*t.parquet' has a date outside"):
+        ParquetDataset(save({"t": DATES}, **INT96))[4]
+
+
+class OpenKeys(encryption.KmsClient):
+    def wrap_key(self, key, name):
+        return base64.b64encode(key)
+
+    def unwrap_key(self, key, name):
+        return base64.b64decode(key)
+
+
+@pytest.mark.parametrize("plaintext_footer", [False, True])
+def test_encryption_is_named(save, plaintext_footer):
+    keys = encryption.EncryptionConfiguration(
+        footer_key="f", column_keys={"c": ["b"]}, plaintext_footer=plaintext_footer
+    )
+    factory = encryption.CryptoFactory(lambda _: OpenKeys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), keys)
+    path = save({"a": [1, 2], "b": ["p", "q"]}, encryption_properties=properties)
+    with pytest.raises(al.LoaderError, match=r"t.parquet' uses Parquet's encryption"):
+        ParquetDataset(path)
+    if plaintext_footer:
+        assert read_all(ParquetDataset(path, ["a"])) == [{"a": 1}, {"a": 2}]
+
+
+@pytest.mark.filterwarnings("ignore:Numbers are missing")
+def test_damage_to_any_byte_of_the_footer_is_survived(save):
+    path = save({"i": [1, None], "ids": [[1], []], "t": ["a", "b"]}, store_schema=False)
+    sound, refused = path.read_bytes(), 0
+    for at in range(len(sound) - 8 - pq.read_metadata(path).serialized_size, len(sound)):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 5]) + sound[at + 1 :])
+        try:
+            ParquetDataset(path).get_batch([0, 1])
+        except al.LoaderError:
+            refused += 1
+    assert refused > 100
 
 
 def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch):

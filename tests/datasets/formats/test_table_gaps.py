@@ -207,3 +207,10 @@ def test_the_index_of_pandas_stays_only_if_every_file_has_it(shards):
     paths = shards(frame.iloc[[3, 0, 1]], frame)
     assert read_all(ParquetDataset(paths)) == [{"x": x} for x in (3, 0, 1, 0, 1, 2, 3)]
     assert ParquetDataset(paths[:1] * 2)[3] == {"x": 3, "__index_level_0__": 3}
+
+
+def test_a_named_index_that_pandas_stored_as_a_range_has_its_values(shards):
+    frame = pd.DataFrame({"x": range(5)}, pd.RangeIndex(10, 20, 2, name="id"))
+    paths = shards(frame.iloc[[3, 0, 1]], frame)
+    assert [row["id"] for row in read_all(ParquetDataset(paths))] == [16, 10, 12, *frame.index]
+    assert ParquetDataset(paths[1], ["id"])[4] == {"id": 18}

@@ -1,8 +1,9 @@
 """Arrow columns as the arrays and objects that samples hold."""
 
+import functools
 import itertools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -146,9 +147,11 @@ class Converter:
         self._dtype = self.stored_dtype = dtype_of(leaf) if is_number(leaf) else None
         self.field: Field | None = None
         self.is_nested = self._kind.num_fields > 0
+        self._with_dtypes = _dtype_keeper(self._kind) if self.is_nested else None
         self._fill = self._checked(fill_null)
         if isinstance(fill_null, Mapping) and fill_null.get(name, 0) is None:
-            self._dtype, self.is_nested = None, True  # It gives Python numbers and None.
+            # It gives Python numbers and None.
+            self._dtype, self.is_nested, self._with_dtypes = None, True, None
         if self._dtype is not None and not self._ragged:
             self.field = Field([shape[axis] for axis in self._axes], self._dtype)
             self.is_nested = False
@@ -268,7 +271,37 @@ class Converter:
             values = [None if row is None else row.astype(dtype) for row in rows]
         else:
             values = [row.as_py() for row in rows]
+            values = values if self._with_dtypes is None else list(map(self._with_dtypes, values))
         rows[...] = np.fromiter(values, object, len(rows))
+
+
+def _dtype_keeper(kind: Any, in_list: bool = False) -> Callable[[Any], Any] | None:
+    """A function that gives NumPy scalars where a value would otherwise collate to another dtype.
+
+    It is None if there is no such place. What a list of structs or a map holds is never collated.
+    """
+    if is_number(kind):
+        is_native = kind in (pa.bool_(), pa.int64(), pa.float64())
+        return None if is_native else functools.partial(_scalar, dtype_of(kind).type)
+    if is_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = _dtype_keeper(kind.value_type, in_list=True)
+        return item and functools.partial(_items, item)
+    if not pa.types.is_struct(kind) or in_list:
+        return None
+    fields = {field.name: keeper for field in kind if (keeper := _dtype_keeper(field.type))}
+    return functools.partial(_fields, fields) if fields else None
+
+
+def _scalar(kind: Any, value: Any) -> Any:
+    return None if value is None else kind(value)
+
+
+def _items(keeper: Callable[[Any], Any], value: Any) -> Any:
+    return value and list(map(keeper, value))
+
+
+def _fields(keepers: dict[str, Callable[[Any], Any]], value: Any) -> Any:
+    return value and value | {name: keeper(value[name]) for name, keeper in keepers.items()}
 
 
 def _unwrapped(chunk: Any) -> Any:

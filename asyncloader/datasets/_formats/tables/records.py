@@ -118,7 +118,8 @@ class Records:
         self._bounds = np.cumsum([0, *source.sizes], dtype=np.int64)
         # For each decoded block with a NaN in place of a null: a bit for each row, by column.
         self._gaps: list[dict[str, Array] | None] = [None] * len(source.sizes)
-        self.stored_fields = [c.field or Field((), object) for c in self.converters]
+        fixed = [converter.field for converter in self.converters]
+        self.stored_fields = [field or Field((), object) for field in fixed]
         lacking = source.find_nulls([c.name for c in self.converters if c.is_unfilled])
         lacking = [name for name in lacking if name not in source.large_integers]
         for converter in self.converters:
@@ -127,7 +128,6 @@ class Records:
         self._reported: set[str] = set()
         self._warn(lacking)
         self.fields = {c.name: c.field or Field((), object) for c in self.converters}
-        fixed = [converter.field for converter in self.converters]
         row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fixed)
         self.nbytes = sum(source.sizes) * row_bytes + (source.object_bytes if None in fixed else 0)
 
