@@ -18,7 +18,8 @@ def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -
     """Raise an `AssertionError` that names the first broken rule, the sample and the fix.
 
     The rules are: reading, own samples, determinism, and then concurrent use for an indexed or
-    batched dataset, or resume for a stream that has `state_dict`. `async def` code runs on one
+    batched dataset, or resume for a stream that has `state_dict`. A stream or a `get_batch` may
+    reuse its buffer, and a warning then says when that is safe. `async def` code runs on one
     private event loop.
 
     Args:

@@ -8,6 +8,14 @@ OWN_SAMPLES = (
     "A batch is collated after all its samples were read. Return a new array or dict each time, or "
     "a copy of the one that is reused."
 )
+REUSED_BATCH = (
+    "reuses its buffer in get_batch, which is safe for one call at a time. Set neither thread_safe "
+    "nor more than one thread. With concurrent=False, check_dataset does not warn of this."
+)
+REUSED_ITEM = (
+    "That is safe only with batch_size=None, or in a Pipeline without batch(), where each item is "
+    "copied before the next is read."
+)
 DETERMINISM = (
     "Draw from al.rng(), not from random, np.random, torch or a generator that the dataset keeps; "
     "seed what the constructor draws; and do not change stored data in place."

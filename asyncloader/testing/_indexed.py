@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,9 +14,11 @@ import numpy as np
 from anyio.from_thread import BlockingPortal
 
 from asyncloader._util import trees
+from asyncloader._util.offload import Offload
 from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader._util.threads import join
 from asyncloader.datasets._readers import readers_of
+from asyncloader.errors import ContractError
 from asyncloader.testing import _fixes, _rules
 from asyncloader.testing._rules import THREADS, Violation, in_threads, reporting, require, rule
 from asyncloader.testing._snapshot import Snapshot
@@ -43,7 +46,10 @@ def check_indexed(
         kinds.remove("get_item")
     for kind in kinds:
         with contextlib.closing(_Reader(first, kind, portal)) as reader:
-            expected = _first_pass(name, reader, indices)
+            expected, reuse = _first_pass(name, reader, indices)
+        if reuse and kind in ("get_item", "get_items"):  # a loader copies only whole batches
+            with rule(name, "own samples", _fixes.OWN_SAMPLES):
+                raise Violation(reuse)
         second = make()
         with rule(name, "determinism", _fixes.DETERMINISM):
             require(len(second) == length, f"its length was {length}, then {len(second)}")
@@ -51,26 +57,36 @@ def check_indexed(
                 for index in reversed(indices):
                     reader.compare([index], expected, "when it was read again")
         if concurrent:
-            with contextlib.closing(_Reader(make(), kind, portal)) as reader:
-                fix = _fixes.COROUTINES if reader.readers.is_async else _fixes.THREADS
-                with rule(name, "concurrent use", fix):
-                    for i in range(count):
-                        group = [indices[(i + step) % count] for step in range(THREADS)]
-                        reader.compare(group, expected, f"with {THREADS} calls at once")
+            try:
+                with contextlib.closing(_Reader(make(), kind, portal)) as reader:
+                    _check_concurrent_use(name, reader, expected)
+            except ContractError:
+                if not (reuse and readers.unsafe) or readers.is_async:
+                    raise
+                warnings.warn(f"{name} {_fixes.REUSED_BATCH}", RuntimeWarning, stacklevel=3)
 
 
-def _first_pass(name: str, reader: "_Reader", indices: list[int]) -> dict[int, Snapshot]:
-    held, expected = {}, {}
+def _first_pass(
+    name: str, reader: "_Reader", indices: list[int]
+) -> tuple[dict[int, Snapshot], str]:
+    """What each sample held when it was read, and how a later read changed one, if any did."""
     with rule(name, "reading", _fixes.READING):
-        for index in indices:
-            (held[index],) = reader.read([index])
-            expected[index] = Snapshot(held[index])
-    if reader.kind in ("get_item", "get_items"):  # a loader copies a whole batch before it reads on
-        with rule(name, "own samples", _fixes.OWN_SAMPLES):
-            for index, sample in held.items():
-                if change := expected[index].change_to(Snapshot(sample)):
-                    raise Violation(f"reading others changed {reader.name(index)}: {change}")
-    return expected
+        held = {index: reader.read([index])[0] for index in indices}
+    changes = (
+        f"reading others changed {reader.name(index)}: {change}"
+        for index, (sample, snapshot) in held.items()
+        if (change := snapshot.change_to(Snapshot(sample)))
+    )
+    return {index: snapshot for index, (_, snapshot) in held.items()}, next(changes, "")
+
+
+def _check_concurrent_use(name: str, reader: "_Reader", expected: dict[int, Snapshot]) -> None:
+    indices = list(expected)
+    fix = _fixes.COROUTINES if reader.readers.is_async else _fixes.THREADS
+    with rule(name, "concurrent use", fix):
+        for i in range(len(indices)):
+            group = [indices[(i + step) % len(indices)] for step in range(THREADS)]
+            reader.compare(group, expected, f"with {THREADS} calls at once")
 
 
 class _Reader:
@@ -78,6 +94,8 @@ class _Reader:
 
     def __init__(self, dataset: Any, kind: str, portal: BlockingPortal) -> None:
         self.readers, self.kind, self._portal = readers_of(dataset), kind, portal
+        # Single calls share a thread, as in a loader, so that a thread's own buffer is used again.
+        self._thread = Offload("check", 1)
 
     def name(self, *indices: int) -> str:
         file = self.readers.locate(indices[0]) if len(indices) == 1 else None
@@ -85,21 +103,21 @@ class _Reader:
         return f"sample {' or '.join(map(str, indices))}{where} from {_METHODS[self.kind]}"
 
     def compare(self, indices: list[int], expected: dict[int, Snapshot], how: str) -> None:
-        for index, sample in zip(indices, self.read(indices), strict=True):
-            if change := expected[index].change_to(Snapshot(sample)):
+        for index, (_, snapshot) in zip(indices, self.read(indices), strict=True):
+            if change := expected[index].change_to(snapshot):
                 raise Violation(f"{self.name(index)} differs {how}: {change}")
 
-    def read(self, indices: list[int]) -> list[Any]:
-        """The results of calls that are all in flight at once."""
+    def read(self, indices: list[int]) -> list[tuple[Any, Snapshot]]:
+        """The results of calls that are all in flight at once, and what each held on return."""
         what = f"reading {self.name(*indices)}"
-        if self.readers.is_async:
+        if self.readers.is_async or len(indices) == 1:
             return self._portal.call(self._gather, indices, what)
         results: list[Any] = [None] * len(indices)
         start = threading.Barrier(len(indices))
 
         def work(number: int) -> None:
             start.wait()
-            with self._reading(indices[number]), _switching(_SWITCHES if len(indices) > 1 else 0):
+            with self._reading(indices[number]), _switching(_SWITCHES):
                 results[number] = self._unwrap(self._call(indices[number]))
 
         in_threads(*(functools.partial(work, number) for number in range(len(indices))), what=what)
@@ -107,11 +125,14 @@ class _Reader:
 
     def close(self) -> None:
         join(self.readers.release(), _rules.PATIENCE)
+        join(self._thread.release(), 1.0)  # It is idle, unless a read has already timed out.
 
     async def _gather(self, indices: list[int], what: str) -> list[Any]:
+        call = self._call if self.readers.is_async else self._thread.wrap(self._call)
+
         async def work(index: int) -> Any:
             with self._reading(index):
-                return self._unwrap(await self._call(index))
+                return self._unwrap(await call(index))
 
         try:
             return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.PATIENCE)
@@ -123,10 +144,10 @@ class _Reader:
         current_scope.set(RngScope(0, 0, (READ, 0), index))
         return reporting(f"reading {self.name(index)}")
 
-    def _unwrap(self, result: Any) -> Any:
+    def _unwrap(self, result: Any) -> tuple[Any, Snapshot]:
         if self.kind == "get_items":
             (result,) = result
-        return result
+        return result, Snapshot(result)
 
     def _call(self, index: int) -> Any:
         method = getattr(self.readers, self.kind)
@@ -160,9 +181,8 @@ def _switching(times: int) -> Iterator[None]:
         sys.setprofile(profiler)
 
     tracer, profiler = sys.gettrace(), sys.getprofile()
-    if times:
-        sys.settrace(switch)
-        sys.setprofile(switch)
+    sys.settrace(switch)
+    sys.setprofile(switch)
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import warnings
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -29,10 +30,11 @@ def check_stream(first: Any, make: Callable[[], Any], portal: BlockingPortal, sa
     if isinstance(first, Iterable | AsyncIterable):  # a ChunkDataset is neither
         with rule(name, "reading", _fixes.READING):
             held = _read_directly(first, portal, samples)
-        with rule(name, "own samples", _fixes.OWN_SAMPLES):
-            for number, (sample, snapshot) in enumerate(held):
-                if change := snapshot.change_to(Snapshot(sample)):
-                    raise Violation(f"reading on changed sample {number}: {change}")
+        for number, (sample, snapshot) in enumerate(held):
+            if change := snapshot.change_to(Snapshot(sample)):
+                finding = f"{name} reuses a buffer. Reading on changed item {number}: {change}."
+                warnings.warn(f"{finding} {_fixes.REUSED_ITEM}", RuntimeWarning, stacklevel=3)
+                break
     stream = make()
     with rule(name, "reading"):
         expected = portal.call(_load, stream, samples)
@@ -68,8 +70,9 @@ async def _load(stream: Any, count: int, state: dict[str, Any] | None = None) ->
     found = _Pass([], [])
     async with DataLoader(
         stream,
+        None,
         shard=Shard(0, 1),
-        collate_fn=lambda samples: Snapshot(samples[0]),
+        collate_fn=lambda sample: Snapshot(sample),
         prefetch=1,
         timeout=_rules.PATIENCE,
     ) as loader:

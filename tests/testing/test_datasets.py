@@ -7,6 +7,7 @@ import random
 import sqlite3
 import threading
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -127,17 +128,45 @@ def test_an_empty_dataset_does_not_pass(kind):
         check_dataset(kind(0))
 
 
-@pytest.mark.parametrize("kind", [*kinds.PER_SAMPLE, kinds.Items, kinds.AsyncItems, *EVERY_STREAM])
-def test_a_reused_buffer_is_caught(kind):
-    buffer = np.zeros(1, int)
-
+def refilling(owner):
     def read(index):
+        buffer = vars(owner).setdefault("buffer", np.zeros(1, int))
         buffer[:] = index
         return {"x": buffer}
 
+    return read
+
+
+@pytest.mark.parametrize("kind", [*kinds.PER_SAMPLE, kinds.Items, kinds.AsyncItems])
+@pytest.mark.parametrize("owner", [SimpleNamespace, threading.local])
+def test_a_reused_buffer_is_caught(kind, owner):
     finding = r'.*sample 0.*: field "x" was array\(\[0\]\), then array\(\[4\]\).*a new array'
     with breaks("own samples", finding):
-        check_dataset(kind(5, read))
+        check_dataset(kind(5, refilling(owner())))
+
+
+@pytest.mark.parametrize("kind", EVERY_STREAM)
+def test_a_stream_may_reuse_its_buffer_and_is_told_when_that_is_safe(kind):
+    with pytest.warns(RuntimeWarning, match="changed item 0.*safe only with batch_size=None"):
+        check_dataset(kind(5, refilling(SimpleNamespace())))
+
+
+def test_a_batch_may_be_reused_by_each_thread_or_between_two_awaits():
+    on_threads, on_loop = refilling(threading.local()), refilling(SimpleNamespace())
+
+    class Threaded(kinds.Batched):
+        thread_safe = True
+
+        def get_batch(self, indices):
+            return on_threads(indices)
+
+    class Awaiting(kinds.AsyncBatched):
+        async def get_batch(self, indices):
+            await asyncio.sleep(0)
+            return on_loop(indices)
+
+    check_dataset(Threaded(8))
+    check_dataset(Awaiting(8))
 
 
 def test_a_reused_batch_is_sound_only_for_one_call_at_a_time():
@@ -149,6 +178,9 @@ def test_a_reused_batch_is_sound_only_for_one_call_at_a_time():
             return self.buffer[: len(indices)]
 
     check_dataset(Reuses(8), concurrent=False)
+    with pytest.warns(RuntimeWarning, match="safe for one call at a time"):
+        check_dataset(Reuses(8))
+    Reuses.thread_safe = True
     with breaks("concurrent use", r"sample \d from get_batch differs"):
         check_dataset(Reuses(8))
 
