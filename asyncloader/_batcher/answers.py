@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader.errors import DataError
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
@@ -45,7 +45,7 @@ def _entries(column: Any) -> list[Any]:
             return list(column)
         # Iterating over an array ends with an IndexError, whose message is slow to make.
         return [column[row].copy() for row in range(len(column))]
-    rows = getattr(column, "iloc", column)  # pandas' own brackets go by label
+    rows = getattr(column, "iloc", subclasses.rows(column))  # pandas' own brackets go by label
     return [_copied(rows[row]) for row in range(len(column))]
 
 
@@ -64,6 +64,8 @@ def _copied(entry: Any) -> Any:
 
 def _copied_leaf(leaf: Any) -> Any:
     if dtypes.is_tensor(leaf):
-        return leaf.detach().clone()
+        return subclasses.like(leaf, leaf.detach().clone())
     is_array = hasattr(leaf, "shape") and hasattr(leaf, "copy") and not dtypes.is_jax(leaf)
-    return leaf.copy() if is_array or isinstance(leaf, bytearray | set) else leaf
+    if is_array or isinstance(leaf, bytearray | set):
+        return subclasses.like(leaf, leaf.copy())
+    return leaf

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.dtypes import Array, DType, channels_last
 from asyncloader._util.layout import Field
 
 _CACHE_BYTES = 1 << 20  # rows are done in groups of about this much, so the passes stay in cache
@@ -19,7 +19,7 @@ class Affine:
     def __init__(self, field: Field, shift: Array, scale: Array, axis: int, dtype: DType) -> None:
         fits = field.dtype.itemsize <= 2 or field.dtype == np.float32
         self.work = np.dtype(np.float32 if fits and dtype != np.float64 else np.float64)
-        self.dtype = dtype
+        self._field, self._axis, self.dtype = field, axis, dtype
         self.shift, self.scale = shift.astype(self.work), scale.astype(self.work)
         tail = field.shape[axis + 1 :] if shift.size > 1 else ()
         self.inner = math.prod(tail)  # elements in a row that share one channel's constants
@@ -30,6 +30,13 @@ class Affine:
         row = math.prod(field.shape[1:]) * self.work.itemsize
         by_rows = field.shape and (shift.size == 1 or axis > 0)
         self._rows = max(1, _CACHE_BYTES // max(1, row)) if by_rows else None
+
+    def channels_last(self) -> "Affine":
+        """The same operation, for those arrays with axis 1 moved to the end."""
+        shape = self._field.shape
+        axis = channels_last(range(len(shape))).index(self._axis)
+        field = Field(channels_last(shape), self._field.dtype)
+        return Affine(field, self.shift, self.scale, axis, self.dtype)
 
     def _broadcast(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
         if values.size == 1:

@@ -13,6 +13,7 @@ from asyncloader._steps.skip import dropping
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._steps.user_calls import unawaited
 from asyncloader.datasets._readers import is_async
+from asyncloader.transforms._torchvision import watched
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Call:
         return f"{'filter' if self.filters else 'map'}({repr(name)[1:-1]})"
 
     def steps(self) -> list[Step]:
-        function, filters = self.function, self.filters
+        function, filters = watched(self.function), self.filters
 
         def outcome(job: Job[Any], item: Any, result: Any) -> Any:
             job.dropped = filters and not result

@@ -13,6 +13,7 @@ from asyncloader._placement.cuda.slab_copy import SlabCopy
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import SHARED_BELOW, Field, SlabLayout, pack
+from asyncloader._util.subclasses import Subclass
 from asyncloader._util.trees import Structure
 from asyncloader.memory import Device, MemoryResource
 from asyncloader.memory._lease import SlabRing, is_leased, lease
@@ -31,6 +32,7 @@ class FieldPlan:
     dtype: DType  # as delivered
     device: Device
     backend: str
+    channels_last: bool  # whether `source` is a tensor's, with axis 1 moved to the end
 
     def __post_init__(self) -> None:
         before = self.affines[-1].dtype if self.affines else self.source.dtype
@@ -76,13 +78,14 @@ def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversio
 class HostBatch:
     """A batch in host slabs. A slab is one allocation, which may hold several arrays."""
 
-    __slots__ = ("leaves", "plan", "shells", "slabs")
+    __slots__ = ("leaves", "plan", "shells", "slabs", "subclasses")
 
     def __init__(self, plan: "BatchPlan", leaves: list[Any], slabs: list[Array]) -> None:
         self.plan = plan
         self.leaves = leaves
         self.slabs = slabs  # one for each of the plan's `slab_copies`
         self.shells: list[Any] | None = None  # the containers of a batch that user code made
+        self.subclasses: list[tuple[int, Subclass]] = []  # by leaf
 
 
 class BatchPlan:
@@ -108,6 +111,7 @@ class BatchPlan:
         self._wrappers: list[tuple[int, Callable[[Array], Any]]] = [
             (plan.leaf, wrap) for plan in on_cpu if (wrap := backends.on_host(plan.backend))
         ]
+        self._channels_last = [plan.leaf for plan in field_plans if plan.channels_last]
         self.slab_copies = _slab_copies([p for p in field_plans if p.device.type == "cuda"])
 
     def allocate(
@@ -151,6 +155,8 @@ class BatchPlan:
         Passing `ours` says that nothing else holds the arrays, so they may be kept. It maps
         addresses to the pinned slabs that they lie in.
         """
+        for leaf in self._channels_last:
+            leaves[leaf] = np.moveaxis(leaves[leaf], 1, -1)
         kept = {
             plan.leaf
             for plan in self._on_cpu
@@ -173,7 +179,7 @@ class BatchPlan:
         filled = {}
         for slab_copy in self.slab_copies:
             leaf, field, _ = slab_copy.members[0]
-            if field.nbytes >= SHARED_BELOW and leaf not in converted:
+            if field.nbytes >= SHARED_BELOW and leaf not in converted and leaves[leaf].flags.carray:
                 slab = pinned.get(leaves[leaf].ctypes.data)
                 if slab is not None and len(slab) >= slab_copy.nbytes:
                     filled[slab_copy] = slab[: slab_copy.nbytes]
@@ -205,6 +211,10 @@ class BatchPlan:
         leaves = batch.leaves
         for leaf, wrap in self._wrappers:
             leaves[leaf] = wrap(leaves[leaf])
+        for leaf in self._channels_last:
+            leaves[leaf] = dtypes.channels_first(leaves[leaf])
+        for leaf, subclass in batch.subclasses:
+            leaves[leaf] = subclass.wrap(leaves[leaf])
         return self.structure.build(leaves, batch.shells)
 
 

@@ -1,5 +1,6 @@
 """Copies of what user code returned, since it may write its next batch into the same buffers."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import plan
 from asyncloader._placement.batch_plan import empty
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.layout import Field
 from asyncloader.memory import MemoryResource
 from asyncloader.memory._lease import is_leased
@@ -54,16 +55,20 @@ def is_plain_array(leaf: Any) -> bool:
 
 def is_plain_tensor(tensor: Any) -> bool:
     """Whether a tensor is nothing but its values on the host, so that a slab can hold it."""
-    plain = type(tensor).__name__ == "Tensor" and not tensor.requires_grad
+    plain = type(tensor) is sys.modules["torch"].Tensor and not (
+        tensor.requires_grad or vars(tensor)
+    )
     return plain and dtypes.is_host_tensor(tensor)
 
 
 def detached(leaf: Any) -> Any:
     """A shallow copy of a list, or of a host array that no slab can hold. The rest as it is."""
-    if type(leaf) is list or isinstance(leaf, np.ndarray):
+    if type(leaf) is list:
         return leaf.copy()
+    if isinstance(leaf, np.ndarray):
+        return subclasses.like(leaf, leaf.copy())
     if dtypes.is_tensor(leaf) and not leaf.requires_grad and dtypes.is_host_tensor(leaf):
-        return leaf.clone()
+        return subclasses.like(leaf, leaf.clone())
     return leaf
 
 
@@ -74,6 +79,8 @@ def _secure(leaf: Any, scratch: MemoryResource) -> Any:
     array = dtypes.from_tensor(leaf) if tensor else leaf
     if is_leased(array, scratch):
         return leaf
+    if tensor and dtypes.is_channels_last(array):
+        return dtypes.channels_first(_secure(leaf.movedim(1, -1), scratch))
     out = empty(scratch, Field(array.shape, array.dtype))
     np.copyto(out, array)
     return dtypes.to_tensor(out) if tensor else out

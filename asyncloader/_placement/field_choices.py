@@ -17,8 +17,9 @@ from asyncloader.transforms._normalize import Normalize
 
 CPU = Device("cpu")
 
-# An array's shape and dtype, and the backend that it came from. None for a leaf that is no array.
-Origin = tuple[Field, str] | None
+# An array's shape and dtype, the backend that it came from, and whether it is a channels-last
+# tensor. None for a leaf that is no array.
+Origin = tuple[Field, str, bool] | None
 
 
 def plan_fields(
@@ -56,7 +57,13 @@ def plan_fields(
         if device != CPU:
             frameworks.check_sees(backend, device.index or 0)
             frameworks.check_holds(backend, dtype, names[leaf])
-        plans.append(FieldPlan(leaf, names[leaf], origin[0], affines[leaf], dtype, device, backend))
+        source, steps = origin[0], affines[leaf]
+        if channels_last := origin[2] and backend == "torch":
+            source = Field(dtypes.channels_last(source.shape), source.dtype)
+            steps = [affine.channels_last() for affine in steps]
+        plans.append(
+            FieldPlan(leaf, names[leaf], source, steps, dtype, device, backend, channels_last)
+        )
     if on_gpu and all(plan.device == CPU for plan in plans):
         raise OptionError(
             "device= names a GPU, but the batch has no numeric array to put there. Return "

@@ -12,7 +12,7 @@ from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.copy_stream import CopyStream
 from asyncloader._placement.field_choices import CPU, Origin, check_pair, plan_fields
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader._util.trees import Structure, field_name
@@ -131,13 +131,16 @@ class Placement:
             # The options also reach arrays that were gathered into lists.
             return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
-        origins = tuple((c.field, kind) if isinstance(c, Column) else None for c in leaves)
+        origins = tuple((c.field, kind, False) if isinstance(c, Column) else None for c in leaves)
         self._refuse_foreign_arrays(leaves, structure)
         plan = self.batch_plan(structure, origins)
         host_batch = plan.allocate(leaves)
         inputs = plan.inputs(host_batch)
         for field_plan in plan.field_plans:
-            leaves[field_plan.leaf].write(inputs[field_plan.leaf])
+            column = leaves[field_plan.leaf]
+            column.write(inputs[field_plan.leaf])
+            if column.subclass:
+                host_batch.subclasses.append((field_plan.leaf, column.subclass))
         plan.convert(inputs, host_batch)
         return host_batch
 
@@ -150,21 +153,31 @@ class Placement:
         """
         shells: list[Any] = []
         leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
-        origins: list[Origin] = []
+        origins: list[Origin] = [None] * len(leaves)
+        classes = []
         for number, leaf in enumerate(leaves):
             array, kind = self._as_array(leaf, numbers)
-            origins.append(None if array is None else (Field(array.shape, array.dtype), kind))
-            leaves[number] = copies.detached(leaf) if array is None else array
+            if array is None:
+                leaves[number] = copies.detached(leaf)
+                continue
+            channels_last = kind == "torch" and dtypes.is_channels_last(array)
+            origins[number] = Field(array.shape, array.dtype), kind, channels_last
+            leaves[number] = array
+            if array is not leaf and (subclass := subclasses.of(leaf)):
+                classes.append((number, subclass))
         self._refuse_foreign_arrays(leaves, structure)
         host_batch = self.batch_plan(structure, tuple(origins)).adopt(leaves, ours)
-        host_batch.shells = shells
+        host_batch.shells, host_batch.subclasses = shells, classes
         return host_batch
 
     def _as_array(self, leaf: Any, numbers: bool) -> tuple[Any, str]:
         """Return a leaf as a NumPy array, or None if it is left alone, and name its backend."""
         active = self.has_options or bool(self.normalizers)
         if isinstance(leaf, np.ndarray):
-            return (np.asarray(leaf) if copies.is_plain_array(leaf) else None), "numpy"
+            movable = copies.is_plain_array(leaf) or (
+                active and not (leaf.dtype.hasobject or isinstance(leaf, np.ma.MaskedArray))
+            )
+            return (np.asarray(leaf) if movable else None), "numpy"
         if dtypes.is_tensor(leaf):
             movable = dtypes.is_host_tensor(leaf) if active else copies.is_plain_tensor(leaf)
             return (dtypes.from_tensor(leaf) if movable else None), "torch"
@@ -183,7 +196,7 @@ class Placement:
                 for option, spec in self._options.items():
                     if any(number in span for _, span, _ in specs.assign(option, spec, structure)):
                         raise OptionError(
-                            f"{option}= applies to dense arrays in host memory, but "
+                            f"{option}= applies to dense, unmasked arrays on the host, but "
                             f"{field_name(structure.paths()[number])} is a "
                             f"{type(leaf).__name__} that is not one. Give None for that field."
                         )

@@ -30,6 +30,7 @@ from asyncloader.collate._pad import Pad
 from asyncloader.datasets._combine import item_reader
 from asyncloader.datasets._readers import Readers, is_async, unsafe_of
 from asyncloader.transforms._normalize import Normalize
+from asyncloader.transforms._torchvision import watched
 
 _LOOP_BYTES = 512 * 1024  # reading a smaller batch from RAM costs less than a hop to a thread
 _MAX_THREADS = 8
@@ -133,7 +134,7 @@ class StepBuilder:
     def batch_plan(self, rows: int) -> BatchPlan:
         """The plan for a batch of this many rows of the dataset's schema."""
         kind = "torch" if self.readers.tensors else "numpy"
-        origins = tuple((field.batched(rows), kind) for field in self._fields)
+        origins = tuple((field.batched(rows), kind, False) for field in self._fields)
         return self.placement.batch_plan(self._structure, origins)
 
     def _skipping(self, steps: list[Step], calls: UserCalls) -> list[Step]:
@@ -162,7 +163,7 @@ class StepBuilder:
         each: bool = False,
     ) -> Step:
         width = self.options.num_workers or (1 if unsafe_of(function) else None)
-        step = self._user(calls, stage, function, stream, each, is_async(function), width)
+        step = self._user(calls, stage, watched(function), stream, each, is_async(function), width)
         return replace(step, reuses_buffers=not (each and self.options.batched))
 
     def _user(

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -101,6 +102,25 @@ def can_overflow(source: DType, target: DType) -> bool:
     return low < floor or high > ceiling
 
 
+def wide_integer(low: int, high: int) -> DType | None:
+    """int64 or else uint64, if it holds this range. NumPy itself would round to float64."""
+    for dtype in map(np.dtype, ("int64", "uint64")):
+        floor, ceiling = _limits(dtype)
+        if floor <= low and high <= ceiling:
+            return dtype
+    return None
+
+
+def from_list(values: Any) -> Array:
+    """`np.array`, except that integers which no dtype holds stay objects, and are never rounded."""
+    array = np.array(values)
+    if array.dtype == np.float64 and array.size and array.max() >= 2**63:
+        exact = np.array(values, object)
+        if all(isinstance(value, int | np.integer) for value in exact.flat):
+            return exact.astype(wide_integer(int(exact.min()), int(exact.max())) or object)
+    return array
+
+
 def check_fits(values: Array, target: DType, name: str, advice: str) -> None:
     """Raise `CastError` if one of `values` lies outside the range of `target`."""
     if values.size == 0:
@@ -148,8 +168,29 @@ def to_tensor(array: Array) -> Any:
 
 def is_host_tensor(tensor: Any) -> bool:
     """Whether a tensor is dense and in host memory, so that NumPy can view it."""
-    dense = tensor.layout == sys.modules["torch"].strided
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False  # it wraps other tensors, as a MaskedTensor does
+    dense = tensor.layout == torch.strided
     return bool(tensor.is_cpu and dense and not tensor.is_nested and not tensor.is_quantized)
+
+
+def is_channels_last(array: Array) -> bool:
+    """Whether a batch of images or videos has axis 1 innermost, as `torch.channels_last` does."""
+    if array.ndim not in (4, 5) or array.flags.c_contiguous:
+        return False
+    strides = channels_last(array.strides)
+    return strides[-1] == array.itemsize and list(strides) == sorted(strides, reverse=True)
+
+
+def channels_last(per_axis: Sequence[int]) -> tuple[int, ...]:
+    """A shape or its strides, with axis 1 moved to the end."""
+    return per_axis[0], *per_axis[2:], per_axis[1]
+
+
+def channels_first(tensor: Any) -> Any:
+    """A tensor on the same memory, with the last axis moved to axis 1."""
+    return tensor.movedim(-1, 1).detach()  # autograd restricts a view made under no_grad
 
 
 def in_torch(dtype: DType) -> bool:

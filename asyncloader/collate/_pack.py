@@ -1,6 +1,5 @@
 """Packing named fields of samples into the columns of a caller's matrices."""
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -131,10 +130,9 @@ def _numbers(value: Any, path: str, place: str) -> Array:
     whole = value if isinstance(value, list) else [value]
     if set(map(type, whole)) == {int}:
         # Left to itself, NumPy would round integers that need all 64 bits.
-        for wide in (np.int64, np.uint64):
-            with contextlib.suppress(OverflowError):
-                return np.array(whole, wide)
-        raise CastError(f"{name} holds integers that fit in neither int64 nor uint64.")
+        if (wide := dtypes.wide_integer(min(whole), max(whole))) is None:
+            raise CastError(f"{name} holds integers that fit in neither int64 nor uint64.")
+        return np.array(whole, wide)
     arrays = _stacking.as_arrays([value], (path,), lambda _: place)
     if arrays is None or dtypes.category(arrays[0].dtype) == "other":
         found = f"of type {type(value).__name__}" if arrays is None else arrays[0].dtype

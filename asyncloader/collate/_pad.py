@@ -74,6 +74,8 @@ class Pad:
             if arrays and dtype is not None and any(array.ndim for array in arrays):
                 tensor = any(map(dtypes.is_tensor, values))
                 groups.append(self._pad(arrays, dtype, fills[leaf], tensor, path, name_of))
+                kinds = set(map(type, values))
+                groups[-1][0].subclass = _stacking.common_subclass(values, kinds, path)
             else:
                 groups.append([_stacking.column(values, path, name_of)])
         if self._lengths or self._mask:

@@ -1,17 +1,20 @@
 """Turning samples into columns that know their size before any memory is allocated."""
 
+import contextlib
 import itertools
 import numbers
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
+from asyncloader._util.subclasses import Subclass
 from asyncloader._util.trees import Path, Structure, field_name
 from asyncloader.errors import CastError, CollateError, DataError
 
@@ -25,12 +28,13 @@ _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 class Column:
     """A field that is yet to be stacked: `write(out)` fills an array that matches `field`."""
 
-    __slots__ = ("field", "tensor", "write")
+    __slots__ = ("field", "subclass", "tensor", "write")
 
     def __init__(self, field: Field, write: Callable[[Array], object], tensor: bool) -> None:
         self.field = field
         self.write = write
         self.tensor = tensor  # whether the samples held torch tensors
+        self.subclass: Subclass | None = None
 
     @classmethod
     def of(cls, array: Array, tensor: bool = False) -> "Column":
@@ -60,7 +64,8 @@ def build(columns: Columns, allocate: Callable[[Field], Array]) -> Any:
         if isinstance(leaf, Column):
             out = allocate(leaf.field)
             leaf.write(out)
-            leaf = dtypes.to_tensor(out) if tensors and dtypes.in_torch(out.dtype) else out
+            made = dtypes.to_tensor(out) if tensors and dtypes.in_torch(out.dtype) else out
+            leaf = leaf.subclass.wrap(made) if leaf.subclass else made
         built.append(leaf)
     return structure.build(built)
 
@@ -138,6 +143,31 @@ def _describe(value: Any) -> str:
 def column(values: Sequence[Any], path: Path, name_of: NameOf) -> Any:
     """A `Column` that stacks the values, or a list of them if they are not numeric."""
     kinds = set(map(type, values))
+    made = _column(values, kinds, path, name_of)
+    if isinstance(made, Column):
+        made.subclass = common_subclass(values, kinds, path)
+    return made
+
+
+def common_subclass(values: Sequence[Any], kinds: set[type], path: Path) -> Subclass | None:
+    """The subclass that the batch keeps. `kinds` are the types of the values."""
+    if not any(map(subclasses.fits_batches, kinds)):
+        return None
+    first = subclasses.of(values[0])
+    with contextlib.suppress(ValueError, RuntimeError):  # attributes that are arrays have no ==
+        if all(subclasses.of(value) == first for value in values):
+            return first
+    warnings.warn(
+        f"The samples differ in the class or the attributes of {field_name(path)} "
+        f"({', '.join(sorted(kind.__name__ for kind in kinds))}), so the batch has only their "
+        "values. Pass a collate_fn that keeps them, or return plain arrays or tensors.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return None
+
+
+def _column(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameOf) -> Any:
     first = values[0]
     if len(kinds) == 1 and dtypes.is_tensor(first):
         if not dtypes.is_host_tensor(first):
@@ -174,7 +204,8 @@ def _numbers(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameO
     array = np.array(values)
     whole = all(issubclass(kind, int | np.integer | np.bool_) for kind in kinds)
     if whole and array.dtype.kind in "fO":
-        return _wide_integers(values, path, name_of)
+        exact = [(int(value), offset) for offset, value in enumerate(values)]
+        return np.array([value for value, _ in exact], _wide_integer(exact, path, name_of))
     if array.dtype.kind == "O" or (len(kinds) > 1 and array.dtype.kind in "mM"):
         arrays = list(map(np.asarray, values))
         if (dtype := common_dtype(arrays, path, name_of)) is None:
@@ -184,15 +215,16 @@ def _numbers(values: Sequence[Any], kinds: set[type], path: Path, name_of: NameO
     return array
 
 
-def _wide_integers(values: Sequence[Any], path: Path, name_of: NameOf) -> Array:
-    """Integers that NumPy would round to floats, such as 64-bit hashes among small numbers."""
-    exact = list(map(int, values))
-    low, high = min(exact), max(exact)
-    for dtype in (np.int64, np.uint64):
-        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
-            return np.array(exact, dtype)
-    worst = max(low, high, key=abs)
-    raise _too_wide(worst, path, name_of(exact.index(worst)))
+def _wide_integer(values: list[tuple[int, int]], path: Path, name_of: NameOf) -> DType:
+    """The dtype for integers that NumPy would round, such as 64-bit hashes among small numbers.
+
+    Each value comes with the offset of its sample.
+    """
+    low, high = min(values, default=(0, 0)), max(values, default=(0, 0))
+    if (dtype := dtypes.wide_integer(low[0], high[0])) is None:
+        worst, offset = max(low, high, key=lambda pair: abs(pair[0]))
+        raise _too_wide(worst, path, name_of(offset))
+    return dtype
 
 
 def _too_wide(value: int, path: Path, sample: str) -> CastError:
@@ -262,13 +294,14 @@ def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | N
     ):
         return None
     try:
-        array = np.array(value)
+        array = np.array(value) if type(inner) is float else dtypes.from_list(value)
     except ValueError:
         array = np.array(None)
     if dtypes.category(array.dtype) == "other":
         raise CollateError(
             f"{field_name(path)} in {name_of(offset)} is a list that starts with numbers but is "
-            "ragged, or holds something else too. Fix it in a transform, or pass a collate_fn."
+            "ragged, or holds something else too, or integers that no dtype holds. Fix it in a "
+            "transform, or pass a collate_fn."
         )
     # A batch of nothing but empty lists most likely stands for tokens or labels.
     return array if array.size else array.astype(np.int64)
@@ -280,6 +313,10 @@ def common_dtype(arrays: Sequence[Array], path: Path, name_of: NameOf) -> DType 
     if any(dtype.hasobject for dtype in found):
         return None
     if (promoted := _promote(*found)) is not None:
+        if promoted.kind == "f" and all(dtype.kind in "iub" for dtype in found):
+            filled = [(offset, array) for offset, array in enumerate(arrays) if array.size]
+            ends = [(int(end), at) for at, array in filled for end in (array.min(), array.max())]
+            return _wide_integer(ends, path, name_of)
         return promoted
     firsts: dict[DType, int] = {}
     for offset, array in enumerate(arrays):
@@ -328,4 +365,4 @@ def unstack(batch: Any, count: int, source: str) -> list[Any]:
                 f"{source} was given {count} samples, but {field_name(path)} of its result has "
                 f"{f'{len(leaf)} entries' if sized else 'no first axis'}.{hint}"
             )
-    return list(map(structure.builder(), zip(*leaves, strict=True)))
+    return list(map(structure.builder(), zip(*map(subclasses.rows, leaves), strict=True)))

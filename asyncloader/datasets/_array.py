@@ -1,23 +1,31 @@
 """Arrays in memory."""
 
+import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.columns import ArrayColumn, is_dense
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._formats.rows import ColumnDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
+
+_LAZY_LIBRARIES = ("h5py", "zarr", "dask", "netCDF4", "tables")  # Their arrays stay in storage.
+_WARN_FROM = 16 << 20  # A smaller one, in bytes, is read without a warning.
 
 
 class ArrayDataset(ColumnDataset):
     """Rows of arrays or CPU tensors of one length, which are used without being copied.
 
     `ArrayDataset(x, y)` gives tuples, also for a single array, and `ArrayDataset(x=x, y=y)` dicts.
-    Tensors stay tensors. Columns of text or of other objects come as lists in a batch.
+    Tensors stay tensors, and subclasses keep their class. Columns of text or of other objects come
+    as lists in a batch.
     """
+
+    _al_subclasses: tuple[subclasses.Subclass | None, ...] = ()  # An older pickle has none.
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:
         if arrays and named:
@@ -34,6 +42,27 @@ class ArrayDataset(ColumnDataset):
                     f"{columns[0].length} rows and {name} has {column.length}."
                 )
         super().__init__(dict(zip(named, columns, strict=True)) if named else tuple(columns))
+        self._al_subclasses = tuple(
+            subclass if subclass and subclasses.fits_batches(subclass.kind) else None
+            for subclass in map(subclasses.of, sources.values())
+        )
+        self._al_mixed |= any(self._al_subclasses)  # Slabs hold only plain arrays.
+
+    def _al_batch(self, indices: Array) -> Any:
+        return self._al_wrapped(super()._al_batch(indices))
+
+    def _al_sample(self, index: int) -> Any:
+        sample = super()._al_sample(index)
+        return self._al_wrapped(sample) if self._al_mixed else sample
+
+    def _al_wrapped(self, tree: Any) -> Any:
+        leaves = list(tree.values() if isinstance(tree, dict) else tree)
+        for number, subclass in enumerate(self._al_subclasses):
+            if subclass:
+                leaf = leaves[number]
+                array = np.asarray(leaf) if isinstance(leaf, np.generic) else leaf
+                leaves[number] = subclass.wrap(array)
+        return self._al_fields.build(leaves)
 
 
 def _column(name: str, source: Any) -> ArrayColumn:
@@ -51,8 +80,11 @@ def _column(name: str, source: Any) -> ArrayColumn:
                 f"{source.layout} {source.dtype} on {source.device}. Try .cpu() or .to_dense()."
             )
         array = source
+    elif isinstance(source, list | tuple):
+        array = _from_list(source)
     else:
-        array = _from_list(source) if isinstance(source, list | tuple) else np.asarray(source)
+        _warn_if_stored(name, source)
+        array = np.asarray(source)
     if array.ndim == 0:
         raise OptionTypeError(
             f"In ArrayDataset, {name} ({type(source).__name__}) has no first axis of samples."
@@ -60,11 +92,26 @@ def _column(name: str, source: Any) -> ArrayColumn:
     return ArrayColumn(array)
 
 
+def _warn_if_stored(name: str, source: Any) -> None:
+    """It cannot be read lazily, because the caller may close its file once the dataset is made."""
+    library = type(source).__module__.partition(".")[0]
+    if library not in _LAZY_LIBRARIES or not isinstance(getattr(source, "dtype", None), np.dtype):
+        return
+    if (nbytes := math.prod(source.shape or ()) * source.dtype.itemsize) >= _WARN_FROM:
+        warnings.warn(
+            f"ArrayDataset reads all {nbytes >> 20:,} MiB of {name}, an array of {library}, into "
+            "memory. If you want that, pass np.asarray(array). To read rows as they are needed, "
+            "use HDF5Dataset, or give the array itself to the loader.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
 def _from_list(values: Any) -> Array:
     """Numbers become an array. Text, ragged rows and the rest stay the objects that they are."""
     if not any(isinstance(value, str | bytes) or dtypes.is_tensor(value) for value in values):
         try:
-            array = np.asarray(values)
+            array = dtypes.from_list(values)
         except ValueError:
             pass
         else:

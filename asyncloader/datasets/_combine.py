@@ -17,6 +17,7 @@ from asyncloader._util.offload import Offload
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._readers import Readers, distinct, is_async, release_all, unsafe_of
 from asyncloader.errors import CollateError, DataError
+from asyncloader.transforms._torchvision import watched
 
 Reader = Callable[[Any], Any]
 _SAFE_THREADS = 8
@@ -139,6 +140,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
     """Sample i is `function(sample i of base)`. If just one is async, the other uses a thread."""
     read, unsafe = item_reader(base), distinct([base.unsafe, unsafe_of(function)])
     if not base.is_async and not is_async(function):
+        function = watched(function)
         return Readers(
             get_item=lambda index: function(read(index)),
             unsafe=unsafe,
@@ -150,7 +152,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
     read, apply, release = item_reader(base), function, base.release
     if not is_async(function):
         offload = Offload("map", 1 if unsafe_of(function) else _SAFE_THREADS)
-        apply, release = offload.wrap(function), release_all([release, offload.release])
+        apply, release = offload.wrap(watched(function)), release_all([release, offload.release])
 
     async def get_item(index: int) -> Any:
         return await apply(await read(index))

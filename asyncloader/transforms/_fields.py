@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, trees
+from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array, DType
 from asyncloader.errors import OptionError
 
@@ -33,7 +33,13 @@ def map_arrays(
         if dtypes.is_tensor(leaf):
             if not dtypes.in_torch(dtype):
                 raise OptionError(f"{name} is a tensor, and torch does not have {dtype}.")
-            return dtypes.to_tensor(change(dtypes.from_tensor(leaf), name)).to(leaf.device)
+            source = dtypes.from_tensor(leaf)
+            made = dtypes.to_tensor(change(source, name)).to(leaf.device)
+            if made.shape == leaf.shape and dtypes.is_channels_last(source):
+                made = dtypes.channels_first(made.movedim(1, -1).contiguous())
+            return subclasses.like(leaf, made)
+        if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+            raise OptionError(f"{owner} would expose the masked values of {name}. Call .filled().")
         out = change(np.asarray(leaf), name)
         return sys.modules["jax"].numpy.asarray(out) if dtypes.is_jax(leaf) else out
 

@@ -1,6 +1,7 @@
 import pickle
 import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -124,3 +125,13 @@ def test_unequal_lengths_name_both_fields():
 def test_bad_arguments_are_explained(call, words):
     with pytest.raises(LoaderError, match=words):
         call()
+
+
+def test_reading_a_large_stored_array_into_memory_gives_a_warning(tmp_path):
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        large = file.create_dataset("large", (16, 1 << 20), "u1", fillvalue=3)
+        with pytest.warns(RuntimeWarning, match="all 16 MiB of field 0.*HDF5Dataset") as seen:
+            dataset = ArrayDataset(large)
+        small = ArrayDataset(file.create_dataset("small", data=Y))
+    assert seen[0].filename == __file__
+    assert dataset[5][0][0] == 3 and small[1] == (8,)
