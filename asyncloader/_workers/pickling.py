@@ -1,5 +1,6 @@
 """Pickling between a loader and the workers that it started. No file is ever read this way."""
 
+import contextlib
 import importlib
 import io
 import pickle
@@ -14,15 +15,14 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from asyncloader._placement.copies import is_plain_tensor
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import add_note, summary
-from asyncloader._workers import error_pickling
-from asyncloader._workers.memmap_pickling import MemmapReducer
+from asyncloader._workers import array_pickling, error_pickling
+from asyncloader._workers.mapped_files import MappedFiles
 from asyncloader.errors import WorkerError
 
-_SHARE_FROM = 64 << 10  # the smallest array, in bytes, that is worth sharing
+_PLUGINS = ("hdf5plugin",)  # Importing one registers codecs, so workers do if the loader has.
 
 # A class from a script or a notebook is sent by value. If it came back by value too, it would
 # overwrite the original's methods with copies, so it comes back as a key.
@@ -36,19 +36,16 @@ class Packed(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Pickles dense arrays and tensors as buffers, even with dtypes that NumPy would copy."""
+    files: MappedFiles | None = None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray:
-            if value.nbytes and value.flags.c_contiguous and not value.dtype.hasobject:
-                dtype = value.dtype.char if value.dtype.isbuiltin == 1 else value.dtype
-                raw = pickle.PickleBuffer(value.reshape(-1).view(np.uint8).data)
-                return np.ndarray, (value.shape, dtype, raw)
-        elif dtypes.is_tensor(value) and is_plain_tensor(value) and not vars(value):
-            return _tensor, (dtypes.from_tensor(value),)
-        elif type(value) is CodeType:  # cloudpickle leaves out the file, which tracebacks show
+        if issubclass(type(value), np.ndarray):
+            return array_pickling.reduce_array(value, self.files) or NotImplemented
+        if dtypes.is_tensor(value):
+            return array_pickling.reduce_tensor(value, self.files) or NotImplemented
+        if type(value) is CodeType:  # cloudpickle leaves out the file, which tracebacks show
             return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
-        elif type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+        if type(value) is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             # cloudpickle would send its text, in which byte offsets lead to other lines.
             raise TypeError(f"cannot pickle the open file {getattr(value, 'name', '')!r}")
         return super().reducer_override(value)
@@ -56,12 +53,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _TaskPickler(_Pickler):
     classes: dict[int, type]
-    maps: MemmapReducer | None
 
     def reducer_override(self, value: Any) -> Any:
-        plain = type(value) in (np.ndarray, np.memmap)
-        if plain and self.maps and (mapped := self.maps.reduce(value)):
-            return mapped
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.classes[id(value)] = _originals[id(value)] = value
@@ -89,14 +82,36 @@ def collector(buffers: list[Array], minimum: int) -> Callable[[pickle.PickleBuff
     return keep_inside
 
 
-def pack(value: Any, *, apart: bool = False) -> Packed:
-    """Pickle for a worker. With `apart`, large arrays and memory maps stay out of the pickle."""
-    file, buffers = io.BytesIO(), list[Array]()
-    pickler = _TaskPickler(file, 5, collector(buffers, _SHARE_FROM) if apart else None)
-    pickler.classes, pickler.maps = {}, MemmapReducer() if apart else None
+def pack(value: Any, files: MappedFiles | None = None, keep_inside: Any = None) -> bytes:
+    """Pickle for a worker."""
+    file = io.BytesIO()
+    pickler = _TaskPickler(file, 5, keep_inside)
+    pickler.classes, pickler.files = {}, files
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
-    return Packed(file.getvalue(), buffers)
+    return file.getvalue()
+
+
+def pack_apart(value: Any, *, local: bool) -> Packed:
+    """Like `pack`, but memory that arrays share is sent once, and large parts stay outside.
+
+    `local` says that the workers are on this machine.
+    """
+    spans, buffers = list[Array](), list[Array]()
+    data = pickle.PickleBuffer(pack(value, MappedFiles(local=local), collector(spans, 1)))
+    parts = data, *array_pickling.merge(spans), [name for name in _PLUGINS if name in sys.modules]
+    keep_inside = collector(buffers, array_pickling.SHARE_FROM)
+    return Packed(pickle.dumps(parts, 5, buffer_callback=keep_inside), buffers)
+
+
+def unpack_apart(packed: Packed) -> Any:
+    """In a worker, rebuild the value that `pack_apart` was given."""
+    data, buffers, places, plugins = pickle.loads(packed.data, buffers=packed.buffers)
+    for name in plugins:
+        with contextlib.suppress(ImportError):  # Another machine may lack it, and not need it.
+            importlib.import_module(name)
+    views = [memoryview(buffer) for buffer in buffers]
+    return unpack(data, (views[number][start:end] for number, start, end in places.tolist()))
 
 
 def unpack(data: Any, buffers: Iterable[Any] = ()) -> Any:
@@ -163,11 +178,6 @@ def _equal(one: Array, other: Array, step: int = 1 << 20) -> bool:
 
 def _original(key: int) -> type:
     return _originals[key]
-
-
-def _tensor(array: Array) -> Any:
-    importlib.import_module("torch")
-    return dtypes.to_tensor(array)
 
 
 def _code(factory: Any, arguments: tuple[Any, ...], file: str) -> Any:

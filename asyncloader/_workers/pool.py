@@ -48,10 +48,10 @@ class WorkerPool(ABC):
         return self.dismiss()
 
 
-def packed(spec: WorkerSpec, *, has_earlier: bool) -> pickling.Packed | None:
+def packed(spec: WorkerSpec, *, has_earlier: bool, local: bool) -> pickling.Packed | None:
     """Pickle the spec. Return None if that fails but the workers have an earlier one."""
     try:
-        return pickling.pack(spec, apart=True)
+        return pickling.pack_apart(spec, local=local)
     except Exception as error:
         if not has_earlier:
             raise OptionTypeError(

@@ -125,13 +125,12 @@ class WorkerStepBuilder(StepBuilder):
 
 def _packed(task: Task) -> bytes:
     try:
-        data: bytes = pickling.pack(task).data
+        return pickling.pack(task)
     except Exception as error:
         raise WorkerError(
             f"These samples cannot be pickled, so they cannot go to a worker ({summary(error)}). "
             'Let the stream yield arrays and plain values, or pass executor="thread".'
         ) from error
-    return data
 
 
 def _accept(answer: Answer, job: Job[Any], context: RunContext) -> Answer:

@@ -28,13 +28,14 @@ from asyncloader._workers.process import forkserver
 from asyncloader.errors import WorkerError
 from asyncloader.memory import Pooled, SharedMemory
 from asyncloader.memory._lease import lease
+from asyncloader.memory._shared_file import open_anonymous
 
 _GRACE = 0.5  # seconds for a call in progress, which may be writing a file, before it is killed
 _REAP_TIMEOUT = 0.3  # seconds for the fork server to end its workers
 _POLL = 0.1  # seconds between checks that a task which waits for a worker is still wanted
 _FETCH = Step("fetch", id, "remote")
 _BOOTSTRAP = (
-    "import json, sys; plan = json.loads(sys.argv[1]); "
+    "import json, sys; file = open(int(sys.argv[1])); plan = json.load(file); file.close(); "
     "sys.path[:], sys.argv[:] = plan.pop('path'), plan.pop('argv'); "
     "from asyncloader._workers.process.forkserver import main; main(**plan)"
 )
@@ -121,13 +122,16 @@ class ProcessGroup:
             "table": self.control._offset(self._table.ctypes.data),
             "modules": [name for name in forkserver.PRELOADED if name in sys.modules],
         }
-        return subprocess.Popen(
-            [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, json.dumps(plan)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[*sockets, *files],
-            env={"PYTHONHASHSEED": "0", **os.environ, **_ONE_THREAD},
-            start_new_session=True,  # Ctrl-C is for the parent alone
-        )
+        with open(open_anonymous(), "w") as file:  # an argument could hold only 128 KiB
+            json.dump(plan, file)
+            file.seek(0)
+            return subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, str(file.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[*sockets, *files, file.fileno()],
+                env={"PYTHONHASHSEED": "0", **os.environ, **_ONE_THREAD},
+                start_new_session=True,  # Ctrl-C is for the parent alone
+            )
 
     def is_healthy(self) -> bool:
         """Whether this process started the group, and no worker has been lost."""

@@ -47,7 +47,7 @@ class ProcessPool(WorkerPool):
                 group = ProcessGroup(self.count, self._gpu)  # it starts up while we pickle
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group, self._latest = group, latest
-            new = packed(spec, has_earlier=latest is not None)
+            new = packed(spec, has_earlier=latest is not None, local=True)
             if latest is None or (new and not pickling.same(new, latest.spec_file.packed)):
                 assert new is not None
                 latest = _LoadedSpec(group, SpecFile(new))

@@ -118,5 +118,5 @@ def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batche
 
 def _request_spec(connection: "Connection[Any, Any]") -> WorkerSpec:
     pickling.send(connection, None)
-    spec: WorkerSpec = pickling.unpack(*receive(connection))
+    spec: WorkerSpec = pickling.unpack_apart(receive(connection))
     return spec

@@ -40,5 +40,6 @@ class WorkerActor:
 def _fetch(reference: Any) -> WorkerSpec:
     data, buffers = cluster.ray().get(reference)
     # The object store's arrays are read-only, which a dataset does not expect of its own.
-    spec: WorkerSpec = pickling.unpack(data, [buffer.copy() for buffer in buffers])
+    packed = pickling.Packed(data, [buffer.copy() for buffer in buffers])
+    spec: WorkerSpec = pickling.unpack_apart(packed)
     return spec

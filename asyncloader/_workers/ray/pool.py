@@ -52,7 +52,7 @@ class ActorPool(WorkerPool):
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group = group  # it starts up while we pickle
             earlier = group.spec
-            if new := packed(spec, has_earlier=earlier is not None):
+            if new := packed(spec, has_earlier=earlier is not None, local=False):
                 digest = _digest(new)
                 if earlier is None or earlier[0] != digest:
                     with group.connection.locked() as ray:

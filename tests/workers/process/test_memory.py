@@ -1,6 +1,7 @@
 """Batches in shared memory, and what the workers' copies of a dataset cost."""
 
 import gc
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -232,3 +233,11 @@ def test_a_map_may_be_larger_than_memory(warm, tmp_path):
     tokens = np.memmap(tmp_path / "sparse", mode="r")
     with processes(tokens, sampler=[0, size - 1]) as loader:
         assert flat(plain(list(loader))) == [0, 7]
+
+
+@on_linux
+def test_an_array_on_the_shared_memory_of_multiprocessing_is_shared(warm):
+    marks = np.frombuffer(multiprocessing.RawArray("B", 4), np.uint8)
+    with processes(range(4), transform=lambda i: marks.put(i, i + 1)) as loader:
+        list(loader)
+    assert marks.tolist() == [1, 2, 3, 4]

@@ -8,6 +8,8 @@ import pytest
 
 import asyncloader as al
 from tests.loader.support import flat, plain
+from tests.placement.objects import boxes, described, images, measured
+from tests.workers.process.support import processes
 
 torch = pytest.importorskip("torch")
 data = torch.utils.data
@@ -91,3 +93,30 @@ def test_a_worker_has_torch_on_one_thread_and_none_of_our_settings(warm):
             assert plain(list(loader)) == [((1, 1, None, torch.float32), 0)]
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "float64"}])
+def test_subclasses_and_channels_last_cross_both_ways(warm, options):
+    sample = boxes(images(4, 3, 32, 32)), measured([1.0, 2.0]), images(4, 3, 32, 32)
+    for dataset in ([sample], iter([sample])):
+        with processes(dataset, None, **options) as loader:
+            ((tensor, array, pixels),) = loader
+        assert [described(tensor), described(array)] == list(map(described, sample[:2]))
+        assert tensor.stride() == pixels.stride() == sample[2].stride()
+        assert torch.equal(pixels, sample[2])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_shared_tensor_is_shared_both_ways_within_a_loop(warm):
+    level, seen = torch.zeros(4).share_memory_()[2:], torch.zeros(6).share_memory_()
+
+    def read(index):
+        seen[index] = index
+        return level[0].item()
+
+    with processes(range(6), transform=read, prefetch=1) as loader:
+        batches = iter(loader)
+        assert next(batches) == 0
+        level += 5
+        assert [batch.item() for batch in batches][1:] == [5] * 4  # one was prefetched
+    assert seen.tolist() == list(range(6))

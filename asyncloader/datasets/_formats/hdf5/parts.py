@@ -54,6 +54,7 @@ class H5pyRows(Column):
             try:
                 return root[self.name][selection]
             except OSError as error:
+                _pipeline(self.file, root[self.name])  # This process may lack a filter.
                 raise self._damaged(first, last, repr(str(error)[:300])) from error
 
     def _damaged(self, first: int, last: int, fault: str) -> DataError:
@@ -144,14 +145,7 @@ class PlainChunkRows(Column):
 
 def choose(file: _h5.H5File, dataset: Any, rows: range) -> Column:
     """The fastest part that gives these rows as h5py would."""
-    h5py, plist = _h5.library(), dataset.id.get_create_plist()
-    pipeline = [plist.get_filter(number) for number in range(plist.get_nfilters())]
-    for code, _, _, name in pipeline:
-        if not h5py.h5z.filter_avail(code):
-            raise DataError(
-                f"{file.place(dataset)} needs filter {code} ({name[:60]!r}), which h5py lacks. "
-                "For Blosc, LZ4, Zstandard and others, install hdf5plugin and import it first."
-            )
+    pipeline = _pipeline(file, dataset)
     if dataset.chunks and (count := math.prod(_grid(dataset))) > MAX_CHUNKS:
         raise DataError(
             f"{file.place(dataset)} has {count} chunks, and the limit is {MAX_CHUNKS}. "
@@ -159,11 +153,24 @@ def choose(file: _h5.H5File, dataset: Any, rows: range) -> Column:
         )
     part = None
     if rows and dataset.size and _is_stored_as_numpy(dataset):
-        if plist.get_layout() == h5py.h5d.CONTIGUOUS:
+        if dataset.id.get_create_plist().get_layout() == _h5.library().h5d.CONTIGUOUS:
             part = _contiguous(file, dataset, rows)
         elif dataset.chunks:
             part = _chunked(file, dataset, rows, pipeline)
     return part or H5pyRows(file, dataset, rows)
+
+
+def _pipeline(file: _h5.H5File, dataset: Any) -> list[Any]:
+    """The dataset's filters. It is an error if this process lacks one."""
+    plist = dataset.id.get_create_plist()
+    pipeline = [plist.get_filter(number) for number in range(plist.get_nfilters())]
+    for code, _, _, name in pipeline:
+        if not _h5.library().h5z.filter_avail(code):
+            raise DataError(
+                f"{file.place(dataset)} needs filter {code} ({name[:60]!r}), which h5py lacks. "
+                "For Blosc, LZ4, Zstandard and others, install hdf5plugin and import it first."
+            )
+    return pipeline
 
 
 def _contiguous(file: _h5.H5File, dataset: Any, rows: range) -> Column | None:
