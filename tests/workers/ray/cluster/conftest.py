@@ -7,6 +7,12 @@ from asyncloader._workers.ray import group
 from tests.workers.ray.local import local_ray
 
 
+def pytest_configure(config):
+    """Ray 2.40 leaves its log files and a process's handle to the garbage collector."""
+    for message in ("unclosed file .*/session_.*/logs/", "subprocess .* is still running"):
+        config.addinivalue_line("filterwarnings", f"ignore:{message}:ResourceWarning")
+
+
 @pytest.fixture(scope="package", autouse=True)
 def ray_home():
     with local_ray() as home:
