@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import importlib
+import inspect
+import warnings
 from typing import Any
 
 from asyncloader.errors import MissingPackageError
@@ -48,6 +50,14 @@ def unlink(error: BaseException) -> None:
     if isinstance(error, BaseExceptionGroup):
         for member in error.exceptions:
             unlink(member)
+
+
+def warn(message: str) -> None:
+    """Give a warning that points at the nearest caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith("asyncloader."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def require(module: str, *, purpose: str, install: str) -> Any:
