@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import checks
+from asyncloader._util.exceptions import warn
 from asyncloader._util.permutation import BLOCKS, MAX_SIZE, WINDOWS, Indices, Permutation
 from asyncloader.datasets._blocks._finder import BlockFinder
 from asyncloader.datasets._readers import readers_of, refuse_mixture
@@ -19,6 +20,7 @@ from asyncloader.samplers._substitutes import SameBlock, Substitutes
 
 _WINDOW_BYTES = 64 << 20
 _FEW_BLOCKS, _FEW_BLOCKS_BYTES = 8, 512 << 20  # large blocks get more room, so that some mix
+_MIXES_WELL = 16  # blocks in a window; a default below this gets a warning
 
 # These two decide whether the sampler runs inline or on a thread. They never change the order.
 _INSTANT_BLOCKS = 1 << 20
@@ -29,9 +31,15 @@ class BlockShuffle(IndexSampler):
     """The order of `shuffle="blocks"`: shuffle the blocks, then the rows of `window` at a time.
 
     Blocks are a dataset's HDF5 chunks, row groups or compressed shards. The dataset keeps two
-    windows of them decoded. By default a window is about 64 MiB, whatever the machine. A dataset
-    without blocks gets a full shuffle. `seed=None` means the loader's seed, or 0 outside one.
+    windows of them decoded. By default a window is about 64 MiB, whatever the machine, with a
+    warning if that is too few blocks to mix sorted data. A dataset without blocks gets a full
+    shuffle. `seed=None` means the loader's seed, or 0 outside one.
     """
+
+    _remedy = (
+        "Raise the window as far as memory allows, as in sampler=al.samplers.BlockShuffle(dataset, "
+        "window=64), or store smaller blocks. Any window that you set ends this warning."
+    )
 
     def __init__(self, dataset: Any, *, window: int | None = None, seed: int | None = None) -> None:
         super().__init__(seed)
@@ -49,6 +57,12 @@ class BlockShuffle(IndexSampler):
         self._bounds, self._samples = np.unique(blocks.bounds), blocks.samples
         count = len(self._bounds) - 1
         self._window = min(count, window or _default_window(count, blocks.nbytes))
+        if window is None and self._window < min(count, _MIXES_WELL) and count < self._size:
+            warn(
+                f"This block shuffle mixes only {self._window} of {count:,} blocks at a time, "
+                "because they are large. If the data is sorted, by label for example, that can "
+                f"ruin training. {self._remedy}"
+            )
         scattered = [] if self._samples is None else [self._samples]
         self._digest = digest(np.concatenate([self._bounds, *scattered]))
         rows = self._size * self._window // count

@@ -17,6 +17,10 @@ _PERIOD = 2**62  # draws, after which the epochs repeat
 _INSTANT_SOURCES = 32  # decides between inline and a thread, and never changes the order
 
 
+class _SourceShuffle(BlockShuffle):
+    _remedy = "A Mix has no setting for the window, so store smaller blocks or unsorted rows."
+
+
 class Mixed(IndexSampler):
     """Yields indices into the concatenated sources.
 
@@ -30,7 +34,7 @@ class Mixed(IndexSampler):
         self._shuffle = bool(shuffle)
         self._blocked: dict[int, BlockShuffle] = {}
         for number, dataset in enumerate(mixture.datasets if shuffle == "blocks" else ()):
-            if mixture.shares[number] and (blocks := BlockShuffle(dataset))._window is not None:
+            if mixture.shares[number] and (blocks := _SourceShuffle(dataset))._window is not None:
                 self._blocked[number] = blocks
         self._instant = not self._blocked and len(mixture.sizes) <= _INSTANT_SOURCES
 

@@ -60,9 +60,14 @@ def _from_environment(name: str) -> int:
         return int(text or "")
     except ValueError:
         found = "not set" if text is None else f"{text!r}, not an integer"
-        raise OptionError(
-            f"The launcher's variable {name} is {found}. Pass al.Shard(rank, world_size) instead."
-        ) from None
+        advice = "Pass al.Shard(rank, world_size) instead."
+        if text is None and "LOCAL_RANK" in os.environ:
+            # The rank could be worked out here, but Lightning's first process has no variables yet.
+            advice = (
+                "Under Lightning, make the loader in train_dataloader(), where each process knows "
+                "its rank. Otherwise pass al.Shard(rank, world_size)."
+            )
+        raise OptionError(f"The launcher's variable {name} is {found}. {advice}") from None
 
 
 def launched_ranks() -> int:

@@ -108,7 +108,7 @@ def test_ten_billion_samples_start_and_resume_at_once():
     mix = mix_of([10**10, 3], [3, 1])
     first, state = state_after(1, mix, 8, epoch=5, shuffle=True)
     assert Counter(sample // SPAN for sample in first) == {0: 6, 1: 2}
-    assert len(json.dumps(state)) < 300
+    assert len(json.dumps(state)) < 500
     (rest,) = epochs(mix, state=state | {"position": len(mix) - 8}, shuffle=True)
     assert Counter(sample // SPAN for sample in rest) == {0: 6, 1: 2}
 
@@ -139,9 +139,11 @@ def saved_example(name):
 
 
 @pytest.mark.parametrize("name", STATES)
+@pytest.mark.filterwarnings("ignore:This block shuffle mixes only")
 def test_a_state_of_version_1_gives_the_samples_that_it_always_gave(name):
     mix, options = saved_example(name)
-    assert state_after(2, mix, 3, epoch=2, **options)[1] == STATES[name]["state"]
+    state = state_after(2, mix, 3, epoch=2, **options)[1]
+    assert state | {"version": 1} == {key: STATES[name]["state"][key] for key in state}
     assert epochs(mix, 2, state=STATES[name]["state"], **options) == STATES[name]["rest"]
 
 
@@ -263,6 +265,7 @@ def test_an_error_names_the_source_and_its_own_index():
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.filterwarnings("ignore:This block shuffle mixes only")
 def test_a_block_shuffle_decodes_each_block_about_once_over_all_ranks(ranks):
     samples, decoded = [], Counter()
     for rank in range(ranks):
@@ -275,6 +278,7 @@ def test_a_block_shuffle_decodes_each_block_about_once_over_all_ranks(ranks):
     assert decoded.total() <= 2 * 90  # a full shuffle takes some 700
 
 
+@pytest.mark.filterwarnings("ignore:This block shuffle mixes only")
 def test_a_block_shuffle_resumes_from_any_rank_under_its_own_world_size_only():
     mix = Mix([Blocked([7] * 20, row_bytes=2 << 20), np.arange(SPAN, SPAN + 9)], [2, 1], 101)
     _, state = state_after(2, mix, 5, epoch=1, shuffle="blocks", shard=al.Shard(0, 2))

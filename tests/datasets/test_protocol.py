@@ -170,6 +170,7 @@ def test_a_block_shuffle_keeps_a_window_together_and_resumes_exactly(kind, tmp_p
         assert before + labels(second) == expected
 
 
+@pytest.mark.filterwarnings("ignore:This block shuffle mixes only")
 def test_data_larger_than_the_cache_is_decoded_once_when_shuffled_by_blocks():
     dataset = Custom(lambda block, out: out.fill(block), [20] * 200, nbytes=10 * CACHE_BYTES)
     with al.DataLoader(dataset, 16, shuffle="blocks", num_workers=0) as loader:

@@ -24,7 +24,7 @@ class Pages:
 
 def loaders():
     mix = al.datasets.Mix([np.arange(7), np.arange(100, 200)], [1, 3], 40)
-    blocked = Blocked([4] * 12, row_bytes=8 << 20)
+    blocked = Blocked([2] * 40, row_bytes=2 << 20)
     cases = {
         "shuffled": (range(40), {"shuffle": True}),
         "weighted": (range(40), {"sampler": al.samplers.Weighted(range(40))}),

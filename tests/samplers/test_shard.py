@@ -73,6 +73,7 @@ def test_a_batch_script_with_one_process_is_not_a_launch(monkeypatch):
     ("variables", "culprit"),
     [
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
+        ({"WORLD_SIZE": "2", "LOCAL_RANK": "1", "NODE_RANK": "0"}, "in train_dataloader"),
         ({"WORLD_SIZE": "2", "RANK": ""}, "RANK is ''"),
         ({"WORLD_SIZE": "two", "RANK": "0"}, "WORLD_SIZE is 'two'"),
         ({"WORLD_SIZE": "2", "RANK": "2"}, "RANK"),
