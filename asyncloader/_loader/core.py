@@ -1,6 +1,7 @@
 """A loader's long-lived parts. They hold no reference to the loader, so dropping it ends them."""
 
 import asyncio
+import functools
 import threading
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._order.base import OrderIterator, Position
 from asyncloader._order.cursor import Cursor
 from asyncloader._order.iterable import BufferedIterator, IterableOrder
+from asyncloader._order.stream import StreamOrder
+from asyncloader._placement.copies import secure
 from asyncloader._placement.placement import Placement
 from asyncloader._stats import tuning_limits
 from asyncloader._stats.advice import verdict
@@ -61,6 +64,8 @@ class LoaderCore:
         self.skips = SkipLog(options.on_error, builder.labels)
         if isinstance(self.order, IterableOrder):
             self.order.stream_tasks, self.order.counters = self.executors.streams, self.counters
+        if type(self.order) is StreamOrder and not options.batched:
+            self.order.copy_item = functools.partial(secure, scratch=builder.placement.scratch)
         self.current: Run | None = None
         self.peeks: set[RunContext] = set()
         self.peeked: BufferedIterator | None = None  # begun by peek, and kept for the next loop

@@ -4,19 +4,24 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.core import LoaderCore
 from asyncloader._loader.epoch import Epoch
 from asyncloader._loader.peek import peek
-from asyncloader._order import state_format
 from asyncloader._order.base import Position
+from asyncloader._order.layout import Layout, process_replica
+from asyncloader._order.state_format import StateFormat
+from asyncloader._order.third_party import has_state
 from asyncloader._stats import timeline
 from asyncloader._stats.report import Stats
 from asyncloader._steps.options import Executor, Options, checked_options
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._util import checks
+from asyncloader._util.exceptions import warn
+from asyncloader.datasets._readers import is_indexed
 from asyncloader.errors import OptionError
 from asyncloader.memory import MemoryResource
 from asyncloader.samplers._shard import Shard
@@ -180,43 +185,69 @@ class DataLoader:
         cursor.move_to(Position(cursor.epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the samples delivered: small, versioned and JSON-serialisable."""
-        return self._dump(self._core.updated_cursor().current())
+        """The place after the samples delivered: small, versioned and JSON-serialisable.
 
-    def _dump(self, place: Position) -> dict[str, Any]:
-        if not (place.position or place.source_state):
-            place = place._replace(source_state=self._core.order.state_at_start(place.epoch))
-        return state_format.dump(place, *self._identity())
-
-    def _upcoming_state(self) -> dict[str, Any]:
-        """The state at the start of a new loop, which after a `break` is the next epoch's."""
-        return self._dump(self._core.updated_cursor().next_start())
-
-    def _gpus(self) -> set[int]:
-        return set(self._core.builder.placement.gpus)
+        Its keys never change, as `torch.distributed.checkpoint` requires.
+        """
+        return self._packed(self._present_state())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop yield exactly the samples that were still to come.
 
-        A state of another seed, order or dataset length is refused, and then changes nothing.
+        A state of another seed, order or dataset length is refused, and then changes nothing. So
+        is one that needs another rank or layout.
         """
-        start = state_format.load(state, *self._identity())
-        self._core.order.check_resumable(start)
+        start = self._format.load(state, self._identity())
+        self._warn_of_dataset_state()
         self._core.end("load_state_dict() was called")
         self._core.updated_cursor().move_to(start)
 
-    def _identity(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        core, options = self._core, self.options
+    def _present_state(self) -> dict[str, Any]:
+        return self._format.dump(self._core.updated_cursor().current(), self._identity())
+
+    def _upcoming_state(self) -> dict[str, Any]:
+        """The state at the start of a new loop, which after a `break` is the next epoch's."""
+        return self._format.dump(self._core.updated_cursor().next_start(), self._identity())
+
+    def _packed(self, state: dict[str, Any]) -> dict[str, Any]:
+        self._warn_of_dataset_state()
+        return self._format.packed(state)
+
+    def _identity(self) -> dict[str, Any]:
+        order, length = self._core.order.identity(), self._core.source.length()
+        return {"seed": self.options.seed, "length": length, "order": order}
+
+    def _layout(self) -> Layout:
+        return self._format.layout
+
+    @cached_property
+    def _format(self) -> StateFormat:
+        """Made on first use, since a launcher may give out the ranks after the loader was made."""
+        options, order = self.options, self._core.order
         shard = options.shard or Shard(0, 1)
-        layout: dict[str, Any] = {}
-        if core.order.per_world:
-            layout |= {"world_size": shard.world_size}
-        if core.order.per_rank or not options.in_order:
-            layout |= {"rank": shard.rank, "world_size": shard.world_size}
-        if not options.in_order:
-            layout |= {"in_order": False, "batch_size": options.batch_size}
-        order, length = core.order.identity(), core.source.length()
-        return {"seed": options.seed, "length": length, "order": order}, layout
+        layout = {
+            "rank": shard.rank,
+            "world_size": shard.world_size,
+            "replica": None if options.shard else process_replica(),
+            "batch_size": options.batch_size,
+            "uneven": shard.uneven if shard.world_size > 1 else None,
+            "drop_last": options.drop_last,
+            "in_order": options.in_order,
+        }
+        return StateFormat(order, layout | order.layout())
+
+    def _warn_of_dataset_state(self) -> None:
+        readers = self._core.source.readers
+        datasets = (self.dataset, *readers.unsafe) if readers else ()
+        if stateful := [d for d in datasets if is_indexed(d) and has_state(d)]:
+            warn(
+                f"The loader's state leaves out the state_dict() of {type(stateful[0]).__name__}, "
+                "because an indexed dataset is read ahead of the batches delivered. Save and load "
+                "that one yourself. For random draws that resume exactly, use al.rng()."
+            )
+
+    def _gpus(self) -> set[int]:
+        return set(self._core.builder.placement.gpus)
 
     def stats(self) -> Stats:
         """What each stage has done so far, and which one holds the others up."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import ExecutorKind, StageName
+from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
 # What resuming needs besides the position, such as {"crc": ...} or {"state": ...}. It is saved as
@@ -61,10 +62,12 @@ class OrderIterator(ABC):
 
 
 class Order(ABC):
+    splitter: ShardSplitter
     stage: StageName = "sampler"
     runs_on: ExecutorKind = "inline"
     per_rank = False  # whether a saved position is valid on one rank only
     per_world = False  # whether it is valid for one number of ranks only
+    needs_source_state = False  # whether every position within an epoch comes with one
     typical_size = 1  # of a batch, for sizing defaults
 
     @abstractmethod
@@ -87,12 +90,20 @@ class Order(ABC):
         """
         return None
 
+    def layout(self) -> dict[str, Any]:
+        """What it knows of the job's layout, beyond the loader's options."""
+        return {}
+
     def check_resumable(self, start: Position) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""
 
     def release(self) -> list[threading.Thread]:
         """Tell its threads to end, and return them for joining."""
         return []
+
+    def fresh_state(self) -> SourceState:
+        """The source's own state before its first pass, if it has one by then."""
+        return None
 
     def state_at_start(self, epoch: int) -> SourceState:
         """The state that takes the source back to the start of this epoch, if it is known."""

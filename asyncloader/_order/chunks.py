@@ -16,6 +16,7 @@ from typing import Any
 from asyncloader._order.base import BatchItems, OrderIterator, Position
 from asyncloader._order.stream import StreamIterator, StreamOrder
 from asyncloader._util import trees
+from asyncloader._util.exceptions import raisable
 from asyncloader._util.offload import Offload
 from asyncloader._util.permutation import Permutation
 from asyncloader._util.rng import READ, RngScope, current_scope
@@ -33,6 +34,7 @@ _STATE_KEYS = ("window", "offset", "size")
 class ChunkOrder(StreamOrder):
     source: ChunkDataset
     per_rank = False  # every rank reads the one global order
+    needs_source_state = True
 
     def __init__(
         self,
@@ -125,7 +127,8 @@ class _ChunkIterator(StreamIterator):
 
         async def take() -> tuple[int, list[Any]]:
             self._waiting_for(cache[0][0])
-            samples = await cache[0][1]
+            if isinstance(samples := await cache[0][1], BaseException):
+                raise raisable(samples)
             number = cache.popleft()[0]
             cache.extend(islice(reads, 1))
             return number, samples
@@ -166,10 +169,16 @@ class _ChunkIterator(StreamIterator):
         with self.order.read_lock:
             return self._call(self._dataset.reader.read_chunk, number, "read_chunk", 0, number)
 
-    async def _read_async(self, number: int, limit: asyncio.Semaphore) -> list[Any]:
+    async def _read_async(self, number: int, limit: asyncio.Semaphore) -> list[Any] | BaseException:
+        """It returns its error, since a task that raises `SystemExit` ends the event loop."""
         current_scope.set(self._scope(0, number))
         async with limit:
-            return _as_list(await self._dataset.reader.read_chunk(number), "read_chunk")
+            try:
+                return _as_list(await self._dataset.reader.read_chunk(number), "read_chunk")
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                return error
 
     def _arrange(self, chunks: list[tuple[int, list[Any]]]) -> list[Any]:
         """Shuffle and preprocess the samples of the current window."""

@@ -14,8 +14,9 @@ from typing import Any
 from asyncloader._engine import closing
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.stream_task import StreamTask
-from asyncloader._order import third_party
+from asyncloader._order import restart, third_party
 from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, SourceState
+from asyncloader._util.exceptions import raisable
 from asyncloader._util.rng import RngScope, current_scope
 from asyncloader.errors import OptionTypeError, StateError, UsageError
 from asyncloader.samplers._shard import ShardSplitter
@@ -38,6 +39,7 @@ class IterableOrder(Order):
         self.one_shot = isinstance(source, Iterator | AsyncIterator)
         self.has_yielded = False
         self.rank_info: dict[str, int] = {}  # is saved with every source state
+        self._fresh: list[SourceState] = []  # holds `fresh_state()` once that is known
         self._start_states: dict[int, SourceState] = {}  # of the latest passes, by their epochs
         self.end_state: SourceState = None  # after the latest pass, unless that was broken off
         self.source_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
@@ -55,6 +57,11 @@ class IterableOrder(Order):
     def identity(self) -> dict[str, Any]:
         return {"kind": self.name}
 
+    def fresh_state(self) -> SourceState:
+        if not self._fresh:
+            self._fresh = [self._snapshot() if self.stateful and not self.from_epoch else None]
+        return self._fresh[0]
+
     def state_at_start(self, epoch: int) -> SourceState:
         if self.from_epoch:
             return None
@@ -65,6 +72,7 @@ class IterableOrder(Order):
 
     def begin_pass(self, start: Position) -> None:
         """Remember the source's state before a pass begins."""
+        self.fresh_state()
         before = {e: saved for e, saved in self._start_states.items() if e == start.epoch - 1}
         if start.position or start.source_state:
             at_start = None if start.position else start.source_state
@@ -103,6 +111,7 @@ class BufferedIterator(OrderIterator):
         self._iterator_has_state = False
         # A state saved at an epoch's end may leave the object at the end of that pass.
         self._may_restart = False
+        self._began: dict[str, int] = {}  # the digest of the state after the pass's first unit
 
     @abstractmethod
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
@@ -137,7 +146,7 @@ class BufferedIterator(OrderIterator):
                     self._pull()
         batch = self._batches.get(step)
         if batch is None and self._error is not None:
-            raise self._error
+            raise raisable(self._error)
         if batch and self._ended and self._error is None and step == self._pulled - 1:
             return batch._replace(last=True, source_state=self.final_state)
         return batch
@@ -222,6 +231,17 @@ class BufferedIterator(OrderIterator):
         elif not self.order.stateful:
             self.skip(self._iterator)
 
+    def _keep_first(self, chunk: list[Any], unit: Any) -> None:
+        """`keep` for the first step, whose first unit shows whether the source has resumed."""
+        if not chunk and (state := self._source_state()):
+            if not self.start.position:
+                self._began = {"began": restart.digest(state)}
+            elif "began" in (saved := self.start.source_state or {}):
+                self._began = {"began": saved["began"]}
+                name = f"{self.order.name} {type(self.order.source).__name__}"
+                restart.warn_if_restarted(name, state, saved["began"])
+        self.keep(chunk, unit)
+
     def _pull(self) -> None:
         chunk: list[Any] = []
         scope = self.scope = self.begin_chunk()
@@ -229,7 +249,7 @@ class BufferedIterator(OrderIterator):
         try:
             if first:
                 self._open(iter)
-            iterator, keep = self._iterator, self.keep
+            iterator, keep = self._iterator, self.keep if self._pulled else self._keep_first
             for offset in range(self.order.splitter.per_step):
                 if scope:
                     scope.offset = offset
@@ -254,18 +274,17 @@ class BufferedIterator(OrderIterator):
         try:
             if self._iterator is None:
                 self._open(aiter)
+            keep = self.keep if self._pulled else self._keep_first
             for offset in range(self.order.splitter.per_step):
                 if scope:
                     scope.offset = offset
                 if (unit := await anext(self._iterator, END)) is END:
                     break
-                self.keep(chunk, unit)
+                keep(chunk, unit)
             if self._restarts(chunk):
                 self._iterator = aiter(self.units())
             else:
                 self._record(chunk)
-        except GeneratorExit:
-            raise
         except BaseException as error:
             if not self._ended:
                 self._error, self._ended = error, True
@@ -283,7 +302,8 @@ class BufferedIterator(OrderIterator):
                 "epochs, pass an object whose __iter__ or __aiter__ starts afresh."
             )
         order.has_yielded |= bool(chunk)
-        state = self._state()
+        if state := self._source_state():
+            state = copy.deepcopy(state) | order.rank_info | self._began
         if (share := order.splitter.share(len(chunk))) is not None:
             batch = self.cut(chunk, share)
             self._batches[self._pulled] = batch._replace(source_state=state) if state else batch
@@ -294,11 +314,11 @@ class BufferedIterator(OrderIterator):
         if len(chunk) < order.splitter.per_step or self._pulled == self.limit:
             order.end_state = state
 
-    def _state(self) -> SourceState:
+    def _source_state(self) -> SourceState:
         order = self.order
         if not (order.stateful or self._iterator_has_state):
             return None
         state = {"state": order.source.state_dict() if order.stateful else None}
         if self._iterator_has_state:
             state["iterator"] = self._iterator.state_dict()
-        return copy.deepcopy(state) | order.rank_info
+        return state

@@ -1,6 +1,7 @@
 """The order of a stream, which is whatever the stream yields."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from asyncloader._order import third_party
@@ -18,6 +19,8 @@ class StreamOrder(IterableOrder):
 
     def __init__(self, stream: Any, splitter: ShardSplitter, seed: int, *, is_async: bool) -> None:
         self.seed = seed
+        # Copies a whole item, whose buffer the stream may fill again when it is next read.
+        self.copy_item: Callable[[Any], Any] | None = None
         self.own_shard = Shard(0, 1)  # the part that the stream selects by itself
         if splitter.shard.world_size > 1 and third_party.shards_itself(stream, splitter.shard):
             self.own_shard = splitter.shard
@@ -29,6 +32,11 @@ class StreamOrder(IterableOrder):
 
     def iterator(self, start: Position) -> OrderIterator:
         return StreamIterator(self, start)
+
+    def layout(self) -> dict[str, Any]:
+        layout: dict[str, Any] = {"shards_itself": self.own_shard.world_size > 1}
+        replica = third_party.stream_replica(self.source)
+        return layout | {"replica": replica} if replica else layout
 
     def check_resumable(self, start: Position) -> None:
         kind, saved = type(self.source).__name__, start.source_state or {}
@@ -60,7 +68,7 @@ class StreamIterator(BufferedIterator):
         self.looks_ahead = order.stateful
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._latest: Any = None
-        if self._ranks == 1:
+        if self._ranks == 1 and not order.copy_item:
             self.keep = list.append  # type: ignore[assignment]
 
     def begin_chunk(self) -> RngScope:
@@ -69,7 +77,10 @@ class StreamIterator(BufferedIterator):
         return RngScope(self.order.seed, self.start.epoch, (READ, 0), first, own_shard.world_size)
 
     def keep(self, chunk: list[Any], unit: Any) -> None:
-        chunk.append(unit if len(chunk) % self._ranks == self._rank else None)
+        turn, copy = len(chunk) % self._ranks, self.order.copy_item
+        if copy and turn <= self._rank:  # an earlier rank's item may be needed as padding
+            unit = copy(unit)
+        chunk.append(unit if turn == self._rank else None)
         self._latest = unit
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:

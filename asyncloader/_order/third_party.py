@@ -9,7 +9,7 @@ from asyncloader.samplers._shard import Shard
 
 # The epoch that a loader last gave to, or found in, each of torch's distributed samplers.
 _epochs = weakref.WeakKeyDictionary[Any, int]()
-_epochs_lock = threading.Lock()
+_epochs_lock = threading.RLock()  # a signal handler may ask for a state while it is held
 
 
 def _is(thing: Any, module: str, name: str) -> bool:
@@ -80,6 +80,12 @@ def replica(sampler: Any, *, batches: bool) -> dict[str, int]:
     if batches == (inner is sampler) or not _is(inner, "torch.utils.data", "DistributedSampler"):
         return {}
     return {"rank": int(inner.rank), "num_replicas": int(inner.num_replicas)}
+
+
+def stream_replica(stream: Any) -> list[int] | None:
+    """The rank and size given to Hugging Face's `split_dataset_by_node`, if there are several."""
+    split = getattr(stream, "_distributed", None) if _is_hugging_face(stream) else None
+    return [int(split.rank), int(split.world_size)] if split and split.world_size > 1 else None
 
 
 def shards_itself(stream: Any, shard: Shard) -> bool:

@@ -20,6 +20,8 @@ from asyncloader.samplers._substitutes import FromIndices, Substitutes, Uniform
 class SamplerOrder(IterableOrder):
     """A sampler without state methods is replayed to resume, and a checksum verifies that."""
 
+    needs_source_state = True
+
     def __init__(
         self,
         sampler: Any,
@@ -56,6 +58,12 @@ class SamplerOrder(IterableOrder):
             flat = np.hstack(listed) if nested and len(listed) else np.array(list(listed))
             return FromIndices(flat)
         return Uniform(self.length())
+
+    def layout(self) -> dict[str, Any]:
+        layout: dict[str, Any] = {"sampler_batch_size": self.typical_size} if self.batches else {}
+        if self.rank_info.get("num_replicas", 1) > 1:
+            layout["replica"] = [self.rank_info["rank"], self.rank_info["num_replicas"]]
+        return layout
 
     def user_position(self) -> tuple[int, int] | None:
         epoch = third_party.epoch_chosen(self.source)

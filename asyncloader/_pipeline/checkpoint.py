@@ -2,44 +2,64 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from asyncloader._order import restart
+from asyncloader._order.state_packing import VERSION, unpack
 from asyncloader.errors import StateError
 
-VERSION = 1
-
-Place = tuple[Any, int, list[range]]  # the arguments of a `Checkpoint`
+Place = tuple[Any, int, list[range], int | None]  # the arguments of a `Checkpoint`
 
 
 class Checkpoint:
-    """Items are numbered from the start of the source's pass."""
+    """Items are numbered from the start of the source's pass.
 
-    def __init__(self, source_state: Any, position: int = 0, done: Iterable[range] = ()) -> None:
+    A signal handler may call `dump` while its thread holds the lock. Python runs those at calls
+    and at the turns of a loop, and at each of them the fields describe a true place.
+    """
+
+    def __init__(
+        self,
+        source_state: Any,
+        position: int = 0,
+        done: Iterable[range] = (),
+        began: int | None = None,
+    ) -> None:
         """`source_state` is that at `position`. The items in `done` had left before a resume."""
         self.read = position
         self.source_state = source_state  # the source's state after the last item read
+        self.watched = ""  # the name of a user's stream, until its first item shows if it resumed
+        self._began = began  # the digest of that stream's state after the first item of its pass
         self._done = list(done)
         self._inherits = bool(self._done)
         self._pending: dict[int, Any] = {}  # each item inside, and the source's state before it
+        self._leaving: Sequence[int] = ()  # those of them that `mark_done` is removing
         self._ended = False
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def enter(self, source_state: Any) -> int | None:
         """The number of an item that was just read. None if it is to be passed over."""
+        if self.watched:
+            name, self.watched = self.watched, ""
+            if self.read:
+                restart.warn_if_restarted(name, source_state, self._began)
+            else:
+                self._began = restart.digest(source_state)
         with self._lock:
-            number, self.read = self.read, self.read + 1
+            number = self.read
             while self._done and self._done[0].stop <= number:
                 del self._done[0]
             repeated = bool(self._done) and number in self._done[0]
             if not repeated:
                 self._pending[number] = self.source_state
-            self.source_state = source_state
+            self.read, self.source_state = number + 1, source_state
             return None if repeated else number
 
-    def mark_done(self, numbers: Iterable[int]) -> None:
+    def mark_done(self, numbers: Sequence[int]) -> None:
         """These items left the last stage, or a filter dropped them."""
         with self._lock:
+            self._leaving = numbers
             for number in numbers:
                 del self._pending[number]
 
@@ -51,7 +71,7 @@ class Checkpoint:
     def dump(self, *, in_order: bool) -> dict[str, Any]:
         """In order, whatever lies after the oldest item inside is simply read again."""
         with self._lock:
-            inside = list(self._pending)
+            inside = sorted(self._pending.keys() - self._leaving)
             position = inside[0] if inside else 0 if self._ended else self.read
             source_state = self._pending[position] if inside else self.source_state
             stops = [*inside[1:], self.read]
@@ -63,19 +83,16 @@ class Checkpoint:
             "version": VERSION,
             "position": position,
             "done": done,
-            "source": copy.deepcopy(source_state),
+            "source": source_state,
+            "began": self._began,
         }
 
 
-def parse(state: Any) -> Place:
-    """The place that a stored state describes."""
-    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
-        raise StateError(
-            f"The state has version {state['version']!r}, but this asyncloader reads version "
-            f"{VERSION}. Upgrade asyncloader."
-        )
+def parse(state: Any) -> tuple[Place, Any]:
+    """The place that a stored state describes, and the layout that it needs."""
+    state = unpack(state) if isinstance(state, Mapping) else {}
     keys = {"version", "position", "done", "source"}
-    if not isinstance(state, Mapping) or not keys <= state.keys():
+    if not keys <= state.keys():
         raise StateError("This is not a pipeline's state. Pass what its state_dict() gave.")
     position = state["position"]
     try:
@@ -88,4 +105,6 @@ def parse(state: Any) -> Place:
         raise StateError(
             f"The state is damaged: its position is {position!r} and its done {state['done']!r}."
         )
-    return copy.deepcopy(state["source"]), position, done
+    return (copy.deepcopy(state["source"]), position, done, state.get("began")), state.get(
+        "layout", {}
+    )

@@ -1,14 +1,16 @@
 """A pipeline's long-lived parts. They hold no reference to it, so dropping it ends them."""
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from asyncloader._engine.executors import Executors
 from asyncloader._engine.iteration import Iteration
+from asyncloader._order.state_packing import placeholders
 from asyncloader._pipeline.checkpoint import Checkpoint, Place
 from asyncloader._pipeline.operations import Operation
-from asyncloader._pipeline.source import is_ours, next_pass_state, progress
+from asyncloader._pipeline.source import is_ours, is_stateful, next_pass_state, progress
 from asyncloader._placement.placement import Placement
 
 
@@ -21,14 +23,28 @@ class PipelineCore:
         self.restored: Place | None = None  # by load_state_dict, for the next loop
         self.checkpoint: Checkpoint | None = None  # of the latest loop, unless that came to its end
         self.used = False
+        self.is_stream = is_stateful(source) and not is_ours(source)  # a user's, with a state
+        self._placeholders: list[Any] = []  # holds `source_placeholders()` once they are known
+
+    def source_placeholders(self) -> Any:
+        """The keys of a stream's state before its first pass, which every stored state shows."""
+        if not self._placeholders:
+            self._placeholders = [None]
+            with contextlib.suppress(Exception):  # some have a state only while being iterated
+                self._placeholders = [placeholders(self.source.state_dict())]
+        return placeholders(self._placeholders[0])
 
     def next_checkpoint(self) -> Checkpoint:
         """The place where a new loop would begin."""
-        if self.restored and not is_ours(self.source):
-            return Checkpoint(*self.restored)
+        if not is_ours(self.source):
+            checkpoint = Checkpoint(*self.restored or [next_pass_state(self.source)])
+            if self.is_stream:
+                self.source_placeholders()
+                checkpoint.watched = f"source {type(self.source).__name__}"
+            return checkpoint
         source_state = next_pass_state(self.source)
         if self.restored:
-            loaded, position, done = self.restored
+            loaded, position, done, _ = self.restored
             # The loader may have been moved since, by set_epoch() for one.
             if (progress(loaded), loaded.get("epoch")) == (
                 progress(source_state),

@@ -6,10 +6,13 @@ import queue
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.loader import DataLoader
+from asyncloader._order import layout
+from asyncloader._order.state_packing import pack
 from asyncloader._pipeline import checkpoint
 from asyncloader._pipeline.core import PipelineCore
 from asyncloader._pipeline.iteration import PipelineIteration
@@ -120,15 +123,63 @@ class Pipeline:
     def state_dict(self) -> dict[str, Any]:
         """The place after the items that left the last stage, so work in flight is not lost."""
         self._check_traceable()
-        return self._present_state()
+        return self._packed(self._present_state())
 
     def _present_state(self) -> dict[str, Any]:
-        return (self._core.checkpoint or self._core.next_checkpoint()).dump(
-            in_order=self._keeps_order()
-        )
+        return self._dump(self._core.checkpoint or self._core.next_checkpoint())
 
     def _upcoming_state(self) -> dict[str, Any]:
-        return self._core.next_checkpoint().dump(in_order=self._keeps_order())
+        return self._dump(self._core.next_checkpoint())
+
+    def _dump(self, place: checkpoint.Checkpoint) -> dict[str, Any]:
+        """The unpacked state, with the part of the layout that it needs."""
+        state = place.dump(in_order=self._keeps_order())
+        keys: tuple[str, ...] = ()
+        if self._is_per_rank() and (state["position"] or self._core.is_stream):
+            keys = layout.RANK_KEYS
+        # The items' numbers depend on the source's batches, and so does each rank's share.
+        if state["done"] or (keys and self._source_layout.get("world_size", 1) > 1):
+            keys = (*layout.STEP_KEYS, "source_batch_sizes")
+        return state | {"layout": layout.select(self._source_layout, keys)}
+
+    def _packed(self, state: dict[str, Any]) -> dict[str, Any]:
+        core = self._core
+        visible = layout.select(state, ("position", "done", "source"))
+        details = layout.select(state, ("layout",))
+        if core.is_stream:
+            details |= layout.select(state, ("source", "began"))
+            visible["source"] = core.source_placeholders()
+        elif is_ours(core.source):
+            visible["source"] = core.source._packed(state["source"])
+        ranks = self._source_layout
+        if (ranks.get("world_size", 1) > 1 or ranks["replica"]) and self._is_per_rank():
+            # The visible ones may come from other ranks.
+            details |= layout.select(state, ("position", "done", "source"))
+        return {"version": pack(details), **visible}
+
+    def _is_per_rank(self) -> bool:
+        """Whether ranks that have delivered equally many items may be at different places."""
+        source = self._core.source
+        return (
+            self._core.is_stream
+            or (isinstance(source, Pipeline) and source._is_per_rank())
+            or any(
+                (isinstance(op, Call) and (op.filters or op.skip or not op.in_order))
+                or (isinstance(op, Batch) and op.max_delay is not None)
+                for op in self._core.operations
+            )
+        )
+
+    @cached_property
+    def _source_layout(self) -> layout.Layout:
+        source = self._core.source
+        return source._layout() if is_ours(source) else {"replica": layout.process_replica()}
+
+    def _layout(self) -> layout.Layout:
+        """That of the items that it gives to another pipeline."""
+        earlier = self._source_layout.get("source_batch_sizes", [])
+        sizes = [op.size for op in self._core.operations if isinstance(op, Batch)]
+        return self._source_layout | {"source_batch_sizes": earlier + sizes}
 
     def _check_traceable(self) -> None:
         source = self._core.source
@@ -152,7 +203,7 @@ class Pipeline:
 
         The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`.
         """
-        source_state, position, done = checkpoint.parse(state)
+        (source_state, position, done, began), needed = checkpoint.parse(state)
         core, kind = self._core, type(self._core.source).__name__
         stateful = is_stateful(core.source)
         if stateful != (source_state is not None):
@@ -168,13 +219,13 @@ class Pipeline:
                 raise StateError(
                     f"The state is at item {reach}, but the source has {len(core.source)}."
                 )
+        cause = "a stream, a filter, Skip, max_delay or in_order=False"
+        layout.check(needed, self._source_layout, "pipeline", cause)
         if is_ours(core.source):
-            core.source.load_state_dict(
-                source_state
-            )  # first, so that a refused state changes nothing
+            core.source.load_state_dict(source_state)  # the last that may refuse
             source_state = core.source._upcoming_state()
         core.end("load_state_dict() was called")
-        core.restored, core.checkpoint = (source_state, position, done), None
+        core.restored, core.checkpoint = (source_state, position, done, began), None
 
     def close(self) -> None:
         """End every task and thread, also those of a source that is a loader or a pipeline."""

@@ -10,6 +10,7 @@ from anyio.from_thread import BlockingPortal
 
 from asyncloader._engine import closing
 from asyncloader._loader.loader import DataLoader
+from asyncloader._order.state_packing import unpack
 from asyncloader._util.rng import READ, RngScope, current_scope
 from asyncloader.samplers._shard import Shard
 from asyncloader.testing import _fixes, _rules
@@ -49,9 +50,10 @@ def check_stream(first: Any, make: Callable[[], Any], portal: BlockingPortal, sa
         saves, loads = hasattr(first, "state_dict"), hasattr(first, "load_state_dict")
         require(saves == loads, "it has only one of state_dict and load_state_dict")
         for cut in sorted({1, 2, 3, count // 2, count - 1} & set(range(1, count))):
-            if "mark" in (state := expected.states[cut - 1]):
+            if mark := (state := unpack(expected.states[cut - 1]))["mark"]:
+                mark.pop("began", None)  # or else the loader warns, and says less than this check
                 rest = portal.call(_load, make(), samples - cut, state)
-                how = f"restored to {state['mark']!r:.200}, saved after sample {cut - 1}"
+                how = f"restored to {mark!r:.200}, saved after sample {cut - 1}"
                 _compare(expected.samples, rest.samples, cut, how)
 
 

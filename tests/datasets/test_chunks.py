@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
+from asyncloader._order.state_packing import unpack
 from asyncloader.datasets import ArrayDataset, ChunkDataset
 from tests.loader.support import (
     PATIENCE,
@@ -219,7 +220,7 @@ def test_a_saved_state_of_version_1_still_gives_the_same_samples(sync):
 def test_a_state_for_other_chunks_is_refused(sync):
     loader = sync.loader(ChunkDataset(Reader([4, 4])), 3)
     sync.take(loader, 1)
-    state = saved(loader)
+    state = unpack(saved(loader))
     for dataset, text in (
         (ChunkDataset(Reader([4, 4, 4])), "chunks is 2 there and 3 here"),
         (ChunkDataset(Reader([4, 4]), window=2), "window is 1 there and 2 here"),

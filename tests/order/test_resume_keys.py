@@ -5,6 +5,7 @@ import re
 import pytest
 
 import asyncloader as al
+from asyncloader._order.state_packing import unpack
 from tests import ROOT
 from tests.loader import kinds
 from tests.loader.support import saved
@@ -34,7 +35,7 @@ def test_a_stored_count_of_skipped_samples_counts_towards_the_limit(sync):
         return sync.loader(kinds.Indexed(10, read), 2, on_error=al.Skip(max_errors=2))
 
     sync.take(loader := make(), 2)
-    assert saved(loader) == AFTER_A_SKIP
+    assert unpack(saved(loader))["skipped"] == 1
     (resumed := make()).load_state_dict(AFTER_A_SKIP)
     batches, error = sync.until_error(resumed, OSError)
     assert batches == [[4], [6, 7]]
@@ -53,8 +54,8 @@ def test_the_manual_explains_every_key():
     keys = set(AFTER_A_SKIP)
     for _, loader in loaders():
         next(iter(loader))
-        state = saved(loader)
+        state = unpack(saved(loader))
         keys |= {state["order"]["kind"], *state, *state["order"]}
-        keys |= {*state.get("mark", ()), *state.get("layout", ())}
+        keys |= {*state.get("mark", ()), *state["layout"], *state["saved_by"]}
     assert {"mix", "crc", "offset", "in_order"} <= keys
     assert keys - explained == {"kind"}  # as `order.kind`

@@ -1,4 +1,4 @@
-"""States saved in version 1 must go on giving these batches and draws. Never regenerate them."""
+"""States saved in each version must go on giving these batches and draws. Never regenerate them."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,7 @@ from tests.loader import kinds
 from tests.loader.support import saved
 
 EXAMPLES = json.loads(Path(__file__).with_name("states_v1.json").read_text())
+STATES_V2 = json.loads(Path(__file__).with_name("states_v2.json").read_text())
 
 
 def draw():
@@ -38,13 +39,22 @@ def loader_for(front, name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_a_state_of_version_1_gives_the_batches_that_it_always_gave(sync, name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_gives_the_batches_that_it_always_gave(sync, name, version):
     loader = loader_for(sync, name)
-    loader.load_state_dict(EXAMPLES[name]["state"])
-    assert saved(loader) == EXAMPLES[name]["state"]
+    loader.load_state_dict(EXAMPLES[name]["state"] if version == 1 else STATES_V2[name])
+    assert saved(loader) == STATES_V2[name]
     assert sync.take(loader) == EXAMPLES[name]["rest"]
+
+
+@pytest.mark.parametrize("version", [3, "3:{}", "2:", "2:[]", '2:{"mark":{"$":["object",0]}}', []])
+def test_an_unknown_or_damaged_version_is_refused(sync, version):
+    with pytest.raises(al.errors.StateError, match="version"):
+        loader_for(sync, "shuffled").load_state_dict(STATES_V2["shuffled"] | {"version": version})
 
 
 def test_the_manual_shows_a_real_state():
     manual = (ROOT / "docs" / "order-and-resume.md").read_text()
-    assert json.loads(manual.split("```json")[1].split("```")[0]) == EXAMPLES["shuffled"]["state"]
+    shown, real = json.loads(manual.split("```json")[1].split("```")[0]), STATES_V2["shuffled"]
+    assert real["version"].startswith(shown["version"].removesuffix("..."))
+    assert shown | {"version": real["version"]} == real

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 
 import anyio
+import numpy as np
 import pytest
 
 import asyncloader as al
@@ -223,3 +224,75 @@ async def test_a_peek_that_outlasts_the_loop_shows_the_next_epoch():
             await reached.wait()
             break
         assert (await peek).tolist() == [0, 1, 2, 3]
+
+
+class Refilling(kinds.ResumableStream):
+    """Writes every item into one array, and spoils it at the end."""
+
+    def __iter__(self):
+        buffer = np.zeros(2, np.int64)
+        for buffer[:] in super().__iter__():
+            yield {"values": buffer}
+        buffer[:] = -1
+
+
+class AsyncRefilling(kinds.AsyncResumableStream):
+    async def __aiter__(self):
+        for item in Refilling(self.length):
+            yield item
+
+
+@pytest.mark.parametrize("kind", [Refilling, AsyncRefilling])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0, 1, 2, 3, 4]),
+        ({"transform": dict, "num_workers": 2}, [0, 1, 2, 3, 4]),
+        ({"shard": al.Shard(0, 2)}, [0, 2, 4]),
+        ({"shard": al.Shard(1, 2)}, [1, 3, 4]),
+    ],
+)
+def test_a_stream_of_whole_items_may_reuse_its_buffer(front, kind, options, expected):
+    items = list(front.iter(front.loader(kind(5), None, **options)))
+    assert [item["values"].tolist() for item in items] == [[n, n] for n in expected]
+
+
+class Abort(BaseException):
+    pass
+
+
+class Chunks(kinds.Indexed):
+    def read_chunk(self, number):
+        return [self.read(number)]
+
+
+class AsyncChunks(kinds.Indexed):
+    async def read_chunk(self, number):
+        return [self.read(number)]
+
+
+def preprocessed(length, read):
+    return al.datasets.ChunkDataset(AsyncChunks(length), preprocess=lambda one: [read(*one)])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *kinds.STREAMS,
+        *kinds.RESUMABLE_STREAMS,
+        lambda *arguments: al.datasets.ChunkDataset(Chunks(*arguments)),
+        lambda *arguments: al.datasets.ChunkDataset(AsyncChunks(*arguments)),
+        preprocessed,
+    ],
+)
+@pytest.mark.parametrize(
+    "error", [GeneratorExit, Abort, SystemExit, asyncio.CancelledError, StopAsyncIteration]
+)
+@pytest.mark.parametrize("front", ["async", "plain"], indirect=True)
+def test_whatever_a_stream_raises_arrives_after_the_earlier_batches(front, kind, error):
+    loader = front.loader(kind(9, failing(5, error, times=1)), 2, timeout=PATIENCE)
+    expected = error if error in (Abort, SystemExit) else RuntimeError
+    batches, raised = front.until_error(loader, expected)
+    assert batches == [[0, 1], [2, 3]]
+    assert error in (type(raised), type(raised.__cause__))
+    assert front.take(loader) == chunks(range(9), 2)

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncloader as al
+from asyncloader._order.state_packing import unpack
 from tests.loader.support import PATIENCE, Gate, saved
 from tests.pipeline.support import (
     FRONTS,
@@ -168,7 +169,7 @@ def test_a_generator_cannot_go_back(front):
 @pytest.mark.parametrize(
     ("source", "change", "message"),
     [
-        ("list", {"version": 2}, "version 2"),
+        ("list", {"version": 3}, "version 3"),
         ("list", {"position": -1}, "damaged"),
         ("list", {"position": "1"}, "damaged"),
         ("list", {"done": [[5, 4]]}, "damaged"),
@@ -185,11 +186,12 @@ def test_a_refused_state_changes_nothing(source, change, message):
     with al.Pipeline(SOURCES[source](40)) as pipeline:
         first = next(items := iter(pipeline))
         with pytest.raises(al.LoaderError, match=message):
-            pipeline.load_state_dict(saved(pipeline) | change)
+            pipeline.load_state_dict(unpack(saved(pipeline)) | change)
         assert numbers([first, *items]) == list(range(40))
 
 
 STORED = json.loads(Path(__file__).with_name("states_v1.json").read_text())
+STATES_V2 = json.loads(Path(__file__).with_name("states_v2.json").read_text())
 STORED_PIPELINES = {
     "sequence": lambda: al.Pipeline(range(8)).batch(3),
     "stream": lambda: al.Pipeline(Stream(8)).batch(3),
@@ -199,21 +201,22 @@ STORED_PIPELINES = {
 
 
 @pytest.mark.parametrize("name", STORED_PIPELINES)
-def test_a_stored_state_of_version_1_still_loads(front, name):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_still_loads(front, name, version):
     pipeline = front.own(STORED_PIPELINES[name]())
-    pipeline.load_state_dict(STORED[name]["state"])
+    pipeline.load_state_dict(STORED[name]["state"] if version == 1 else STATES_V2[name])
     assert front.take(pipeline) == STORED[name]["rest"]
 
 
 @pytest.mark.parametrize("name", ["sequence", "stream", "loader"])
-def test_a_state_is_written_as_version_1(front, name):
+def test_a_state_is_written_as_version_2(front, name):
     pipeline = front.own(STORED_PIPELINES[name]())
     front.take(pipeline, 1)
-    assert saved(pipeline) == STORED[name]["state"]
+    assert saved(pipeline) == STATES_V2[name]
 
 
 def test_items_that_overtook_are_written_as_ranges(front):
     with Gate(1) as gate:
         pipeline = front.own(al.Pipeline(range(8)).map(gate, concurrency=2, in_order=False))
         assert sorted(front.take(pipeline, 4)) == [0, 2, 3, 4]
-        assert saved(pipeline) == STORED["out of order"]["state"]
+        assert saved(pipeline) == STATES_V2["out of order"]

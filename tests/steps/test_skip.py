@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import asyncloader as al
+from asyncloader._order.state_packing import unpack
 from tests.loader import kinds
 from tests.loader.support import chunks, flat, notes, plain, saved, with_draw
 
@@ -140,11 +141,11 @@ def test_a_resumed_epoch_has_the_same_batches_and_the_same_limit(sync, replace):
     whole, stopped = sync.take(make(100)), make(100)
     sync.take(stopped, 3)
     state = saved(stopped)
-    assert state["skipped"] == 5
+    assert unpack(state)["skipped"] == 5
     resumed, strict = make(100), make(5)
     resumed.load_state_dict(state)
     assert sync.take(resumed) == whole[3:]
-    assert "skipped" not in saved(resumed)
+    assert "skipped" not in unpack(saved(resumed))
     strict.load_state_dict(state)
     assert str(sync.until_error(strict, ValueError)[1]) == "bad 17"
 

@@ -1,0 +1,90 @@
+"""Packing the variable parts of a state into one value, so that its keys never change.
+
+`torch.distributed.checkpoint` loads only the keys that a fresh state has, at every depth, and fails
+if one of those was not saved. Of a key that several ranks save it keeps one value, from any rank.
+So a stored state has the keys of a fresh one of version 1, and its "version" carries the rest.
+"""
+
+import base64
+import copy
+import io
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util import dtypes
+from asyncloader.errors import StateError
+
+VERSION = 2
+_PREFIX = f"{VERSION}:"
+_USER_DEFINED = 2  # such a dtype, as bfloat16 is, does not come back from np.save
+
+
+def pack(details: dict[str, Any]) -> str | tuple[Any, ...]:
+    """The value of "version": a text, or a tuple of that and the objects that no text can hold."""
+    objects: list[Any] = []
+    text = _PREFIX + json.dumps(_encode(details, objects), separators=(",", ":"))
+    return (text, *objects) if objects else text
+
+
+def unpack(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The state with its details as keys of their own, and a number as its version."""
+    version = state.get("version", 1)
+    text, *objects = version if isinstance(version, list | tuple) and version else [version]
+    if isinstance(text, str) and text.startswith(_PREFIX):
+        try:
+            details = json.loads(text[len(_PREFIX) :], object_hook=lambda d: _decode(d, objects))
+            return {**state, **details, "version": VERSION}
+        except (TypeError, ValueError, LookupError, EOFError, RecursionError, MemoryError) as error:
+            raise StateError(f"The state is damaged: its version is {text!r:.200}.") from error
+    if type(version) is int and (version == 1 or (version == VERSION and "layout" in state)):
+        return dict(state)
+    raise StateError(
+        f"The state has version {version!r:.40}, but this asyncloader reads 1 and "
+        f'"{_PREFIX}...". Pass what state_dict() gave, or upgrade asyncloader.'
+    )
+
+
+def placeholders(tree: Any) -> Any:
+    """A tree with the same flattened keys and no values. Tensors stay, as they load in place."""
+    if isinstance(tree, Mapping):
+        return {str(key): placeholders(value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        entries = list(map(placeholders, tree))
+        return entries if any(entry is not None for entry in entries) else None
+    return tree.detach().clone() if dtypes.is_tensor(tree) else None
+
+
+def _encode(value: Any, objects: list[Any]) -> Any:
+    """JSON values from which `_decode` makes the same types again."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [_encode(entry, objects) for entry in value]
+    if kind is dict and "$" not in value and all(type(key) is str for key in value):
+        return {key: _encode(entry, objects) for key, entry in value.items()}
+    if kind in (dict, tuple, set):
+        entries = map(list, value.items()) if kind is dict else value
+        return {"$": [kind.__name__, _encode(list(entries), objects)]}
+    if kind is bytes:
+        return {"$": ["bytes", base64.b64encode(value).decode()]}
+    numpy = kind is np.ndarray or isinstance(value, np.generic)
+    if numpy and not value.dtype.hasobject and value.dtype.isbuiltin != _USER_DEFINED:
+        np.save(file := io.BytesIO(), value)
+        return {"$": ["array" if kind is np.ndarray else "scalar", _encode(file.getvalue(), [])]}
+    objects.append(copy.deepcopy(value))
+    return {"$": ["object", len(objects) - 1]}
+
+
+def _decode(node: dict[str, Any], objects: list[Any]) -> Any:
+    if "$" not in node:
+        return node
+    kind, content = node["$"]
+    if kind in ("array", "scalar"):
+        array = np.load(io.BytesIO(content), allow_pickle=False)
+        return array if kind == "array" else array[()]
+    makers: dict[str, Any] = {"dict": dict, "tuple": tuple, "set": set, "bytes": base64.b64decode}
+    return objects[content] if kind == "object" else makers[kind](content)
