@@ -20,7 +20,7 @@ def move(field, inside, target, device):
     if inside is not None:
         normalize = Normalize([0.4, 0.0, -3.0], [0.2, 1.0, 700.0], dtype=inside)
         affines.append(normalize._affine(field, "x"))
-    return FieldPlan(0, "x", field, affines, target, device, "cupy")
+    return FieldPlan(0, "x", field, affines, target, device, "cupy", channels_last=False)
 
 
 @functools.cache
