@@ -8,14 +8,9 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import dtypes
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.dtypes import Array, native
 from asyncloader._util.layout import Field
 from asyncloader.errors import OptionError
-
-
-def native(dtype: DType) -> DType:
-    """The same type in this machine's byte order."""
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def is_dense(tensor: Any) -> bool:

@@ -8,13 +8,13 @@ from typing import IO, Any
 import numpy as np
 
 from asyncloader._util import filenames
-from asyncloader._util.columns import Column, native
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.columns import Column
+from asyncloader._util.dtypes import Array, DType, native
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.rows import ColumnDataset, FileRows, LoadedRows, map_files
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._io.opening import open_files
-from asyncloader.errors import DataError, OptionError
+from asyncloader.datasets._io.opening import open_files, open_one
+from asyncloader.errors import DataError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_AXES = 32
@@ -34,19 +34,10 @@ class IDXDataset(ColumnDataset):
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        files = open_files(
-            filenames.text(path),
-            storage_options=storage_options,
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
-        if len(files) > 1:
-            raise OptionError(
-                f"IDXDataset reads one file, and there are {len(files)}, such as "
-                f"{files[0].path!r} and {files[1].path!r}. Join a dataset for each with Concat."
-            )
-        super().__init__(*map_files(_column, files))
-        self._path = files[0].path
+        storage = {"storage_options": storage_options, "cache": cache, "cache_bytes": cache_bytes}
+        file = open_one("IDXDataset", path, **storage)
+        super().__init__(*map_files(_column, [file]))
+        self._path = file.path
 
     def _al_details(self) -> list[str]:
         return [*super()._al_details(), repr(self._path)]

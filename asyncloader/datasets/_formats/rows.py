@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncloader._util import dtypes, trees
-from asyncloader._util.columns import ArrayColumn, Column, by_part, native
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.columns import ArrayColumn, Column, by_part
+from asyncloader._util.dtypes import Array, DType, native
 from asyncloader._util.layout import Field
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._protocol import RowDataset

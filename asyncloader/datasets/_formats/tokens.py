@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import checks, dtypes, filenames
-from asyncloader._util.columns import Column, native
-from asyncloader._util.dtypes import DType
+from asyncloader._util.columns import Column
+from asyncloader._util.dtypes import DType, native
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.rows import (
     ColumnDataset,
@@ -19,7 +19,7 @@ from asyncloader.datasets._formats.rows import (
     map_files,
 )
 from asyncloader.datasets._formats.token_files import find_ids
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.opening import empty_error, find_files
 from asyncloader.errors import DataError, OptionError
 
 
@@ -51,9 +51,9 @@ class TokenDataset(ColumnDataset):
         self.stride = seq_len if stride is None else checks.integer("stride", stride, minimum=1)
         dtype = None if stored_dtype is None else _id_dtype(stored_dtype)
         offset = None if offset is None else checks.integer("offset", offset)
-        files = open_files(
-            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
-        )
+        files, empty = find_files(paths, storage_options, cache, cache_bytes)
+        if empty and (dtype is None or offset):  # Only a raw file can be whole without any bytes.
+            raise empty_error(empty[0])
         found = map_files(lambda file: find_ids(file, dtype, offset), files)
         inputs: list[Column] = []
         targets: list[Column] = []

@@ -12,7 +12,7 @@ import numpy as np
 from asyncloader._util import checks, forks
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import compression
-from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 Bytes = bytes | bytearray | memoryview
 _T = TypeVar("_T")
@@ -165,6 +165,9 @@ class File(ABC):
         if size == self.size:
             how = "was rewritten or replaced"
         return DataError(f"{self.path!r} {how} after the dataset was made. Make it again.")
+
+    def _removed(self) -> MissingFileError:
+        return MissingFileError(f"{self.path!r} was removed after the dataset was made.")
 
     def __repr__(self) -> str:
         return f"File({self.path!r})"

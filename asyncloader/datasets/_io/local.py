@@ -70,8 +70,6 @@ class LocalFile(File):
         fd, status = whole.open_regular(self.path)
         self._generation = _generation(fd)
         os.close(fd)
-        if status.st_size == 0:
-            raise DataError(f"{self.path!r} is empty (0 bytes).")
         self.size, self.version = status.st_size, str(status.st_mtime_ns)
         self._mtime, self._inode, self._host = status.st_mtime_ns, status.st_ino, os.uname()[1]
         # A replacement could share a ctime that is this recent.
@@ -145,9 +143,6 @@ class LocalFile(File):
         size = status.st_size
         if size != self.size or status.st_mtime_ns != self._mtime or status.st_ino != inode:
             raise self._changed(size)
-
-    def _removed(self) -> MissingFileError:
-        return MissingFileError(f"{self.path!r} was removed after the dataset was made.")
 
     def _open_stored(self) -> io.BufferedReader:
         return io.BufferedReader(_VerifiedStream(self))

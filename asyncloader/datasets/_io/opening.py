@@ -1,6 +1,5 @@
 """Turning a `paths` argument into files, on disk or in an object store."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,17 +51,23 @@ def find_files(
         remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
     finally:
         store.release()
-    files, empty = list[File](), []
-    for name, _ in found:
-        if not filenames.is_url(name) and os.path.isfile(name) and not os.path.getsize(name):
-            empty.append(os.path.abspath(name))
-        elif (file := next(remote) if filenames.is_url(name) else LocalFile(name)).size:
-            files.append(file)
-        else:
-            empty.append(file.path)
+    opened = [next(remote) if filenames.is_url(name) else LocalFile(name) for name, _ in found]
+    files: list[File] = [file for file in opened if file.size]
+    empty = [file.path for file in opened if not file.size]
     if not files:
         raise empty_error(empty[0])
     return files, empty
+
+
+def open_one(dataset: str, path: filenames.PathLike, **storage: Any) -> File:
+    """The file of a dataset that reads only one."""
+    files = open_files(filenames.text(path), **storage)
+    if len(files) > 1:
+        raise OptionError(
+            f"{dataset} reads one file, and there are {len(files)}, such as {files[0].path!r} and "
+            f"{files[1].path!r}. Name one, or join a dataset for each with Concat."
+        )
+    return files[0]
 
 
 def empty_error(path: str) -> DataError:

@@ -16,6 +16,8 @@ def open_regular(path: str) -> tuple[int, os.stat_result]:
     """Open a regular file, and return its descriptor and status."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would wait for ever.
+    except BlockingIOError:  # Another process, such as a file server, must first give up a lease.
+        fd = os.open(path, os.O_RDONLY)
     except (FileNotFoundError, NotADirectoryError):
         raise filenames.missing(path) from None
     status = os.fstat(fd)

@@ -155,6 +155,12 @@ def test_a_shard_shorter_than_a_window_gives_none(file, count):
         TokenDataset([short, long], 200)
 
 
+def test_a_shard_without_bytes_is_whole_only_among_raw_ones(file):
+    assert read_all(TokenDataset([file(b"", "a"), file(raw("u2"))], 7, "u2")) == windows(IDS, 7, 7)
+    with pytest.raises(DataError, match="/a' is empty"):
+        TokenDataset([file(b"", "a"), file(llmc(IDS))], 7)
+
+
 @pytest.mark.parametrize("offset", [None, 0])
 def test_megatrons_index_is_not_taken_for_tokens(file, tmp_path, offset):
     file(raw("u2"), "corpus.bin")

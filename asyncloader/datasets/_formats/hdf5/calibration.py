@@ -15,7 +15,7 @@ from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5.models import Model, ModelInput, read_model
 from asyncloader.datasets._formats.spool import Spool
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.opening import open_one
 from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError, SampleIndexError
 
@@ -46,8 +46,8 @@ class CalibrationDataset(RowDataset):
             "cache": cache,
             "cache_bytes": cache_bytes,
         }
-        file = _h5.H5File(_only_file(path, storage), Spool())
-        inputs = None if model is None else read_model(_only_file(model, storage))
+        file = _h5.H5File(open_one("CalibrationDataset", path, **storage), Spool())
+        inputs = None if model is None else read_model(open_one("model=", model, **storage))
         self._al_reader = _Samples(file, inputs)
         super().__init__(self._al_reader.length, Field((), object), files=[file.data])
 
@@ -82,13 +82,6 @@ class CalibrationDataset(RowDataset):
         samples = self._al_reader
         inputs = [f"({', '.join(map(str, samples.model.inputs))})"] if samples.model else []
         return [*inputs, repr(samples.file.path), "raw" if samples.is_raw else "typed"]
-
-
-def _only_file(path: Any, storage: dict[str, Any]) -> File:
-    files = open_files(filenames.text(path), **storage)
-    if len(files) > 1:
-        raise OptionError(f"CalibrationDataset takes one file, but {path!r} names {len(files)}.")
-    return files[0]
 
 
 def has_layout(stored: File) -> bool:

@@ -87,6 +87,10 @@ class LinkResolver:
             raise DataError(
                 f"{file.place(node)} holds a single value or none: it has no first axis of samples."
             )
+        if node.dtype.hasobject and _has_damaged_type(node.id.get_type()):
+            raise DataError(
+                f"{file.place(node)} is damaged: its type of variable length is unknown."
+            )
         if _holds_references(node.dtype):
             raise DataError(
                 f"{file.place(node)} holds references, which mean nothing outside the file. "
@@ -247,6 +251,17 @@ def _is_open_ended(dataset: Any) -> bool:
             if h5s.UNLIMITED in counts + blocks:
                 return True
     return False
+
+
+def _has_damaged_type(stored: Any) -> bool:
+    """Whether a type of variable length is neither text nor a sequence. HDF5 crashes on those."""
+    h5t = _h5.library().h5t
+    if stored.get_class() == h5t.COMPOUND:
+        members = map(stored.get_member_type, range(stored.get_nmembers()))
+        return any(map(_has_damaged_type, members))
+    if stored.get_class() == h5t.VLEN and stored.encode()[3] & 0xF:  # A sequence has 0 there.
+        return True
+    return stored.get_class() in (h5t.VLEN, h5t.ARRAY) and _has_damaged_type(stored.get_super())
 
 
 def _holds_references(dtype: DType) -> bool:

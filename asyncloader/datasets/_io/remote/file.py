@@ -103,9 +103,7 @@ class RemoteFile(File):
         except RangeOutside:
             raise self._changed(None) from None
         except MissingFileError:
-            raise MissingFileError(
-                f"{self.path!r} was removed after the dataset was made."
-            ) from None
+            raise self._removed() from None
         if self._store.cache:
             self._store.cache.write(self._identity, span.start // BLOCK, data)
         return span.cut(data)
