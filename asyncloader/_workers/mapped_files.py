@@ -30,11 +30,11 @@ class MappedFile:
     paths: tuple[str, ...]  # The first that still leads to the file is used.
     inode: int  # It also makes the pickle differ when another file has taken the name.
     size: int
-    writable: bool
+    access: int
     local: bool  # Another machine may have its own copy of the file.
 
     def __reduce__(self) -> Any:
-        return _map, (self.paths, self.inode, self.size, self.writable, self.local)
+        return _map, (self.paths, self.inode, self.size, self.access, self.local)
 
 
 class _Mapping(NamedTuple):
@@ -52,13 +52,13 @@ class MappedFiles:
     def __init__(self, *, local: bool) -> None:
         self._local = local
         self._real_path = functools.cache(os.path.realpath)
-        self._files: dict[tuple[str, int, bool], MappedFile | None] = {}
+        self._files: dict[tuple[str, int, int], MappedFile | None] = {}
 
     def find(self, array: Array) -> tuple[MappedFile, int] | None:
         """The file that holds the array, and the offset of its first element in it."""
         if array.base is None:
             return None
-        address = array.ctypes.data
+        address, is_readonly = array.__array_interface__["data"]
         if self._mappings is None:
             mapping = _of_memmap(array)
         elif (mapping := self._mapping_at(address)) and not self._local:
@@ -67,8 +67,12 @@ class MappedFiles:
             mapping = named if named and self._real_path(named.path) == mapping.path else None
         if mapping is None:
             return None
-        if (key := (mapping.path, mapping.inode, mapping.writable)) not in self._files:
-            self._files[key] = self._file(mapping)
+        if mapping.writable:
+            access = mmap.ACCESS_WRITE
+        else:  # torch lets a tensor write to a read-only map, which would end the worker.
+            access = mmap.ACCESS_READ if is_readonly else mmap.ACCESS_COPY
+        if (key := (mapping.path, mapping.inode, access)) not in self._files:
+            self._files[key] = self._file(mapping, access)
         file = self._files[key]
         return (file, mapping.offset + address - mapping.start) if file else None
 
@@ -81,7 +85,7 @@ class MappedFiles:
         at = bisect.bisect(mappings, (address + 1,))
         return mappings[at - 1] if at and address < mappings[at - 1].end else None
 
-    def _file(self, mapping: _Mapping) -> MappedFile | None:
+    def _file(self, mapping: _Mapping, access: int) -> MappedFile | None:
         paths = [] if mapping.path.endswith(_DELETED) else [mapping.path]
         if self._local and (link := self._descriptors.get((mapping.path, mapping.inode))):
             paths.append(link)
@@ -91,7 +95,7 @@ class MappedFiles:
             return None
         if not stat.S_ISREG(status.st_mode) or mapping.path.startswith(_OUR_BATCHES):
             return None
-        return MappedFile((*paths,), status.st_ino, status.st_size, mapping.writable, self._local)
+        return MappedFile((*paths,), status.st_ino, status.st_size, access, self._local)
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping] | None:
@@ -131,15 +135,12 @@ def _of_memmap(array: Any) -> _Mapping | None:
     return _Mapping(start, start + array.nbytes, array.offset, 0, path, array.mode != "r")
 
 
-def _map(paths: tuple[str, ...], inode: int, size: int, writable: bool, local: bool) -> mmap.mmap:
+def _map(paths: tuple[str, ...], inode: int, size: int, access: int, local: bool) -> mmap.mmap:
+    mode = "r+b" if access == mmap.ACCESS_WRITE else "rb"
     for path in paths:
-        with (
-            contextlib.suppress(FileNotFoundError),
-            open(path, "r+b" if writable else "rb") as file,
-        ):
+        with contextlib.suppress(FileNotFoundError), open(path, mode) as file:
             status = os.fstat(file.fileno())
             if status.st_size >= size and (status.st_ino == inode or not local):
-                access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
                 return mmap.mmap(file.fileno(), 0, access=access)
     raise WorkerError(
         f"The dataset maps {paths[0]!r}, but for this worker that file is missing, shorter or "

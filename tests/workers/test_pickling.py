@@ -135,6 +135,24 @@ def test_a_shared_tensor_that_must_be_copied_gives_a_warning():
 
 
 @on_linux
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_tensor_on_a_read_only_map_goes_by_name_and_may_be_changed(path):
+    tensor = torch.from_numpy(np.memmap(path, "f4", "r"))
+    packed = pickling.pack_apart(tensor, local=True)
+    assert size_of(packed) < 2000
+    assert received(packed)[:2].add_(1).tolist() == [1, 2] and tensor[0] == 0
+
+
+@on_linux
+def test_a_map_outlasts_a_file_of_its_size_that_takes_its_name_later(path):
+    mapped = np.memmap(path, "f4", "r")
+    packed = pickling.pack_apart(mapped, local=True)
+    path.unlink()
+    np.zeros(50_000, "f4").tofile(path)
+    assert received(packed)[-1] == 49_999
+
+
+@on_linux
 def test_a_private_map_of_torchs_is_copied_without_a_warning(path):
     tensor = torch.from_file(str(path), shared=False, size=3)
     tensor[1] = 7
