@@ -1,11 +1,9 @@
 """What `File` promises, on disk and on a server alike."""
 
-import fcntl
 import io
 import os
 import pickle
 import re
-import signal
 import struct
 
 import numpy as np
@@ -199,16 +197,14 @@ def test_a_replacement_that_gets_the_same_inode_is_noticed(path):
         content(file)
 
 
-def test_a_file_that_is_leased_is_waited_for(path):
-    with open(path, "r+b") as holder:
-        previous = signal.signal(
-            signal.SIGIO, lambda *_: fcntl.fcntl(holder, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        )
-        try:
-            fcntl.fcntl(holder, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-            assert content(*open_files(path)) == DATA
-        finally:
-            signal.signal(signal.SIGIO, previous)
+def test_a_file_that_another_process_has_leased_is_waited_for(path, monkeypatch):
+    def leased(name, flags, real=os.open):
+        if flags & os.O_NONBLOCK:
+            raise BlockingIOError
+        return real(name, flags)
+
+    monkeypatch.setattr(os, "open", leased)
+    assert content(*open_files(path)) == DATA
 
 
 def test_new_permissions_and_links_are_no_change(path):

@@ -200,6 +200,34 @@ def test_a_forked_child_reads_unless_its_parent_did_and_then_says_so(server):
     assert "'spawn'" in after
 
 
+_FORK_IN_AN_EPOCH = """
+import os, signal, sys, threading, asyncloader as al
+dataset = al.datasets.FileDataset([sys.argv[1]] * 32)
+threading.Thread(target=list, args=[al.DataLoader(dataset, 32)], daemon=True).start()
+sys.stdin.read()
+if os.fork() == 0:
+    signal.alarm(30)
+    try:
+        with al.DataLoader(dataset, 4) as loader:
+            list(loader)
+    except al.LoaderError as error:
+        print(error, flush=True)
+    os._exit(0)
+os._exit(os.wait()[1])
+"""
+
+
+def test_a_child_forked_while_all_requests_are_in_flight_does_not_wait_for_them(server):
+    over = threading.Event()
+    server.fault = lambda request: over.wait() and None
+    command = [sys.executable, "-c", _FORK_IN_AN_EPOCH, f"{server.url}/a"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        server.wait_for(lambda: server.active == 16)
+        printed = child.communicate()[0]
+    over.set()
+    assert (b"was forked" in printed, child.returncode) == (True, 0)
+
+
 _STUCK = """
 import sys, threading, asyncloader as al
 dataset = al.datasets.FileDataset([sys.argv[1]] * 4)
