@@ -28,7 +28,7 @@ def signature(sample: Any, padded: bool, depth: int = 0) -> Hashable:
         sample = arrays[0]
     elif trees.is_container(kind):
         if depth == trees.MAX_DEPTH:
-            return object()
+            raise trees.too_deep()
         keys = trees.keys_of(sample)
         parts = [signature(value, padded, depth + 1) for value in trees.values_of(sample, keys)]
         # A batch has its first sample's order of keys, on which a model may depend.

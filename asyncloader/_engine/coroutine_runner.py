@@ -64,7 +64,7 @@ class CoroutineRunner(Runner):
         if self._context.failed_at < float("inf"):
             self._cancel_unwanted()
         while job := self._take():
-            if not self._context.wanted(job):
+            if not self._context.wanted(job) or (self._each and not job.size):
                 self._pass_on(job)
                 continue
             pending = _PendingCalls(job, job.size if self._each else 1)

@@ -13,6 +13,8 @@ from asyncloader._engine.job import Job
 from asyncloader._engine.job_source import JobSource
 from asyncloader.errors import UsageError
 
+_NOTHING = object()
+
 
 class Iteration(ABC):
     """It must not refer to its `BatchIterator` or to that one's owner, or they would never die."""
@@ -26,6 +28,7 @@ class Iteration(ABC):
         self._finished = False
         self._lock = threading.Lock()
         self._interrupt: Callable[[], None] | None = None
+        self._savepoint: Any = None  # while a job is being delivered
 
     @abstractmethod
     def prepare(self, caller: asyncio.AbstractEventLoop | None) -> None:
@@ -40,20 +43,25 @@ class Iteration(ABC):
         """Count a good job as delivered, and return what the consumer gets."""
 
     @abstractmethod
+    def savepoint(self, job: Job[Any]) -> Any:
+        """What `roll_back` needs in order to undo the delivery of this job."""
+
+    @abstractmethod
+    def roll_back(self, savepoint: Any) -> None:
+        """Take back a delivery, however far it got."""
+
+    @abstractmethod
     def conclude(self) -> None:
         """The source has come to its end."""
 
     async def next(self, token: object) -> Any:
         """The next item. It holds `token` while it waits, but not in a traceback."""
+        self._savepoint = None
         try:
             source = self._source(asyncio.get_running_loop())
             while source and (job := await source.next()) is not None:
-                if job.skipped or job.dropped:
-                    self.note_left_out(job)
-                if job.error is not None:
-                    self._raise(job)
-                if not job.dropped:
-                    return self.deliver(job)
+                if (item := self._take(job)) is not _NOTHING:
+                    return item
             self._end()
             await self.wait_closed()
             raise StopAsyncIteration
@@ -64,16 +72,13 @@ class Iteration(ABC):
             del token
 
     def next_blocking(self) -> Any:
+        self._savepoint = None
         try:
             with self._lock:
                 source = self._source(None)
                 while source and (job := source.next_blocking(self._interrupt)) is not None:
-                    if job.skipped or job.dropped:
-                        self.note_left_out(job)
-                    if job.error is not None:
-                        self._raise(job)
-                    if not job.dropped:
-                        return self.deliver(job)
+                    if (item := self._take(job)) is not _NOTHING:
+                        return item
                 self._end()
                 raise StopIteration
         except KeyboardInterrupt:
@@ -118,8 +123,23 @@ class Iteration(ABC):
             )
         return source
 
+    def _take(self, job: Job[Any]) -> Any:
+        self._savepoint = self.savepoint(job)
+        if job.skipped or job.dropped:
+            self.note_left_out(job)
+        if job.error is not None:
+            self._savepoint = None
+            self._raise(job)
+        if job.dropped:
+            self._savepoint = None
+            return _NOTHING
+        return self.deliver(job)
+
     def _interrupted(self) -> None:
-        # Ctrl-C can strike between any two instructions, so the run cannot be trusted.
+        """Ctrl-C can strike between any two calls, so the run cannot be trusted."""
+        if self._savepoint is not None:  # the consumer never got that item
+            self.roll_back(self._savepoint)
+            self._finished = False
         self.stop(f"it was interrupted; loop over the {self.owner} again")
 
     def _raise(self, job: Job[Any]) -> NoReturn:

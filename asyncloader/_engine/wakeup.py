@@ -57,7 +57,8 @@ def run_on(
         if stopped():
             loop.call_soon_threadsafe(cancel)
             raise asyncio.CancelledError
-    outcome.result()
+    if (error := outcome.exception()) is not None:  # `result` overlooks an error that is false
+        raise error
 
 
 @types.coroutine

@@ -24,8 +24,9 @@ from asyncloader._stats import tuning_limits
 from asyncloader._stats.advice import verdict
 from asyncloader._stats.report import Stats, stage_stats
 from asyncloader._stats.tuner import Tuner
-from asyncloader._steps import sampling
+from asyncloader._steps import plan_checks, sampling
 from asyncloader._steps.coalesce import Coalescer, choose_bundling
+from asyncloader._steps.global_draws import GlobalDrawCheck
 from asyncloader._steps.options import Options
 from asyncloader._steps.skip import SkipLog
 from asyncloader._steps.source import open_source
@@ -57,6 +58,9 @@ class LoaderCore:
         )
         self.options = options
         self.builder = builder = choose_builder(self.source, options, placement)
+        plan_checks.check_batch_size(builder, options.batch_size)
+        plan_checks.warn_of_unused_getitem(builder)
+        self._draws = GlobalDrawCheck()
         self.bundling = bundling = choose_bundling(builder)
         self.cursor = Cursor()
         self.counters = Counters()
@@ -150,7 +154,7 @@ class LoaderCore:
         replaces = self.options.on_error and self.options.on_error.replace
         substitutes = self.order.substitutes if replaces else None
         steps = self.builder.steps(UserCalls(self.options.seed, epoch, context, substitutes))
-        return planning.plan([first, *steps], self.builder.threads)
+        return planning.plan(self._draws.watching([first, *steps]), self.builder.threads)
 
     def loop_for(self, caller: Loop) -> Loop:
         """The event loop that runs the stages' tasks."""

@@ -48,6 +48,12 @@ class Epoch(Iteration):
             self._finish(cursor.source_state)
         return item
 
+    def savepoint(self, job: Job[Any]) -> dict[str, Any]:
+        return self._core.cursor.savepoint()
+
+    def roll_back(self, savepoint: dict[str, Any]) -> None:
+        self._core.cursor.roll_back(savepoint)
+
     def conclude(self) -> None:
         self._finish(self._order.final_state or self._core.cursor.source_state)
 

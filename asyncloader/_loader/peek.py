@@ -10,7 +10,7 @@ from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._loader.core import LoaderCore
 from asyncloader._order.iterable import BufferedIterator
 from asyncloader._placement.steps import receive
-from asyncloader._steps import sampling
+from asyncloader._steps import plan_checks, sampling
 from asyncloader._steps.skip import BadSample
 from asyncloader.errors import UsageError
 
@@ -19,6 +19,7 @@ async def peek(
     core: LoaderCore, size: int | None, ahead: int = 0, bad: Sequence[BadSample] = ()
 ) -> Any:
     """A run of one job. `ahead` steps have been passed over, which held only the `bad` samples."""
+    plan_checks.check_batch_size(core.builder, size)
     caller, live = asyncio.get_running_loop(), core.live
     if live:
         start, order, step = live.start, live.order, core.cursor.step

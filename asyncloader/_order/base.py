@@ -28,12 +28,13 @@ class Position(NamedTuple):
 class BatchItems(NamedTuple):
     """This rank's part of one step. In a step, every rank takes one batch."""
 
-    items: Any  # an int64 array of indices, or a list of a stream's samples
+    items: Any  # an array of int64 indices or of a sampler's own keys, or a list of samples
     position: int  # of the first item in the global order
     stride: int  # between the positions of neighbouring items
     after: int  # the global position once every rank has taken the step
     last: bool = False
     source_state: SourceState = None
+    drawn_empty: bool = False  # by a batch sampler. Otherwise no items means no share of the step
 
 
 class Request(NamedTuple):

@@ -16,6 +16,7 @@ from typing import Any
 from asyncloader._order.base import BatchItems, OrderIterator, Position
 from asyncloader._order.stream import StreamIterator, StreamOrder
 from asyncloader._util import trees
+from asyncloader._util.buffers import unshared
 from asyncloader._util.exceptions import raisable
 from asyncloader._util.offload import Offload
 from asyncloader._util.permutation import Permutation
@@ -166,15 +167,19 @@ class _ChunkIterator(StreamIterator):
         return number
 
     def _read(self, number: int) -> list[Any]:
+        def read(number: int) -> Any:
+            return unshared([self._dataset.reader.read_chunk(number)])
+
         with self.order.read_lock:
-            return self._call(self._dataset.reader.read_chunk, number, "read_chunk", 0, number)
+            return self._call(read, number, "read_chunk", 0, number)
 
     async def _read_async(self, number: int, limit: asyncio.Semaphore) -> list[Any] | BaseException:
         """It returns its error, since a task that raises `SystemExit` ends the event loop."""
         current_scope.set(self._scope(0, number))
         async with limit:
             try:
-                return _as_list(await self._dataset.reader.read_chunk(number), "read_chunk")
+                chunk = unshared([await self._dataset.reader.read_chunk(number)])
+                return _as_list(chunk, "read_chunk")
             except asyncio.CancelledError:
                 raise
             except BaseException as error:

@@ -66,6 +66,13 @@ class Cursor:
         else:
             self.move_to(Position(epoch))
 
+    def savepoint(self) -> dict[str, object]:
+        """For `roll_back`. The loop cannot go on after that, but the position is true."""
+        return {**vars(self), "_done": self._done.copy()}
+
+    def roll_back(self, savepoint: dict[str, object]) -> None:
+        vars(self).update(savepoint)
+
     def apply_set_epoch(self) -> None:
         """Move to an epoch that was chosen during a loop. No loop may be running."""
         planned = self._next

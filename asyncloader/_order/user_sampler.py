@@ -4,7 +4,7 @@ import operator
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,14 @@ from asyncloader._util.dtypes import Array
 from asyncloader.errors import OptionError, OptionTypeError, SampleIndexError, StateError
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import FromIndices, Substitutes, Uniform
+
+
+class Accepts(NamedTuple):
+    """What the dataset and the collate function take besides indices."""
+
+    own_keys: bool  # such as tuples and text
+    any_keys: bool  # also lists, floats and integers outside the dataset, as in torch
+    empty_batches: bool
 
 
 class SamplerOrder(IterableOrder):
@@ -30,12 +38,14 @@ class SamplerOrder(IterableOrder):
         *,
         batches: bool,
         keys: bool,
+        accepts: Accepts,
     ) -> None:
         """`batches` is for a batch sampler. With `keys`, a yielded list is one sample's key."""
         super().__init__(sampler, splitter)
         self.length = length
         self.batches = batches
         self.keys = keys
+        self.accepts = accepts
         self.name = "batch_sampler" if batches else "sampler"
         self.rank_info = third_party.replica(sampler, batches=batches)
         self.first_step = (-1, 0)  # the latest epoch begun, and its first step's checksum
@@ -55,8 +65,9 @@ class SamplerOrder(IterableOrder):
             return FromIndices(listed)
         if isinstance(listed, list | tuple) or hasattr(listed, "shape"):
             nested = inner is self.source and (self.batches or self.keys)
-            flat = np.hstack(listed) if nested and len(listed) else np.array(list(listed))
-            return FromIndices(flat)
+            keys = [k for part in listed for k in _members(part)] if nested else list(listed)
+            indices = (key for key in keys if hasattr(key, "__index__"))
+            return FromIndices(np.fromiter(map(operator.index, indices), np.int64))
         return Uniform(self.length())
 
     def layout(self) -> dict[str, Any]:
@@ -110,7 +121,7 @@ class _SamplerIterator(BufferedIterator):
             count = 1 if self.order.batches or self.order.keys else min(left, 65536)
             if not (chunk := list(islice(iterator, count))):
                 break
-            left -= sum(map(len, self._convert(chunk)))
+            left -= _positions(self._convert(chunk))
         state, own = self.start.source_state or {}, self.order.rank_info.get("rank")
         ours = state.get("rank", own) == own  # or else the rank that saved it does the checking
         if self.start.position and (left or (ours and self._crc != state.get("crc"))):
@@ -130,17 +141,18 @@ class _SamplerIterator(BufferedIterator):
             if self.start.done and saved.get("first", self._crc) != self._crc:
                 raise self._order_changed()
             self.order.first_step = self.start.epoch, self._crc
-        self.position += sum(map(len, arrays))
+        self.position += _positions(arrays)
         first, stop = share
         if self.order.batches or self.order.keys:
             number = first % len(arrays)
-            position = begin + sum(map(len, arrays[:number]))
+            position = begin + _positions(arrays[:number])
             indices = arrays[number] if stop > first else arrays[0][:0]
         else:
             position = begin + first
             indices = arrays[0].take(np.arange(first, stop), mode="wrap")
         state = {"crc": self._crc, **self.order.rank_info}
-        return BatchItems(indices, position, 1, self.position, source_state=state)
+        empty = stop > first and not len(indices)
+        return BatchItems(indices, position, 1, self.position, False, state, empty)
 
     def _convert(self, chunk: list[Any]) -> list[Array]:
         """Make an array of each batch or key, or one of all the indices. Updates the checksum."""
@@ -151,13 +163,11 @@ class _SamplerIterator(BufferedIterator):
         else:
             arrays = [self._indices(chunk)]
         for array in arrays:
-            self._crc = zlib.crc32(array.astype("<i8", copy=False).tobytes(), self._crc)
+            self._crc = zlib.crc32(_as_bytes(array), self._crc)
         return arrays
 
     def _key(self, key: Any) -> Array:
-        if isinstance(key, list | range) or getattr(key, "ndim", 0) == 1:
-            return self._indices(list(key))[None]
-        return self._indices([key])
+        return self._indices(list(key))[None] if _is_list(key) else self._indices([key])
 
     def _batch(self, batch: Any) -> Array:
         try:
@@ -167,24 +177,60 @@ class _SamplerIterator(BufferedIterator):
                 f"The batch_sampler yielded {batch!r}, not a list of indices. "
                 "Pass a sampler of single indices as sampler=."
             ) from None
-        if not members:
-            raise OptionError("The batch_sampler yielded an empty batch.")
+        if not members and not self.order.accepts.empty_batches:
+            raise OptionError(
+                "The batch_sampler yielded an empty batch. Only a collate_fn of your own can say "
+                "what that looks like."
+            )
         return self._indices(members)
 
     def _indices(self, members: list[Any]) -> Array:
-        length = self.order.length()
+        length, accepts = self.order.length(), self.order.accepts
         try:
             numbers = list(map(operator.index, members))
         except TypeError:
             wrong = next((m for m in members if not hasattr(m, "__index__")), members[0])
+            mistaken = _is_list(wrong) or isinstance(wrong, float | np.floating)
+            if accepts.any_keys or (accepts.own_keys and not mistaken):
+                return np.fromiter(members, object, len(members))
             raise OptionTypeError(
                 f"The {self.order.name} yielded {wrong!r}, which is not an integer index. "
-                "A sampler of lists goes in batch_sampler=."
+                "A sampler of lists goes in batch_sampler=, and other keys need a dataset that "
+                "is read by its own __getitem__."
             ) from None
         if numbers and not 0 <= min(numbers) <= max(numbers) < length:
+            if accepts.any_keys:
+                return np.array(numbers, object)
             wrong = next(number for number in numbers if not 0 <= number < length)
             raise SampleIndexError(
                 f"The {self.order.name} yielded index {wrong}, but the dataset has "
                 f"{length} samples (0 to {length - 1})."
             )
         return np.array(numbers, np.int64)
+
+
+def _is_list(key: Any) -> bool:
+    return isinstance(key, list | range) or getattr(key, "ndim", 0) == 1
+
+
+def _members(part: Any) -> Any:
+    return part if _is_list(part) or isinstance(part, tuple) else [part]
+
+
+def _positions(arrays: list[Array]) -> int:
+    """An empty batch takes up one position, so that a resume can tell whether it has come."""
+    return sum(len(array) or 1 for array in arrays)
+
+
+def _as_bytes(array: Array) -> bytes:
+    """The same for the same indices, however they are grouped into arrays."""
+    if not array.dtype.hasobject:
+        return array.astype("<i8", copy=False).tobytes()
+    return b"".join(map(_key_bytes, array.flat))
+
+
+def _key_bytes(key: Any) -> bytes:
+    try:
+        return operator.index(key).to_bytes(8, "little", signed=True)
+    except (TypeError, OverflowError):
+        return ascii(key).encode()

@@ -63,6 +63,14 @@ class Checkpoint:
             for number in numbers:
                 del self._pending[number]
 
+    def savepoint(self, numbers: Iterable[int]) -> dict[int, Any]:
+        """What `roll_back` needs to undo `mark_done(numbers)`."""
+        return {number: self._pending[number] for number in numbers}
+
+    def roll_back(self, savepoint: dict[int, Any]) -> None:
+        with self._lock:
+            self._pending, self._leaving = dict(sorted((self._pending | savepoint).items())), ()
+
     def end(self, source_state: Any) -> None:
         """The source has nothing more, and `source_state` is its state for the next pass."""
         with self._lock:

@@ -52,5 +52,11 @@ class PipelineIteration(Iteration):
         self._checkpoint.mark_done(job.request)
         return item
 
+    def savepoint(self, job: Job[Any]) -> dict[int, Any]:
+        return self._checkpoint.savepoint(job.request if job.error is None else ())
+
+    def roll_back(self, savepoint: dict[int, Any]) -> None:
+        self._checkpoint.roll_back(savepoint)
+
     def conclude(self) -> None:
         self._core.checkpoint = None

@@ -12,6 +12,7 @@ from asyncloader._placement.steps import collate_steps, receive, transfer_step
 from asyncloader._steps.skip import dropping
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._steps.user_calls import unawaited
+from asyncloader._util.buffers import Contents, contents, unshared
 from asyncloader.datasets._readers import is_async
 from asyncloader.transforms._torchvision import watched
 
@@ -33,18 +34,19 @@ class Call:
     def steps(self) -> list[Step]:
         function, filters = watched(self.function), self.filters
 
-        def outcome(job: Job[Any], item: Any, result: Any) -> Any:
-            job.dropped = filters and not result
-            return None if job.dropped else item if filters else result
+        def outcome(job: Job[Any], item: Any, given: Contents | None, result: list[Any]) -> Any:
+            if inspect.iscoroutine(result[0]) and not is_async(function):
+                raise unawaited(function, result)
+            job.dropped = filters and not result[0]
+            return None if job.dropped else item if filters else unshared(result, given)
 
         def run(job: Job[Any]) -> Any:
-            result = function(item := receive(job))
-            if inspect.iscoroutine(result):
-                raise unawaited(function, [result])
-            return outcome(job, item, result)
+            item = receive(job)
+            return outcome(job, item, None if filters else contents(item), [function(item)])
 
         async def run_async(job: Job[Any]) -> Any:
-            return outcome(job, item := receive(job), await function(item))
+            item = receive(job)
+            return outcome(job, item, None if filters else contents(item), [await function(item)])
 
         if is_async(function):
             step = Step("fetch", run_async, "async", self.concurrency)

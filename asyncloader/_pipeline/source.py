@@ -12,7 +12,9 @@ from asyncloader._engine.counters import Counters
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._engine.job import ExecutorKind, Job, Step
 from asyncloader._engine.stream_task import StreamTask
+from asyncloader._engine.wakeup import is_being_destroyed
 from asyncloader._pipeline.checkpoint import Checkpoint
+from asyncloader._util.buffers import unshared
 
 _END: Any = object()
 
@@ -131,7 +133,7 @@ class _IteratorReader(SourceReader):
             self._prepare()
             self._iterator = iter(self._source)
         while not self._ended:
-            item = next(self._iterator, _END)
+            item = unshared([next(self._iterator, _END)])
             if (number := self._enter(item)) is not None:
                 job.request, job.size = [number], 1
                 return item
@@ -193,13 +195,17 @@ class _AsyncIteratorReader(SourceReader):
             if self._iterator is None:
                 self._prepare()
                 self._iterator = aiter(self._source)
-            item = await anext(self._iterator, _END)
+            box = [await anext(self._iterator, _END)]
+            item = box.pop() if isinstance(self._iterator, BatchIterator) else unshared(box)
             if (number := self._enter(item)) is not None:
                 self._items.append((number, item))
                 self._count += 1
-        except (asyncio.CancelledError, GeneratorExit):
-            raise
         except BaseException as error:
+            assert self._stream_task is not None
+            if isinstance(error, asyncio.CancelledError) or is_being_destroyed(
+                self._stream_task.task
+            ):
+                raise
             self._errors, self._ended = [error], True
         return not self._ended
 

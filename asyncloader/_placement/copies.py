@@ -10,7 +10,8 @@ import numpy as np
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import plan
 from asyncloader._placement.batch_plan import empty
-from asyncloader._util import dtypes, subclasses, trees
+from asyncloader._util import dtypes, trees
+from asyncloader._util.buffers import detached
 from asyncloader._util.layout import Field
 from asyncloader.memory import MemoryResource
 from asyncloader.memory._lease import is_leased
@@ -59,17 +60,6 @@ def is_plain_tensor(tensor: Any) -> bool:
         tensor.requires_grad or vars(tensor)
     )
     return plain and dtypes.is_host_tensor(tensor)
-
-
-def detached(leaf: Any) -> Any:
-    """A shallow copy of a list, or of a host array that no slab can hold. The rest as it is."""
-    if type(leaf) is list:
-        return leaf.copy()
-    if isinstance(leaf, np.ndarray):
-        return subclasses.like(leaf, leaf.copy())
-    if dtypes.is_tensor(leaf) and not leaf.requires_grad and dtypes.is_host_tensor(leaf):
-        return subclasses.like(leaf, leaf.clone())
-    return leaf
 
 
 def _secure(leaf: Any, scratch: MemoryResource) -> Any:

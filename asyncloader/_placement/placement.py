@@ -12,7 +12,7 @@ from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.copy_stream import CopyStream
 from asyncloader._placement.field_choices import CPU, Origin, check_pair, plan_fields
-from asyncloader._util import dtypes, subclasses, trees
+from asyncloader._util import buffers, dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader._util.trees import Structure, field_name
@@ -158,7 +158,7 @@ class Placement:
         for number, leaf in enumerate(leaves):
             array, kind = self._as_array(leaf, numbers)
             if array is None:
-                leaves[number] = copies.detached(leaf)
+                leaves[number] = buffers.detached(leaf)
                 continue
             channels_last = kind == "torch" and dtypes.is_channels_last(array)
             origins[number] = Field(array.shape, array.dtype), kind, channels_last

@@ -1,6 +1,5 @@
 """A source and the options as the steps of an epoch, and where each of them runs."""
 
-import contextlib
 import functools
 import math
 import threading
@@ -57,17 +56,18 @@ class StepBuilder:
         )
         # Our own readers are fastest a batch at a time, also when samples are wanted.
         own_reader = readers.read_into and not readers.unsafe and options.batched
-        self._takes_lists = bool(  # whether the reader wants a list of ints, not an array
+        self.takes_lists = bool(  # whether the reader wants a list of ints, not an array
             self._by_samples and not own_reader and (readers.get_items or readers.get_item)
         )
         # From what the order drew to what the first step takes. get_batch may sort it in place.
         self.prepare: Callable[[Any], Any] = np.ndarray.copy
-        if source.readers is None or self._takes_lists:
+        if source.readers is None or self.takes_lists:
             self.prepare = np.ndarray.tolist if source.readers else list
         self._locks = source.locks() if options.num_workers in (None, 1) else []
         self.threads = options.num_workers or min(max(2, own_cores()), _MAX_THREADS)
         self._fields, self._structure = trees.flatten(readers.schema if readers.read_into else ())
-        self.batch_bytes: int = sum(f.nbytes for f in self._fields) * source.order.typical_size
+        self.sample_bytes: int = sum(field.nbytes for field in self._fields)
+        self.batch_bytes = self.sample_bytes * source.order.typical_size
         self.small = readers.in_memory and self.batch_bytes <= _LOOP_BYTES
         # Whether a batch is only a gather of rows and a conversion, into memory without a limit.
         self.only_gathers = (
@@ -198,34 +198,30 @@ class StepBuilder:
         step = replace(step, reuses_buffers=reuses)
         if not (each or readers.unsafe or readers.is_async or self.options.on_error):
             step = replace(step, run=blaming(step.run, item_reader(readers)))
-        if step.runs_on != "threads" or not self._locks:
-            return step
-        # Another loader may call the dataset as soon as its lock is free.
-        step = copying(step, self.placement.scratch)
-
-        def locked(job: Job[Any]) -> Any:
-            with contextlib.ExitStack() as held:
-                for lock in self._locks:
-                    held.enter_context(lock)
-                return step.run(job)
-
-        return replace(step, run=locked)
+        return replace(step, locks=self._locks) if step.runs_on == "threads" else step
 
     def _fetch_samples(self, calls: UserCalls) -> Iterator[Step]:
         """Steps that turn indices into a list of samples."""
-        readers = self.readers
+        readers, options = self.readers, self.options
         if self.source.readers is None:
             return
-        if not self._takes_lists:
-            yield from self._fetch_batch(calls)
-            yield Step("fetch", _unstack, "inline")
-        elif readers.get_items and (self.options.batched or not readers.get_item):
-            yield self._read(calls, readers.get_items)
-            yield Step("fetch", check_samples, "inline")
+        if not self.takes_lists:
+            yield from map(_unless_empty, self._fetch_batch(calls))
+            yield _unless_empty(Step("fetch", _unstack, "inline"))
+        elif readers.get_items and (options.batched or not readers.get_item):
+            read = self._read(calls, readers.get_items, reuses=readers.reuses_buffers)
+            yield read if readers.takes_keys(self.source.dataset) else _unless_empty(read)
+            # As in torch, the user's collate_fn gets whatever __getitems__ returned.
+            if (
+                options.transform
+                or options.on_error
+                or not (options._own_collate and options.batched)
+            ):
+                yield Step("fetch", check_samples, "inline")
         elif readers.get_item:
-            keyed = not self.options.batched and self.options.sampler is not None
+            keyed = not options.batched and options.sampler is not None
             reader = self._by_key if keyed else readers.get_item
-            yield self._read(calls, reader, each=True, reuses=not self.options.batched)
+            yield self._read(calls, reader, each=True, reuses=not options.batched)
 
     def _by_key(self, key: Any) -> Any:
         assert self.readers.get_item is not None
@@ -305,6 +301,18 @@ def _split_normalizers(functions: Sequence[Function]) -> tuple[list[Function], l
     while count and type(functions[count - 1]) is Normalize:
         count -= 1
     return list(functions[:count]), list(functions[count:])
+
+
+def _unless_empty(step: Step) -> Step:
+    """The same step, which passes over an empty batch, since readers need at least one index."""
+
+    def run(job: Job[Any]) -> Any:
+        return step.run(job) if job.size else []
+
+    async def run_async(job: Job[Any]) -> Any:
+        return await step.run(job) if job.size else []
+
+    return replace(step, run=run_async if step.runs_on == "async" else run)
 
 
 def _only_sample(job: Job[list[Any]]) -> Any:

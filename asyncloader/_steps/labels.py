@@ -9,6 +9,11 @@ from asyncloader.datasets._readers import Readers
 _SHOWN = 8  # indices of a batch that a message lists
 
 
+def key_at(items: Any, offset: int) -> Any:
+    """An index, a list of them or a sampler's own key, as the dataset gets it."""
+    return items[offset : offset + 1].tolist()[0]
+
+
 class SampleLabels:
     def __init__(self, readers: Readers | None) -> None:
         """`readers` is None for a stream."""
@@ -18,7 +23,7 @@ class SampleLabels:
         """Of an index, or of a position in a stream."""
         if self._readers is None:
             return f"sample {sample} of the stream"
-        return f"sample {sample}" + (f" ({file!r})" if (file := self.file(sample)) else "")
+        return f"sample {sample!r}" + (f" ({file!r})" if (file := self.file(sample)) else "")
 
     def file(self, sample: Any) -> str | None:
         return self._readers.locate(sample) if self._readers and isinstance(sample, int) else None
@@ -28,7 +33,7 @@ class SampleLabels:
         if self._readers is None:
             row = job.request.rows[offset] if job.request.rows else offset
             return self.sample(batch.position + row * batch.stride)
-        return self.sample(batch.items[offset].tolist())
+        return self.sample(key_at(batch.items, offset))
 
     def explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
         """Where a job is: its stage, and its sample or else its batch."""

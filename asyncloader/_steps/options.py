@@ -12,6 +12,7 @@ from asyncloader._steps import skip_policy
 from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._util import checks
+from asyncloader.collate._pad import Pad
 from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.memory import MemoryResource
 from asyncloader.samplers._shard import Shard
@@ -63,6 +64,11 @@ class Options:
     def batched(self) -> bool:
         """Whether samples are collated."""
         return self.batch_size is not None or self.batch_sampler is not None
+
+    @property
+    def _own_collate(self) -> bool:
+        """Whether the user's code makes the batch, from whatever it is given."""
+        return self.collate_fn is not None and not isinstance(self.collate_fn, Pad)
 
     @property
     def mixed_precision(self) -> bool:

@@ -29,7 +29,9 @@ def epoch_step(builder: StepBuilder, order: OrderIterator, done: frozenset[int])
         first, through = step, reach() if done else step
         batch = order.get(first)
         if batch and through > first and (later := order.get(through)):
-            batch = later._replace(items=batch.items, position=batch.position, stride=batch.stride)
+            batch = batch._replace(
+                after=later.after, last=later.last, source_state=later.source_state
+            )
         step = through + 1
         return _assign(builder, job, batch, first, through)
 
@@ -50,7 +52,7 @@ def peek_step(builder: StepBuilder, order: OrderIterator, first: int, size: int 
     def take() -> bool:
         """Add the next step. False when no more are needed, or there are none."""
         batch = order.get(first + len(batches))
-        if batch is None or not len(batch.items):
+        if batch is None or not (len(batch.items) or batch.drawn_empty):
             return False
         batches.append(batch)
         return sum(len(batch.items) for batch in batches) < (size or 0)
@@ -78,14 +80,16 @@ def peek_step(builder: StepBuilder, order: OrderIterator, first: int, size: int 
 
 def _step(builder: StepBuilder, run: Any, close: Any = None) -> Step:
     order = builder.source.order
-    return Step(order.stage, run, builder.runs_on(order.runs_on), 1, close=close)
+    runs_on = builder.runs_on(order.runs_on)
+    reads = order.stage == "fetch" and runs_on == "threads"  # from the user's stream
+    return Step(order.stage, run, runs_on, 1, user_code=reads, close=close)
 
 
 def _assign(
     builder: StepBuilder, job: Job[None], batch: BatchItems | None, step: int, through: int
 ) -> Any:
     """Make the batch the job's request. Returns what the next step takes."""
-    if batch is None or not len(batch.items):
+    if batch is None or not (len(batch.items) or batch.drawn_empty):
         job.end = True
         return None
     job.request, job.size, job.last = Request(batch, step, through), len(batch.items), batch.last

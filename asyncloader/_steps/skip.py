@@ -19,10 +19,10 @@ import numpy as np
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import BatchItems
-from asyncloader._steps.labels import SampleLabels
+from asyncloader._steps.labels import SampleLabels, key_at
 from asyncloader._steps.skip_policy import Skip, Skipped
 from asyncloader._steps.user_calls import UserCalls
-from asyncloader._util.exceptions import add_note, raisable, summary, unlink
+from asyncloader._util.exceptions import add_note, is_machine_fault, raisable, summary, unlink
 from asyncloader._util.rng import SUBSTITUTE
 from asyncloader._util.skipping import skipping, skipping_if
 from asyncloader.errors import DataError, OptionTypeError
@@ -67,8 +67,8 @@ def marking(function: Callable[[Any], Any], *, awaited: bool) -> Callable[[Any],
 
 
 def _mark(error: Exception) -> _Failed:
-    """Raises an error that no sample is to blame for. Running out of memory depends on timing."""
-    if isinstance(error, MemoryError | OptionTypeError):
+    """Raises an error that no sample is to blame for."""
+    if isinstance(error, OptionTypeError) or is_machine_fault(error):
         raise error
     return _Failed(error)
 
@@ -160,7 +160,7 @@ class SkipHandler:
                 return None
             if type(result) is not _Failed:
                 results[offset] = result
-        if self._skip.replace and not indexed:
+        if self._skip.replace and not _has_substitutes(items):
             results = self._repeat_neighbours(job, results)
         rows = sorted(results)
         job.size, job.dropped = len(rows), not rows
@@ -177,10 +177,11 @@ class SkipHandler:
         scope = self._calls.scope(job, (SUBSTITUTE, 0))
         scope.offset = offset
         indexed = isinstance(items, np.ndarray)
+        replaces = self._skip.replace and _has_substitutes(items)
         while type(result) is _Failed and not self._calls.context.stopped:
-            sample = items[offset].tolist() if indexed else scope.position + offset * scope.stride
+            sample = key_at(items, offset) if indexed else scope.position + offset * scope.stride
             job.skipped = [*job.skipped, BadSample(offset, sample, result.error)]
-            if not (self._skip.replace and indexed) or len(job.skipped) > self._skip.max_errors:
+            if not replaces or len(job.skipped) > self._skip.max_errors:
                 break
             assert self._calls.substitutes is not None
             items[offset] = self._calls.substitutes(sample, scope.generator())
@@ -188,11 +189,11 @@ class SkipHandler:
         return result
 
     def _repeat_neighbours(self, job: Job[Any], good: dict[int, Any]) -> dict[int, Any]:
-        """A stream has no other sample to give but those of the same batch."""
+        """A stream, or a sampler with keys of its own, has no samples to give but the batch's."""
         if not good:
             raise DataError(
-                "Every sample of this batch is bad, and in a stream Skip(replace=True) can only "
-                "repeat a good one of the same batch. Raise batch_size, or filter the stream."
+                "Every sample of this batch is bad, and without indices Skip(replace=True) can "
+                "only repeat a good one of the same batch. Raise batch_size, or filter the stream."
             ) from job.skipped[0].error
         generator, rows = self._calls.scope(job, (SUBSTITUTE, 0)).generator(), list(good)
         return good | {bad.offset: good[rows[generator.integers(len(rows))]] for bad in job.skipped}
@@ -208,6 +209,10 @@ class SkipHandler:
         part = Job(job.number, self._prepare(batch.items), request, len(batch.items))
         run_steps(self._steps, part, self._calls.context)
         return part.value if part.at == len(self._steps) else None
+
+
+def _has_substitutes(items: Any) -> bool:
+    return isinstance(items, np.ndarray) and not items.dtype.hasobject
 
 
 class SkipLog:

@@ -15,7 +15,7 @@ from asyncloader._order.chunks import ChunkOrder
 from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.mixed import mixed_order
 from asyncloader._order.stream import StreamOrder
-from asyncloader._order.user_sampler import SamplerOrder
+from asyncloader._order.user_sampler import Accepts, SamplerOrder
 from asyncloader._steps.options import Options
 from asyncloader._util import forks
 from asyncloader._util.skipping import skipping_if
@@ -69,7 +69,9 @@ def open_source(dataset: Any, options: Options) -> Source:
     with skipping_if(options.on_error is not None):
         readers = readers_of(dataset)
     _check_shuffle(readers.blocks, options)
-    order, sampler = _indexed_order(dataset, readers.blocks, splitter, options)
+    own_keys = readers.takes_keys(dataset)
+    accepts = Accepts(own_keys, own_keys and is_torch, empty_batches=options._own_collate)
+    order, sampler = _indexed_order(dataset, readers.blocks, splitter, options, accepts)
     return Source(dataset, order, readers, sampler, is_torch)
 
 
@@ -137,7 +139,7 @@ def _check_shuffle(blocks: Blocks | None, options: Options) -> None:
 
 
 def _indexed_order(
-    dataset: Any, blocks: Blocks | None, splitter: ShardSplitter, options: Options
+    dataset: Any, blocks: Blocks | None, splitter: ShardSplitter, options: Options, accepts: Accepts
 ) -> tuple[Order, Any]:
     length, seed = dataset.__len__, options.seed
     batches = options.batch_sampler is not None
@@ -171,7 +173,8 @@ def _indexed_order(
         if isinstance(sampler, IndexSampler):
             return IndexOrder(sampler, splitter, seed, length, follows_dataset=False), sampler
     keys = options.batch_size is None and not batches
-    return SamplerOrder(sampler, splitter, length, batches=batches, keys=keys), sampler
+    order = SamplerOrder(sampler, splitter, length, batches=batches, keys=keys, accepts=accepts)
+    return order, sampler
 
 
 def _check_ranks(dataset: Any, options: Options) -> None:

@@ -51,7 +51,7 @@ class UserCalls:
                     results.append(function(item))
             finally:
                 current_scope.reset(token)
-            if type(results[0]) is CoroutineType:
+            if results and type(results[0]) is CoroutineType:
                 raise unawaited(function, results)
             return results
 
@@ -110,7 +110,8 @@ def check_samples(job: Job[Any]) -> list[Any]:
         )
         raise DataError(
             f"__getitems__ was given {job.size} indices and must return a list of as many "
-            f"samples, but returned {got}."
+            f"samples, but returned {got}. Only a collate_fn of your own, without transform= or "
+            "on_error=, can take anything else."
         )
     return list(job.value)
 

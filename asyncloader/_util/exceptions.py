@@ -2,12 +2,23 @@
 
 import asyncio
 import contextlib
+import errno
 import importlib
 import inspect
+import os
 import warnings
 from typing import Any
 
 from asyncloader.errors import MissingPackageError
+
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOSPC, errno.EDQUOT)
+# For libraries that report a shortage only in words. The last three are Python's and torch's.
+_SHORTAGE_TEXTS = (
+    *map(os.strerror, _SHORTAGES),
+    "can't start new thread",
+    "can't allocate memory",
+    "CUDA out of memory",
+)
 
 
 def summary(error: BaseException) -> str:
@@ -38,6 +49,28 @@ def raisable(error: BaseException) -> BaseException:
     wrapped = RuntimeError(f"User code raised {type(error).__name__} while loading a batch.")
     wrapped.__cause__ = error
     return wrapped
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether it, or an error behind it, says that the machine lacks a resource or a package."""
+    pending, seen = [error], set[int]()
+    while pending:
+        if id(error := pending.pop()) in seen:
+            continue
+        seen.add(id(error))
+        if isinstance(error, MemoryError | ImportError):
+            return True
+        if isinstance(error, OSError) and error.errno in _SHORTAGES:
+            return True
+        if isinstance(error, OSError | RuntimeError) and any(
+            text in summary(error) for text in _SHORTAGE_TEXTS
+        ):
+            return True
+        # An ImportError that was caught is only the way to a fallback, which then failed.
+        context = None if isinstance(error.__context__, ImportError) else error.__context__
+        pending += [link for link in (error.__cause__, context) if link is not None]
+        pending += error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return False
 
 
 def unlink(error: BaseException) -> None:

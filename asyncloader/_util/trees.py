@@ -76,7 +76,7 @@ class Structure(NamedTuple):
         if kind is list:
             return values
         if issubclass(kind, tuple):
-            return _tuple(kind, values)
+            return tuple_like(kind, values)
         items = dict(zip(self.keys, values, strict=True))
         if kind is dict:
             return items
@@ -93,7 +93,7 @@ class Structure(NamedTuple):
 LEAF = Structure()
 
 
-def _tuple(kind: Any, values: list[Any]) -> Any:
+def tuple_like(kind: Any, values: list[Any]) -> Any:
     if hasattr(kind, "_fields"):
         return tuple.__new__(kind, values)  # its own __new__ checks or converts one sample
     with contextlib.suppress(Exception):
@@ -192,7 +192,7 @@ def _flatten(
         leaves.append(node)
         return LEAF
     if depth == MAX_DEPTH:
-        raise DataError(f"A sample is nested more than {MAX_DEPTH} levels deep, or holds itself.")
+        raise too_deep()
     keys = keys_of(node)
     children = [_flatten(v, leaves, open_list, shells, depth + 1) for v in values_of(node, keys)]
     if kind is dict or isinstance(node, tuple | list):
@@ -200,6 +200,10 @@ def _flatten(
     if shells is not None:
         shells.append(_shell(node))
     return Structure(kind, keys, tuple(children), factory_of(node))
+
+
+def too_deep() -> DataError:
+    return DataError(f"A sample is nested more than {MAX_DEPTH} levels deep, or holds itself.")
 
 
 def factory_of(node: Any) -> Any:

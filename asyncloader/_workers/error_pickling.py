@@ -19,7 +19,7 @@ def reduce(error: BaseException) -> tuple[Any, ...]:
     factory, arguments, *rest = reduced
     state = rest[0] if rest else None
     links = {name: getattr(error, name) for name in _LINKS}
-    notes = getattr(error, "__notes__", None)
+    notes = vars(error).get("__notes__")  # its own __getattr__ may raise anything
     frames = [_frame_info(frame) for frame in traceback.extract_tb(error.__traceback__)]
     has_reducer = any(_is_python(type(error), name) for name in ("__reduce__", "__reduce_ex__"))
     constructor = (

@@ -161,7 +161,10 @@ def portable(error: BaseException) -> BaseException:
 
 
 def _formatted(error: BaseException) -> str:
-    return "".join(traceback.format_exception(error)).rstrip()
+    try:
+        return "".join(traceback.format_exception(error)).rstrip()
+    except Exception:  # it looks up `__notes__`, and the error's own `__getattr__` may raise
+        return "".join(traceback.format_tb(error.__traceback__)) + summary(error)
 
 
 def same(one: Packed, other: Packed) -> bool:

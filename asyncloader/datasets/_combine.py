@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import dtypes, rng, trees
+from asyncloader._util.buffers import unshared
 from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
@@ -46,6 +47,7 @@ def item_reader(base: Readers) -> Reader:
     """`get_item`, made from another reader if need be."""
     if base.get_item is not None:
         return base.get_item
+    base = _with_own_buffers(base)
     if (get_items := base.get_items) is not None:
         return _then(base, lambda index: get_items([index]), lambda _, samples: samples[0])
     get_batch = batch_reader(base)
@@ -55,6 +57,21 @@ def item_reader(base: Readers) -> Reader:
         lambda index: get_batch(np.array([index], np.int64)),
         lambda _, batch: trees.map_leaves(lambda leaf: leaf[0], batch),
     )
+
+
+def _with_own_buffers(base: Readers) -> Readers:
+    """The same readers, for a view that keeps one result while it asks for the next."""
+    if not base.reuses_buffers:
+        return base
+
+    def copying(read: Reader) -> Reader:
+        async def read_async(key: Any) -> Any:
+            return unshared([await read(key)])
+
+        return read_async if base.is_async else lambda key: unshared([read(key)])
+
+    batch, items = (read and copying(read) for read in (base.get_batch, base.get_items))
+    return dataclasses.replace(base, get_batch=batch, get_items=items, reuses_buffers=False)
 
 
 def _then(base: Readers, read: Reader, finish: Callable[[Any, Any], Any]) -> Reader:
@@ -186,7 +203,7 @@ def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
             release=release_all([part.release, pool.release]),
         )
 
-    return [part if part.is_async else convert(part) for part in parts]
+    return [part if part.is_async else convert(_with_own_buffers(part)) for part in parts]
 
 
 def _on_the_loop(read: Reader) -> Reader:
@@ -199,8 +216,7 @@ def _on_the_loop(read: Reader) -> Reader:
 def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Readers:
     """The samples of each part in turn; `starts` has the index of each part's first."""
     asynchronous = any(part.is_async for part in parts)
-    if asynchronous:
-        parts = _awaitable(parts)
+    parts = list(map(_with_own_buffers, _awaitable(parts) if asynchronous else parts))
     first, offsets = parts[0], np.array(starts, np.int64)
     items = [item_reader(part) for part in parts]
     batches = [reader for part in parts if (reader := batch_reader(part))]

@@ -68,8 +68,13 @@ class Dataset(Generic[_Sample]):
     def __add__(self, other: Any) -> Concat:
         if not is_indexed(other):
             return NotImplemented
-        sides = [side.datasets if type(side) is Concat else [side] for side in (self, other)]
-        return Concat(itertools.chain(*sides))
+        # The members of a Concat are not checked again, or a long sum would take quadratic time.
+        left, right = (s if type(s) is Concat else Concat([s]) for s in (self, other))
+        total = Concat.__new__(Concat)
+        total._datasets = left._datasets + right._datasets
+        total._starts = left._starts + [len(left) + start for start in right._starts]
+        total._al_length = len(left) + len(right)
+        return total
 
     def __radd__(self, other: Any) -> Concat:
         return Concat([other, self]) if is_indexed(other) else NotImplemented

@@ -58,6 +58,7 @@ class Readers:
     in_memory: bool = False  # `read_into` only copies memory, so it may run on the event loop.
     # A row of `read_into` depends only on its index, so several batches may be read in one call.
     rowwise: bool = False
+    reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
     tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
     # These are the user's objects behind the readers that only one thread at a time may call.
     unsafe: tuple[object, ...] = ()
@@ -66,6 +67,12 @@ class Readers:
     # It closes our files and threads without blocking, and returns the threads for joining.
     # Reads in flight finish, and later reads open what they need again.
     release: Callable[[], list[Thread]] = _nothing_to_release
+
+    def takes_keys(self, dataset: Any) -> bool:
+        """Whether only the user's own methods read `dataset`, so that any key can go to them."""
+        if self.read_into or self.get_batch or type(dataset) in (list, tuple, range):
+            return False
+        return getattr(self.get_items or self.get_item, "__self__", None) is dataset
 
 
 def readers_of(dataset: Any, *, plain: bool = False) -> Readers:
@@ -224,7 +231,9 @@ def _inspect(dataset: Any, readers: dict[str, Any]) -> Readers:
     awaits = is_async(next(iter(readers.values())))
     kept = {_READERS[name]: call for name, call in readers.items() if is_async(call) == awaits}
     schema = _fields(dataset) if "read_into" in kept else None
-    return Readers(**kept, schema=schema, is_async=awaits, unsafe=unsafe_of(dataset))
+    return Readers(
+        **kept, schema=schema, is_async=awaits, reuses_buffers=True, unsafe=unsafe_of(dataset)
+    )
 
 
 def _fields(dataset: Any) -> Any:
@@ -257,6 +266,8 @@ def _through_torch(dataset: Any, found: Readers) -> Readers:
         unsafe.append(found.unsafe)
     elif all(part.is_async for part in parts):
         found = Readers(get_item=found.get_item, is_async=True)
+    elif not any(part.get_items for part in parts):  # Then it only calls their __getitem__.
+        found = dataclasses.replace(found, reuses_buffers=False)
     return dataclasses.replace(
         found, unsafe=distinct(unsafe), release=release_all(part.release for part in parts)
     )

@@ -233,3 +233,22 @@ def test_a_split_depends_on_the_seed_and_never_changes():
 def test_bad_arguments_are_explained(call, words):
     with pytest.raises(LoaderError, match=words):
         call()
+
+
+def test_a_long_sum_looks_at_each_dataset_once():
+    class Counted(Dataset):
+        lengths = 0
+
+        def __len__(self):
+            Counted.lengths += 1
+            return 2
+
+        def __getitem__(self, index):
+            return index
+
+    total = Counted()
+    for _ in range(199):
+        total += Counted()
+    assert Counted.lengths == 200
+    assert (len(total), len(total.datasets), total[399]) == (400, 200, 1)
+    assert [(total[:3] + total)[i] for i in range(6)] == [0, 1, 0, 0, 1, 0]

@@ -72,9 +72,10 @@ def test_the_timeline_is_on_our_clock_whatever_the_actor_has(sync, tmp_path):
     elapsed = time.perf_counter() - before
     assert readings[0][0] > before + 1e5
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    (track,) = (event["tid"] for event in events if event["args"].get("name") == "worker 0")
+    # As the estimate of its clock improves, spans may overlap and so take several rows.
+    rows = {e["tid"] for e in events if e["args"].get("name", "").startswith("worker 0")}
     spans = [event for event in events if event["ph"] == "X"]
-    assert [span["name"] for span in spans if span["tid"] == track].count("fetch") == 4
+    assert [span["name"] for span in spans if span["tid"] in rows].count("fetch") == 4
     starts = [span["ts"] for span in spans]
     assert max(starts) - min(starts) <= 1e6 * elapsed
 
