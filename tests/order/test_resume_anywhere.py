@@ -14,7 +14,9 @@ from tests.pipeline.support import Driver, numbers
 
 # How batches reach the consumer. In those that are "late", one batch waits at a gate.
 ROUTES = ["loader", "late loader", "map", "filter", "late map", "nested late map"]
-layouts = st.tuples(st.integers(1, 3), st.integers(1, 3))  # world size and batch size
+PLAIN = ("plain", "plain")
+# The world size, the batch size and `uneven`.
+layouts = st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from(["exact", "pad"]))
 
 
 def keep(samples):
@@ -23,9 +25,9 @@ def keep(samples):
 
 def job(front, order, route, layout, gates=None):
     """What each rank iterates over."""
-    world_size, batch_size = layout
+    world_size, batch_size, uneven = layout
     for rank in range(world_size):
-        gate, shard = gates[rank] if gates else int, al.Shard(rank, world_size, "exact")
+        gate, shard = gates[rank] if gates else int, al.Shard(rank, world_size, uneven)
         late = {"in_order": False, "num_workers": 2, "transform": gate}
         options = late if route == "late loader" else {}
         source = loader_of(order, batch_size, front.loader, shard=shard, **options)
@@ -66,15 +68,15 @@ def handed_out(states, sharing, fresh):
     waiting=st.tuples(*[st.integers(0, 4)] * 3),
     sharing=st.sampled_from(["own", "first", 0, 1]),
 )
-@example("blocks", "loader", ("plain", "plain"), (2, 2), (3, 2), 3, (0, 0, 0), 0)
-@example("sequential", "late loader", ("plain", "plain"), (2, 2), None, 3, (4, 0, 0), 0)
-@example("sequential", "late map", ("plain", "plain"), (1, 2), (1, 3), 3, (0, 0, 0), "own")
-@example("sequential", "filter", ("plain", "plain"), (2, 1), None, 3, (0, 0, 0), "first")
-@example("sequential", "filter", ("plain", "plain"), (2, 1), (2, 3), 3, (0, 0, 0), "own")
+@example("blocks", "loader", PLAIN, (2, 2, "pad"), (3, 2, "pad"), 3, (0, 0, 0), 0)
+@example("sequential", "late loader", PLAIN, (2, 2, "exact"), None, 3, (4, 0, 0), 0)
+@example("sequential", "late map", PLAIN, (1, 2, "pad"), (1, 3, "pad"), 3, (0, 0, 0), "own")
+@example("sequential", "filter", PLAIN, (2, 1, "exact"), None, 3, (0, 0, 0), "first")
+@example("sequential", "filter", PLAIN, (2, 1, "exact"), (2, 3, "exact"), 3, (0, 0, 0), "own")
 def test_a_resume_is_exact_or_refused(order, route, fronts, old, new, stop, waiting, sharing):
     with Driver(fronts[0]) as front, contextlib.ExitStack() as stack:
         in_order = "filter" if route == "filter" else "loader"
-        whole = [front.take(source) for source in job(front, order, in_order, old)]
+        whole = [front.take(source) for source in job(front, order, in_order, (*old[:2], "exact"))]
         stop %= min(map(len, whole)) - 1
         gates = [
             stack.enter_context(Gate(own[step % len(own)][0] if "late" in route else None))
@@ -97,4 +99,7 @@ def test_a_resume_is_exact_or_refused(order, route, fronts, old, new, stop, wait
             assert new or (sharing != "own" and old[0] > 1), "a rank's own state was refused"
             assert order != "shuffled" or route not in ("loader", "map"), "any state should serve"
         else:
-            assert sorted(numbers(seen)) == sorted(numbers(flat(whole)))
+            world_size, batch_size, uneven = new or old
+            padding = (world_size - 1) * batch_size if uneven == "pad" else 0
+            assert set(numbers(seen)) == set(expected := numbers(flat(whole)))
+            assert len(numbers(seen)) <= len(expected) + padding
