@@ -123,6 +123,7 @@ def test_what_is_unclear_names_the_file_the_line_and_the_cause(save, content, li
         ("a,y\n101,0\n102,1\n103,1\nA7,0", 5, "'A7'", ["101", "102", "103", "A7"]),
         ('t,a\n"x\ny",1\n\nz,?\nz,NA\n', 5, "null_values=['?']", ["1", "?", "NA"]),
         ("a\n\uff11\uff12\n", 2, "is text", ["\uff11\uff12"]),
+        ('a\n1\n""\n3\n', 3, "left out", [1, 3]),
         ("t,a\nx,12 kg\n", 2, "units", ["12 kg"]),
         ("a\n15/01/2024\n31/02/2024\n", 3, "'31/02/2024'", ["15/01/2024", "31/02/2024"]),
         (f"a\n0.5\n{2**60 + 1}\n", 3, str(2**60 + 1), ["0.5", str(2**60 + 1)]),
@@ -159,6 +160,13 @@ def test_a_column_stated_as_text_keeps_its_spaces(save, last):
     path = save(f"token,u\n the,1\n  \nthe ,x\n , \n ,y\n{last}\n")
     batch = CSVDataset(path, types={"token": str, "u": str}).get_batch(range(4))
     assert batch == {"token": [" the", "the ", " ", "a"], "u": ["1", "x", "y", " b "]}
+
+
+@pytest.mark.parametrize("zone", ["", "+00:00"])
+def test_times_keep_their_nanoseconds(save, zone):
+    times = ["2024-01-02T03:04:05.000000000", "2024-01-02T03:04:05.123456789"]
+    data = CSVDataset(save("t\n" + "".join(f"{time}{zone}\n" for time in times)))
+    assert data.get_batch([0, 1])["t"].astype(str).tolist() == times
 
 
 def test_numbers_with_spaces_are_read_as_stated(save):
@@ -204,6 +212,25 @@ def test_types_are_settled_over_all_files(save, small_blocks):
     assert repr(plain(batch)) == repr({"a": ["", "word"], "b": [1.0, 1.5]})
     with pytest.raises(ValueError, match=r"'b' has '1.5' in line 2 of .*u.csv'.* int32"):
         CSVDataset(paths, types={"b": "int32"})
+
+
+def test_files_may_lack_columns_but_not_all_of_them(save):
+    paths = [save("a,x\n1,5\n"), save("", "e.csv"), save("t,A\nb,2\n", "u.csv")]
+    with pytest.warns(UserWarning, match="'x'.*fill_null"):
+        rows = [plain(row) for row in CSVDataset(paths)]
+    assert repr(rows) == repr([{"a": 1, "x": 5.0, "t": None}, {"a": 2, "x": np.nan, "t": "b"}])
+    assert read_all(CSVDataset(paths, ["t", "a"])) == [{"t": None, "a": 1}, {"t": "b", "a": 2}]
+    with pytest.raises(ValueError, match=r"has no column 'z'. It has 'a', 'x', 't'"):
+        CSVDataset(paths, ["a", "z"])
+    with pytest.raises(ValueError, match=r"line 1 of .*v.csv' has no column 'a'. It has 'p', 'q'"):
+        CSVDataset([*paths, save("p,q\nr,s\n", "v.csv")])
+
+
+def test_long_integers_with_a_gap_need_a_fill(save):
+    path = save(f"a\n{2**60 + 1}\nNA\n")
+    with pytest.raises(ValueError, match=r"'a' of .*t.csv' .*round.*fill_null"):
+        CSVDataset(path)
+    assert read_all(CSVDataset(path, fill_null=0)) == [{"a": 2**60 + 1}, {"a": 0}]
 
 
 def test_types_can_be_stated(save):

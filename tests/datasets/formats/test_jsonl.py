@@ -261,6 +261,37 @@ def test_types_are_settled_over_the_whole_file(save, monkeypatch):
         JSONLDataset(path, types={"x": "int32"})
 
 
+def test_long_integers_with_a_gap_need_a_fill(save):
+    path = save(f'{{"a": {2**60 + 1}}}\n{{}}')
+    with pytest.raises(ValueError, match=r"'a' of .*t.jsonl' .*round.*fill_null"):
+        JSONLDataset(path)
+    assert read_all(JSONLDataset(path, fill_null=0)) == [{"a": 2**60 + 1}, {"a": 0}]
+
+
+@pytest.mark.parametrize("text", ['{"\\udc00": 1}', '{"\\ud83d": 1}', '{"m": {"\\udc00": 1}}'])
+def test_a_key_may_be_half_of_a_surrogate_pair(save, text):
+    assert list(JSONLDataset(save(text))) == [json.loads(text)]
+
+
+def test_an_object_in_a_json_file_may_break_its_lines_anywhere(save):
+    assert (
+        list(JSONLDataset(save('{"x": 1,\n "t": "a"}\n' * 2, "t.json"))) == [{"x": 1, "t": "a"}] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "sizes", "nbytes"),
+    [
+        ({"t": "2024-01-02", "m": {"a": [1]}}, [27, 27, 16], 10360),
+        ({"t": "abc", "x": np.nan}, [43, 27], 5530),
+    ],
+)
+def test_what_a_block_shuffle_depends_on_is_as_released(save, monkeypatch, row, sizes, nbytes):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 1000)
+    blocks = JSONLDataset(save((json.dumps(row) + "\n") * 70))._al_blocks
+    assert (np.diff(blocks.bounds).tolist(), blocks.nbytes) == (sizes, nbytes)
+
+
 def test_types_can_be_stated(save):
     path = save(f'{{"h": {2**64 - 1}, "v": [1, 2]}}')
     row = JSONLDataset(path, types={"h": "uint64", "v": "float32"})[0]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncloader.datasets._formats.tables.arrow import dtype_of
+from asyncloader.datasets._formats.tables.arrow import EXACT, dtype_of
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 Place = tuple[int, int]  # It is a block and a row in it.
@@ -166,7 +166,8 @@ def _candidate_parsers(stated: Any, options: CellOptions) -> list[CellParser]:
         for form in ([options.date_format] if options.date_format else formats)
     ]
     numbers = [CellParser(pa.int64()), *(CellParser(pa.float64(), mark) for mark in marks)]
-    iso = [CellParser(kind) for kind in (pa.date32(), moment, pa.timestamp("us", "UTC"))]
+    moments = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
+    iso = [CellParser(kind) for kind in (pa.date32(), *moments)]
     return [*dates, *numbers, CellParser(pa.bool_()), *iso]
 
 
@@ -176,21 +177,20 @@ class TypeInference:
     def __init__(self, name: str, stated: Any, options: CellOptions) -> None:
         self._name, self._stated, self._options = name, stated, options
         self._candidates = [] if stated == pa.string() else _candidate_parsers(stated, options)
-        self._filled = self._typed = 0
+        self.filled = self._typed = 0
         self._failure: tuple[Place, str] | None = None  # The last candidate failed on this cell.
         self._example: tuple[Place, str] | None = None  # It is the first cell with a mark or slash.
         self._separator = ""  # This is the separator of the file that holds the example.
         self._spaced: tuple[Place, str] | None = None  # It is the first cell such as "1 200".
-        self.has_null = False
+        self.has_large_integer = False  # A float64 would round it.
         self.odd_place: Place | None = None  # This cell made a column of values text.
 
     def add(self, cells: Any, block: int, separator: str) -> None:
         if self._stated == pa.string():
             return
         cells = self._options.values(cells)
-        self.has_null |= cells.null_count > 0
         filled = len(cells) - cells.null_count
-        self._filled += filled
+        self.filled += filled
         if not filled:
             return
         settled = self._candidates and all(parser.is_number for parser in self._candidates)
@@ -204,7 +204,7 @@ class TypeInference:
             row = pc.index(pc.match_substring_regex(cells, r"[.,/]|\d-"), True).as_py()
             if row >= 0:
                 self._example, self._separator = ((block, row), cells[row].as_py()), separator
-        if self._spaced is None:
+        if self._spaced is None and self._example is None:
             row = pc.index(pc.match_substring_regex(cells, r"^\d+( \d+)+$"), True).as_py()
             self._spaced = ((block, row), cells[row].as_py()) if row >= 0 else None
         failures = [parser.first_failure(cells) for parser in self._candidates]
@@ -214,6 +214,9 @@ class TypeInference:
         if not self._candidates:
             row = max(row for row in failures if row is not None)
             self._failure = (block, row), cells[row].as_py()
+        elif pa.types.is_integer((best := self._candidates[0]).kind):
+            ends = pc.min_max(best.read(cells)).values()
+            self.has_large_integer |= any(abs(end.as_py()) > EXACT for end in ends)
 
     def conclude(self, where: Callable[[int, int], str], doubts: list[str]) -> CellParser | None:
         """Return the column's parser, or None if it is text. Adds what deserves a warning."""
@@ -231,17 +234,18 @@ class TypeInference:
                     f"{has(*self._failure)}, which cannot be read as {dtype_of(self._stated)}. "
                     f"Pass {marker}, or {as_text} to keep the column as text."
                 )
-            if 2 * self._typed < self._filled or _CODE.fullmatch(cell):
+            if 2 * self._typed < self.filled or _CODE.fullmatch(cell):
                 return None
             if cell == name:
                 raise DataError(f"{has(*self._failure)}, so the header is repeated. Remove it.")
             self.odd_place = self._failure[0]
             doubts.append(
                 f"{has(*self._failure)}, which is no number, date or truth value like the others, "
-                "so the column is text. Remove a row of units, and units beside numbers. Otherwise "
-                f"pass {marker}, date_format= for dates, or {as_text} if it is text."
+                "so the column is text. Remove any units beside numbers. Otherwise pass "
+                f"{marker}, date_format= for dates, a dtype such as 'uint64' in types= for long "
+                f"numbers, or {as_text} if it is text."
             )
-        if not candidates or (self._stated is None and not self._filled):
+        if not candidates or (self._stated is None and not self.filled):
             return None
         forms = [parser.form for parser in candidates]
         is_guess = candidates[0].is_number and not self._options.decimal

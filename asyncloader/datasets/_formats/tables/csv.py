@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -17,13 +18,14 @@ from asyncloader.datasets._formats.tables.lines import Span, TextFiles, count_li
 from asyncloader.errors import DataError
 
 _TOTALS = {"total", "totals", "grand total", "sum"}
+_EMPTY_CELL = re.compile(rb'^""\r?$', re.MULTILINE)  # pandas writes a lone null so.
 _MAX_DOUBTS = 3  # The warning shows this many.
 
 
 class _Block(NamedTuple):
     span: Span
     header: Header
-    positions: list[int]  # The chosen columns have these positions.
+    positions: dict[str, int]  # It holds the chosen columns that the file has.
     is_padded: bool
 
 
@@ -42,12 +44,20 @@ class CSVBlocks(records.TableFormat):
         self._columns, self._stated = columns, stated
         self._doubts: list[str] = []  # These are guesses that the user should know of.
         self._trimmed: dict[str, tuple[int, int]] = {}  # Here only some cells lose spaces.
+        self._names: dict[str, None] = {}  # These are the names in all headers.
         inferences: dict[str, TypeInference] = {}
         with_totals = [self._index(file, layout, inferences) for file in range(len(texts.files))]
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
+        records.check_known("types", stated, list(inferences))
+        present = set(map(records.folded, self._names))
+        for name in columns or ():
+            if records.folded(name) not in present:
+                raise records.no_column(name, list(self._names), repr(texts.files[0].path))
         self._parsers = [c.conclude(self.place, self._doubts) for c in inferences.values()]
-        self._with_nulls = {name for name, column in inferences.items() if column.has_null}
+        rows = sum(self.sizes)
+        self._with_nulls = {name for name, c in inferences.items() if c.filled < rows}
+        self.large_integers = {name for name, c in inferences.items() if c.has_large_integer}
         for name, parser in zip(inferences, self._parsers, strict=True):
             self.types[name] = pa.string() if parser is None else parser.kind
             if parser is None and name in self._trimmed:
@@ -80,6 +90,7 @@ class CSVBlocks(records.TableFormat):
             return start + size if any(syntax.rows(data[start : start + size], 1)) else 0
 
         header, quotes, first, label = None, None, len(self._blocks), ""
+        empty_line = 0
         for span, data in self._texts.blocks(file, cut):
             if header is None or quotes is None:
                 assert opening is not None
@@ -89,8 +100,9 @@ class CSVBlocks(records.TableFormat):
                 positions = self._choose(header, file, inferences)
                 line, data = span.line + count_lines(data[: header.end]), data[header.end :]
                 span = Span(file, span.start + header.end, len(data), line)
-            is_padded = header.syntax.is_padded(data)
-            cells, written = self._cells(data, span, header, is_padded)
+            cells, written, is_padded = self._cells(data, span, header, None)
+            if len(cells) == 1 and (empty := _EMPTY_CELL.search(data)):
+                empty_line = empty_line or span.line + count_lines(data[: empty.start()])
             if not len(cells[0]):
                 continue
             number = len(self._blocks)
@@ -99,12 +111,17 @@ class CSVBlocks(records.TableFormat):
             self.paths.append(self._texts.files[file].path)
             self._refuse_unnamed(cells, number)
             quotes.add(data, span.line, len(cells[0]))
-            for (name, column), position in zip(inferences.items(), positions, strict=True):
-                column.add(cells[position], number, header.syntax.separator)
+            for name, position in positions.items():
+                inferences[name].add(cells[position], number, header.syntax.separator)
                 self.object_bytes += cells[position].nbytes
                 if is_padded and not is_aligned and name not in self._stated:
                     self._note_trimming(name, cells[position], written[position], number)
             label = next(filter(None, (column[-1].as_py() for column in cells)))
+        if empty_line:
+            self._doubts.append(
+                f"The only cell in {where(empty_line)} is empty, so that row is left out. Write NA "
+                "for a missing value."
+            )
         if quotes is not None:
             quotes.conclude(where, self._doubts)
         return range(first, len(self._blocks)) if label.strip(": ").lower() in _TOTALS else None
@@ -116,23 +133,28 @@ class CSVBlocks(records.TableFormat):
         if row >= 0 and not pc.all(pc.or_(changed, pc.equal(cells, ""))).as_py():
             self._trimmed.setdefault(name, (block, row))
 
-    def _choose(self, header: Header, file: int, inferences: dict[str, TypeInference]) -> list[int]:
+    def _choose(
+        self, header: Header, file: int, inferences: dict[str, TypeInference]
+    ) -> dict[str, int]:
+        """The position of each chosen column that a file has. New columns join `inferences`."""
         named = [name for position, name in enumerate(header.names) if name or position == 0]
-        if not inferences:
-            chosen = self._columns or named
-            records.check_known("types", self._stated, chosen)
-            inferences.update(
-                (n, TypeInference(n, self._stated.get(n), self._options)) for n in chosen
-            )
-        elif self._columns is None:
-            first, path = self._texts.files[0].path, self._texts.files[file].path
-            records.check_same_names(first, list(inferences), path, named)
+        known, present = set(map(records.folded, inferences)), set(map(records.folded, named))
+        new = [name for name in named if records.folded(name) not in known]
         place = f"The header in {self._texts.where(file, header.line)}"
+        if (self._columns or known) and present.isdisjoint(
+            map(records.folded, self._columns or inferences)
+        ):
+            raise records.no_column(next(iter(self._columns or inferences)), named, place)
+        for name in self._columns or new:
+            if name not in inferences:
+                inferences[name] = TypeInference(name, self._stated.get(name), self._options)
+        self._names.update(dict.fromkeys(named))
         # Only the first column may go without a name.
-        return [
-            records.find_column(name, header.names if name else header.names[:1], place)
+        return {
+            name: records.find_column(name, header.names if name else header.names[:1], place)
             for name in inferences
-        ]
+            if records.folded(name) in present
+        }
 
     def _refuse_unnamed(self, cells: list[Any], block: int) -> None:
         names = self._blocks[block].header.names
@@ -157,7 +179,9 @@ class CSVBlocks(records.TableFormat):
 
     def _refuse_totals(self, blocks: range) -> None:
         """A last row that is labelled as a total is one if it also holds a column's sum."""
-        numeric = [i for i, parser in enumerate(self._parsers) if parser and parser.is_number]
+        positions = self._blocks[blocks[0]].positions
+        typed = enumerate(zip(self.types, self._parsers, strict=True))
+        numeric = [i for i, (name, how) in typed if name in positions and how and how.is_number]
         sums = dict.fromkeys(numeric, 0.0)
         for block in blocks:
             columns = self.read(block)
@@ -170,8 +194,10 @@ class CSVBlocks(records.TableFormat):
                     "the rows above, so it is no sample. Remove it."
                 )
 
-    def _cells(self, data: bytes, span: Span, header: Header, is_padded: bool) -> Cells:
+    def _cells(self, data: bytes, span: Span, header: Header, is_padded: bool | None) -> Cells:
         width = len(header.names)
+        if is_padded is None:
+            is_padded = header.syntax.is_padded(data)
         try:
             return header.syntax.parse(data, width, is_padded)
         except pa.ArrowInvalid as error:
@@ -187,14 +213,15 @@ class CSVBlocks(records.TableFormat):
             raise DataError(f"The rows from {where} on are not CSV: {str(error)!r}.") from None
 
     def find_nulls(self, names: list[str]) -> list[str]:
-        return [name for name in names if name in self._with_nulls]
+        return self.refuse_rounding([name for name in names if name in self._with_nulls])
 
     def read(self, block: int) -> list[Any]:
         span, header, positions, is_padded = self._blocks[block]
-        cells, written = self._cells(self._texts.read(span), span, header, is_padded)
+        cells, written, _ = self._cells(self._texts.read(span), span, header, is_padded)
+        found = {n: written[i] if n in self._stated else cells[i] for n, i in positions.items()}
         return [
-            self._column(parser, written[i] if name in self._stated else cells[i])
-            for name, parser, i in zip(self.types, self._parsers, positions, strict=True)
+            self._column(parser, found[name]) if name in found else None
+            for name, parser in zip(self.types, self._parsers, strict=True)
         ]
 
     def _column(self, parser: CellParser | None, cells: Any) -> Any:

@@ -52,6 +52,7 @@ class Cells(NamedTuple):
 
     trimmed: list[Any]  # These lack the spaces around a cell, but not those inside its quotes.
     written: list[Any]  # These keep the spaces of a cell that has no quotes.
+    is_padded: bool  # If not, the two are the same.
 
 
 class Syntax:
@@ -112,15 +113,15 @@ class Syntax:
 
     def parse(self, data: bytes, width: int, is_padded: bool) -> Cells:
         """The cells, without empty rows."""
-        if not is_padded:
-            trimmed = written = self._table(data, width)
-        elif self.quoted and b'"' in data:
-            # Neither pattern touches what is inside quotes, and both empty the lines of spaces.
-            trimmed = self._table(self._padding.sub(rb"\1", data), width)
-            written = self._table(self._outer_padding.sub(rb"\1", data), width)
-        else:
+        if is_padded and not (self.quoted and b'"' in data):
             written = self._table(data, width)
-            trimmed = pa.table([pc.utf8_trim(c, " ") for c in written], written.column_names)
+            trimmed = pa.table(list(map(_trimmed, written)), written.column_names)
+        else:
+            # Neither pattern touches what is inside quotes, and both empty the lines of spaces.
+            bare = self._padding.sub(rb"\1", data) if is_padded else data
+            trimmed = written = self._table(bare, width)
+            if is_padded := len(bare) < len(data):
+                written = self._table(self._outer_padding.sub(rb"\1", data), width)
         filled = pc.not_equal(trimmed[0], "")
         for column in trimmed.columns[1:]:
             if pc.all(filled).as_py():
@@ -128,7 +129,7 @@ class Syntax:
             filled = pc.or_(filled, pc.not_equal(column, ""))
         if not pc.all(filled).as_py():
             trimmed, written = trimmed.filter(filled), written.filter(filled)
-        return Cells(trimmed.columns, written.columns)
+        return Cells(trimmed.columns, written.columns, is_padded)
 
     def _table(self, data: bytes, width: int) -> Any:
         names = list(map(str, range(width)))
@@ -148,6 +149,12 @@ class Syntax:
 
     def _on_other_width(self, row: Any) -> str:
         return "error" if any(self.rows(row.text.encode(), 1)) else "skip"
+
+
+def _trimmed(cells: Any) -> Any:
+    """Arrow adds a bitmap of nulls, which would count in the size that sets a shuffle's window."""
+    array = pc.utf8_trim(cells.combine_chunks(), " ")
+    return pa.Array.from_buffers(array.type, len(array), [None, *array.buffers()[1:]])
 
 
 def _end(pattern: re.Pattern[bytes], data: bytes, start: int, stop: int) -> int:

@@ -14,8 +14,7 @@ from asyncloader.datasets._formats.tables.json_frames import frame_rows
 from asyncloader.errors import DataError
 
 MAX_DOCUMENT_BYTES = 256 << 20  # A file that is one object must be parsed at once.
-_ARRAY_OR_INDENTED = re.compile(rb"\[|\{[ \t]*[\r\n]")
-_SECOND_LINE = re.compile(rb"[\r\n]\s*\S")
+_LINE = re.compile(rb"[^\r\n]*")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
@@ -35,17 +34,16 @@ class JSONFiles(lines.TextFiles):
 
     def _decoded(self, file: int) -> Iterator[bytes]:
         path, pieces, head, start = self.files[file].path, super()._decoded(file), [], b""
-        may_be_one_line = filenames.COMPRESSED.sub("", path.lower()).endswith(".json")
         for piece in pieces:
             head.append(piece)
             start = (start + piece).removeprefix(codecs.BOM_UTF8).lstrip()
-            if _SECOND_LINE.search(start):
-                may_be_one_line = False
+            if start[:1] == b"[" or _first_line(start)[1] or len(start) > lines.MAX_ROW_BYTES:
                 break
-            if start[:1] == b"[" or sum(map(len, head)) > lines.MAX_ROW_BYTES:
-                break
-        pieces = itertools.chain(head, pieces)
-        if not (_ARRAY_OR_INDENTED.match(start) or (may_be_one_line and start[:1] == b"{")):
+        pieces, (first, has_more) = itertools.chain(head, pieces), _first_line(start)
+        # In a .json file, even a single line may be a data frame.
+        is_json = filenames.COMPRESSED.sub("", path.lower()).endswith(".json")
+        is_document = is_json and first[:1] == b"{" and not (has_more and first[-1:] == b"}")
+        if not (first[:1] == b"[" or first == b"{" or is_document):
             return pieces
         self.converted.add(file)
         self._in_place[file] = False
@@ -137,6 +135,12 @@ class _Reader:
             f"The text in line {line} of {self._path!r} is not JSON {place}: {fault}. "
             "JSON has no trailing commas or comments, and a file holds one array or else objects."
         )
+
+
+def _first_line(text: bytes) -> tuple[bytes, bool]:
+    """The first line, and whether more than spaces follow it."""
+    line = _LINE.match(text)[0]  # type: ignore[index]
+    return line.rstrip(), len(text.rstrip()) > len(line)
 
 
 def _as_lines(texts: Iterable[str]) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """JSON values that no Arrow type holds exactly, in samples and in batches."""
 
-import json
+import marshal
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,13 +26,13 @@ class ObjectConverter(arrow.Converter):
 
     def write(self, column: Any, out: Array) -> list[Array]:
         values = [self._null if value is None else value for value in column]
-        if self.is_nested:  # Text is compact, and each read makes objects of its own from it.
-            values = list(map(json.JSONEncoder(ensure_ascii=False).encode, values))
+        if self.is_nested:  # Bytes are compact, and each read makes objects of its own from them.
+            values = list(map(marshal.dumps, values))
         out[...] = np.fromiter(values, object, len(out))
         return []
 
     def to_python(self, rows: Array, as_stored: bool) -> None:
-        rows[...] = np.fromiter(json.loads(f"[{','.join(rows)}]"), object, len(rows))
+        rows[...] = np.fromiter(map(marshal.loads, rows), object, len(rows))
 
 
 def stacked(key: KeyType, values: list[Any], name: str) -> Any:

@@ -76,7 +76,9 @@ class KeyType:
 
     @property
     def has_large_integer(self) -> bool:
-        return not self._kinds.isdisjoint(("large int", "huge int"))
+        """Whether it holds integers, and a float64 would round one."""
+        is_float = self.stated is not None and pa.types.is_floating(self.stated)
+        return not (is_float or self._kinds.isdisjoint(("large int", "huge int")))
 
     def arrow_type(self) -> Any:
         """The type of the column, or None if it holds Python objects."""
@@ -93,9 +95,7 @@ class KeyType:
     def number_type(self) -> Any:
         """The type of its numbers, if it holds nothing but numbers or nested lists of them."""
         kind = self._leaf_type() if self.stated is None else self.stated
-        return (
-            kind if kind is not None and arrow.is_number(kind) and not self._null_depths else None
-        )
+        return None if kind is None or self._null_depths or not arrow.is_number(kind) else kind
 
     def _leaf_type(self) -> Any:
         if self._depths - {self._depth}:

@@ -54,7 +54,7 @@ class JSONLBlocks(records.TableFormat):
         return super().converter(name, fill_null)
 
     def find_nulls(self, names: list[str]) -> list[str]:
-        return [name for name in names if self._keys[name].has_gap]
+        return self.refuse_rounding([name for name in names if self._keys[name].has_gap])
 
     @property
     def is_uniform(self) -> bool:
@@ -79,15 +79,17 @@ class JSONLBlocks(records.TableFormat):
         objects = []
         if (columns := self._examples(table)) is None:
             columns = by_key(objects := self._objects(data, span))
-            if table is None and not is_sparse:  # Arrow may have refused a key that is not chosen.
+            if table is None and not is_sparse:
+                # For the size alone, hide what Arrow may have refused: other keys, and NaN.
                 kept = ({k: row[k] for k in self._columns or row if k in row} for row in objects)
-                table = _parse("\n".join(map(json.dumps, kept)).encode(), len(rows))
+                text = "\n".join(map(json.dumps, kept)).replace("NaN", "0.5")
+                table = _parse(text.replace("Infinity", "0.500000").encode(), len(rows))
         self.object_bytes += len(data) if table is None else self._size(table)
         found.update(dict.fromkeys(columns))
         chosen = {name: columns[name] for name in self._columns or columns if name in columns}
         add_columns(self._keys, chosen, not block, self._stated)
         stated = {name: self._keys[name].arrow_type() for name in chosen if name in self._stated}
-        if stated and (objects or _typed(data, len(rows), stated) is None):
+        if stated and (objects or _parse(data, len(rows), stated) is None):
             objects = objects or self._objects(data, span)
             for name in stated:
                 self._values(name, objects, block)
@@ -114,7 +116,7 @@ class JSONLBlocks(records.TableFormat):
     def read(self, block: int) -> list[Any]:
         """A key without an Arrow type gives a list of Python objects."""
         data = self._texts.read(self._spans[block])
-        if (table := _typed(data, self.sizes[block], self.types)) is not None:
+        if (table := _parse(data, self.sizes[block], self.types)) is not None:
             return list(table.columns)
         objects = self._objects(data, self._spans[block])
         columns = ((self._values(name, objects, block), kind) for name, kind in self.types.items())
@@ -165,26 +167,22 @@ class JSONLBlocks(records.TableFormat):
         return self._texts.where(span.file, list(_lines(self._texts.read(span), span))[row][0])
 
 
-def _parse(data: bytes, rows: int, schema: Any = None) -> Any:
+def _parse(data: bytes, rows: int, types: dict[str, Any] | None = None) -> Any:
     """Arrow's table, or None if it refuses the text or finds another number of rows."""
+    if types and any(kind is None for kind in types.values()):
+        return None
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(
-                explicit_schema=schema,
-                unexpected_field_behavior="infer" if schema is None else "ignore",
+                explicit_schema=pa.schema(types) if types else None,
+                unexpected_field_behavior="ignore" if types else "infer",
             ),
         )
-    except pa.ArrowInvalid:
+        return table if len(table) == rows and table.column_names else None
+    except (pa.ArrowInvalid, UnicodeError):  # A key may be half of a surrogate pair.
         return None
-    return table if len(table) == rows else None
-
-
-def _typed(data: bytes, rows: int, types: dict[str, Any]) -> Any:
-    if any(kind is None for kind in types.values()):
-        return None
-    return _parse(data, rows, pa.schema(types))
 
 
 def _rows(data: bytes) -> list[bytes]:

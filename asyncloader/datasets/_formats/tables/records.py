@@ -47,6 +47,16 @@ class TableFormat(ABC):
     def converter(self, name: str, fill_null: Any) -> arrow.Converter:
         return arrow.Converter(name, self.types[name], fill_null)
 
+    def refuse_rounding(self, lacking: list[str]) -> list[str]:
+        """Return these columns with missing numbers, unless NaN would cost one its exactness."""
+        for name in lacking:
+            if name in self.large_integers:
+                raise DataError(
+                    f"Column {name!r} of {self.paths[0]!r} lacks numbers, and float64, which has "
+                    f"NaN for them, would round its integers. {_fix(name)}"
+                )
+        return lacking
+
     @abstractmethod
     def find_nulls(self, names: list[str]) -> list[str]:
         """Those of these columns of numbers that lack one. A null in place of a list is no gap."""
@@ -89,16 +99,6 @@ def no_column(name: str, names: Sequence[str], place: str) -> DataError:
 def listing(names: Sequence[str]) -> str:
     more = f" and {len(names) - 20} more" if len(names) > 20 else ""
     return ", ".join(repr(name[:80]) for name in names[:20]) + more
-
-
-def check_same_names(first: str, wanted: Sequence[str], path: str, found: Sequence[str]) -> None:
-    if sorted(map(folded, wanted)) != sorted(map(folded, found)):
-        odd = set(map(folded, wanted)) ^ set(map(folded, found))
-        names = [name for name in (*wanted, *found) if folded(name) in odd] or found
-        raise DataError(
-            f"{first!r} and {path!r} differ in the columns {listing(names)}. "
-            "Choose those that all files have with columns=."
-        )
 
 
 def check_known(option: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
