@@ -4,12 +4,12 @@ import functools
 import itertools
 import math
 import re
-import warnings
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from asyncloader._util.exceptions import warn
 from asyncloader.datasets._formats.tables import csv_syntax, records
 from asyncloader.datasets._formats.tables.cells import CellOptions, CellParser, TypeInference
 from asyncloader.datasets._formats.tables.csv_quotes import StrayQuotes
@@ -71,7 +71,7 @@ class CSVBlocks(records.TableFormat):
             self._refuse_totals(blocks)
         if shown := self._doubts[:_MAX_DOUBTS]:
             more = len(self._doubts) - len(shown)
-            warnings.warn("\n".join(shown) + f"\nThere are {more} more." * bool(more), stacklevel=3)
+            warn("\n".join(shown) + f"\nThere are {more} more." * bool(more))
 
     def _index(
         self, file: int, layout: Layout, inferences: dict[str, TypeInference]

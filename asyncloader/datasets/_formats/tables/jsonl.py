@@ -6,13 +6,13 @@ the blocks for which it gives the same values.
 
 import contextlib
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
+from asyncloader._util.exceptions import warn
 from asyncloader.datasets._formats.tables import arrow, json_syntax, records
 from asyncloader.datasets._formats.tables.json_files import JSONFiles
 from asyncloader.datasets._formats.tables.json_objects import ObjectConverter, stacked
@@ -41,11 +41,10 @@ class JSONLBlocks(records.TableFormat):
         self.types = {name: self._keys[name].arrow_type() for name in columns or found}
         self.large_integers = {name for name, key in self._keys.items() if key.has_large_integer}
         if texts.single_objects and sum(self.sizes) == 1:
-            warnings.warn(
+            warn(
                 f"{first!r} is one JSON object, so the dataset has one sample. If the samples are "
                 "inside it, save them as an array of objects, as pandas does with "
                 "orient='records'.",
-                stacklevel=3,
             )
 
     def converter(self, name: str, fill_null: Any) -> arrow.Converter:
