@@ -14,7 +14,6 @@ from asyncloader.datasets._formats.tables.json_frames import frame_rows
 from asyncloader.errors import DataError
 
 MAX_DOCUMENT_BYTES = 256 << 20  # A file that is one object must be parsed at once.
-_LINE = re.compile(rb"[^\r\n]*")
 _SPACE = re.compile(r"[ \t\r\n]*")
 _DECODER = json.JSONDecoder()
 
@@ -123,7 +122,7 @@ class _Reader:
             return False
         self._line += self._text.count("\n", 0, self._at)
         data = b"".join([rest.encode(), *pieces])
-        if json_syntax.depth(data) > MAX_DEPTH + 2:  # A frame puts two levels around its rows.
+        if json_syntax.is_deeper(data, MAX_DEPTH + 2):  # A frame adds two levels to its rows.
             raise json_syntax.depth_error(repr(self._path))
         self._text, self._at = data.decode(), 0
         return True
@@ -139,7 +138,7 @@ class _Reader:
 
 def _first_line(text: bytes) -> tuple[bytes, bool]:
     """The first line, and whether more than spaces follow it."""
-    line = _LINE.match(text)[0]  # type: ignore[index]
+    line = text.partition(b"\n")[0].partition(b"\r")[0]
     return line.rstrip(), len(text.rstrip()) > len(line)
 
 

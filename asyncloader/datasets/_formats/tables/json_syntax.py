@@ -24,9 +24,9 @@ def _scan(data: bytes) -> tuple[Array, Array, Array]:
     return marks, in_text, np.where(in_text, 0, _STEPS[marks]).cumsum(dtype=np.int32)
 
 
-def depth(data: bytes) -> int:
-    """How deep the values nest."""
-    return int(_scan(data)[2].max())
+def is_deeper(data: bytes, limit: int) -> bool:
+    """Whether values nest past the limit. The start of a long text often shows it."""
+    return any(_scan(part)[2].max() > limit for part in (data[:_SAMPLE_BYTES], data))
 
 
 def has_whole_lines(data: bytes, rows: list[bytes]) -> bool:

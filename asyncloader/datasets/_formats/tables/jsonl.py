@@ -133,7 +133,7 @@ class JSONLBlocks(records.TableFormat):
         for line, text in _lines(data, span):
             place = self._texts.where(span.file, line)
             brackets = text.count(b"[") + text.count(b"{")
-            if brackets > arrow.MAX_DEPTH and json_syntax.depth(text) > arrow.MAX_DEPTH:
+            if brackets > arrow.MAX_DEPTH and json_syntax.is_deeper(text, arrow.MAX_DEPTH):
                 return json_syntax.depth_error(place)
             try:
                 if isinstance(json.loads(text.decode()), dict):
