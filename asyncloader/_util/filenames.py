@@ -1,5 +1,6 @@
 """The `paths` argument: a path, a URL, a glob, a brace pattern, or a list of them."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -16,6 +17,11 @@ _DIGITS = re.compile(r"([0-9]+)")
 COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)\Z", re.IGNORECASE)
 WILDCARD = re.compile(r"[*?[]")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# Spark, Hadoop, Dask and Delta Lake write these beside the data.
+_LEFTOVER = re.compile(
+    r"_(SUCCESS|temporary|(common_|spark_)?metadata|delta_log|(started|committed)_(vacuum)?\d+)"
+    r"|.*(_\$folder\$|\._COPYING_)"
+)
 _USER = re.compile(r"(?<=://)[^/]*@")
 
 
@@ -69,6 +75,11 @@ def not_a_file(path: str) -> OptionError:
     return OptionError(f"{path!r} is a pipe or a device, not a regular file.")
 
 
+def is_leftover(name: str) -> bool:
+    """Whether a file or a folder is a job's marker, summary or unfinished output, and no data."""
+    return "_" in name and _LEFTOVER.fullmatch(name) is not None
+
+
 def is_url(path: str) -> bool:
     return ":" in path and _URL.match(path) is not None
 
@@ -77,6 +88,13 @@ def shown(url: str) -> str:
     """A URL without the parts that may hold a secret: its user and, on the web, its query."""
     url = _USER.sub("", url, count=1)
     return re.split(r"[?#]", url)[0] if url.lower().startswith("http") else url
+
+
+def entries(paths: Any) -> list[str]:
+    """What the argument lists, as text and before any expansion."""
+    if isinstance(paths, Set):
+        return sorted(map(text, paths), key=natural)
+    return list(map(text, paths if is_several(paths) else [paths]))
 
 
 def expand(paths: Any) -> Iterator[str]:
@@ -93,7 +111,7 @@ def expand(paths: Any) -> Iterator[str]:
             raise not_a_file(path) if os.path.exists(path) else missing(os.path.abspath(path))
         paths = [path]
     elif isinstance(paths, Set):
-        paths = sorted(map(text, paths), key=natural)
+        paths = entries(paths)
     is_empty = True
     for path in (name for entry in paths for name in _unbraced(text(entry))):
         is_empty = False
@@ -113,12 +131,21 @@ def expand(paths: Any) -> Iterator[str]:
 def glob_matches(
     pattern: str, match: Callable[[str], set[str]], is_folder: Callable[[str], bool]
 ) -> set[str]:
-    """What `match` finds for a glob. Brackets are plain text wherever names really have them."""
+    """What `match` finds for a glob. Brackets are plain text wherever names really have them.
+
+    As with hidden files, only a part of the pattern that starts like a leftover matches one.
+    """
+    asked = [part for part in pattern.split("/") if part[:1] == "_" or is_leftover(part)]
+
+    def is_wanted(path: str) -> bool:
+        leftovers = filter(is_leftover, path.split("/"))
+        return all(any(fnmatch.fnmatchcase(name, part) for part in asked) for name in leftovers)
+
     for bracketed in reversed(list(re.finditer(r"\[[^/]*", pattern))):
         start, rest = pattern[: bracketed.end()], pattern[bracketed.end() :]
         if (found := match(start.replace("[", "[[]") + rest)) or is_folder(start):
-            return found
-    return match(pattern)
+            return set(filter(is_wanted, found))
+    return set(filter(is_wanted, match(pattern)))
 
 
 def _files_matching(pattern: str) -> set[str]:

@@ -2,13 +2,13 @@
 
 import os
 import re
-import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from asyncloader._codecs.images import formats
+from asyncloader._util.folders import composed, is_folder, visible_entries
 from asyncloader.errors import MissingFileError, OptionError
 
 EXTENSIONS = frozenset(
@@ -16,10 +16,6 @@ EXTENSIONS = frozenset(
     | {".avif", ".ppm", ".pgm", ".pbm", ".pnm"}
 )
 _OTHER_IMAGES = frozenset({".heic", ".heif", ".jxl", ".jp2", ".dng"})
-_SYSTEM_FILES = frozenset(
-    {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"}
-    | {"lost+found", "thumbs.db", "desktop.ini", "icon\r"}
-)
 _EXTENSION = re.compile(r"\.[a-z][a-z0-9]*\Z")
 
 _Identity = tuple[int, int]
@@ -28,22 +24,6 @@ _Identity = tuple[int, int]
 def _identity(path: str | Path) -> _Identity:
     status = os.stat(path)
     return status.st_dev, status.st_ino
-
-
-def _composed(name: str) -> str:
-    """macOS stores é as two characters, which would sort elsewhere and change the labels."""
-    return unicodedata.normalize("NFC", name)
-
-
-def visible_entries(folder: str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
-    return sorted(kept, key=lambda entry: (_composed(entry.name), entry.name))
-
-
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    # DirEntry.is_dir raises for a link that leads to itself.
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
 class _ImageFinder:
@@ -91,7 +71,7 @@ def scan(root: str, extensions: frozenset[str] | None) -> dict[str, list[str]]:
     for entry in entries:
         if is_folder(entry):
             if paths := list(search.below(entry.path, set(above))):
-                classes.setdefault(_composed(entry.name), []).extend(paths)
+                classes.setdefault(composed(entry.name), []).extend(paths)
         elif search.is_image(entry):
             loose.append(entry.path)
         elif entry.is_symlink() and not os.path.exists(entry):
@@ -110,4 +90,4 @@ def scan(root: str, extensions: frozenset[str] | None) -> dict[str, list[str]]:
         left_out += [f"{search.skipped[e]} in the unsupported format {e}" for e in unread]
     if left_out:
         warnings.warn(f"Images left out of {root!r}: {'; '.join(left_out)}.", stacklevel=3)
-    return {_composed(real.name): loose} if loose and not classes else classes
+    return {composed(real.name): loose} if loose and not classes else classes

@@ -1,5 +1,6 @@
 """Turning a `paths` argument into files, on disk or in an object store."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from asyncloader.datasets._io.remote import objects
 from asyncloader.datasets._io.remote.cache import Cache
 from asyncloader.datasets._io.remote.file import RemoteFile
 from asyncloader.datasets._io.remote.store import Store
-from asyncloader.errors import DataError, OptionError
+from asyncloader.datasets._io.remote.urls import Location
+from asyncloader.errors import DataError, LoaderError, MissingFileError, OptionError
 
 
 def open_files(
@@ -49,6 +51,14 @@ def find_files(
         found = list(objects.find(store, filenames.expand(paths)))
         urls = [entry for entry in found if filenames.is_url(entry[0])]
         remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
+    except MissingFileError:
+        # Spark and pyarrow name a folder in a bucket without the final slash.
+        if isinstance(paths, str) and filenames.is_url(paths):
+            url = Location(paths)
+            if not (url.on_web or url.is_pattern):
+                with contextlib.suppress(LoaderError):
+                    return find_files(f"{paths}/", storage_options, cache, cache_bytes)
+        raise
     finally:
         store.release()
     opened = [next(remote) if filenames.is_url(name) else LocalFile(name) for name, _ in found]

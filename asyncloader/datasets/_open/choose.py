@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from asyncloader._util import filenames
+from asyncloader._util import filenames, folders
 from asyncloader.datasets._dataset import Dataset
 from asyncloader.datasets._formats import cifar, headers
 from asyncloader.datasets._formats.hdf5 import calibration
@@ -34,6 +34,7 @@ _DATASETS: dict[Kind, type] = {
     "CSV": CSVDataset,
     "JSONL": JSONLDataset,
 }
+_TABLES = ("Parquet", "CSV", "JSONL")
 _ONE_PATH = (str, bytes, os.PathLike)
 _STORAGE = ("storage_options", "cache", "cache_bytes")
 _KNOWN = (
@@ -62,7 +63,8 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
     found: dict[Kind | None, list[str]] = {}
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
-        for file in files[:1] if files[0].remote else [file for file in files if not file.remote]:
+        local = [file for file in files if not file.remote]
+        for file in [min(files, key=_doubt)] if files[0].remote else local:
             kind = sniff.kind_of(file) or ("JSONL" if sniff.is_json(file.path) else None)
             if kind is None and "seq_len" not in options:
                 with file.open() as stream:
@@ -76,15 +78,22 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
         raise _several("The files are of several kinds", _described(found))
     ((kind, paths),) = found.items()
     assert kind is not None
-    if empty and kind not in ("CSV", "JSONL"):
+    if empty and kind not in _TABLES:
         raise opening.empty_error(empty[0])
     if kind == "image":
         raise OptionError(
             f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
         )
     # A file's `path` lacks a URL's signature, so URLs are passed on as they were given.
-    source = path if any(file.remote for file in files) else paths
+    is_remote = any(file.remote for file in files)
+    source = path if is_remote or empty else folders.Found(paths, filenames.entries(path))
     return _of_kind(kind, source, [file.path for file in files], files[0], options)
+
+
+def _doubt(file: File) -> tuple[bool, ...]:
+    """Orders the files of a listing, so that the notes on a table come after its data."""
+    is_note = file.path.lower().endswith((*survey.NOTES, "/license", "/readme"))
+    return is_note, folders.is_set_aside("", file.path), sniff.is_json(file.path)
 
 
 def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
@@ -96,6 +105,9 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
             for kind, paths in found.items()
         }
         found = {kind: paths for kind, paths in others.items() if paths and kind != "IDX"}
+    visible = [k for k, own in found.items() if not all(folders.is_set_aside(root, p) for p in own)]
+    if len(visible) == 1 and visible[0] in _TABLES:
+        found = {visible[0]: found[visible[0]]}
     if len(named) + len(found) > 1:
         seen = [*(dataset.__name__ for dataset in named), *_described(found)]
         raise _several(f"{root!r} holds several kinds of data", seen)
@@ -111,10 +123,12 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
         )
     ((kind, paths),) = found.items()
     assert kind is not None
-    survey.refuse_splits(root, kind, paths)
+    if kind in _TABLES:
+        return _make(_DATASETS[kind], folders.Found(paths, [root]), options)
+    folders.refuse_splits(root, paths, images=kind == "image")
     if kind == "image":
         return _make(ImageFolder, root, options)
-    return _of_kind(kind, paths, paths, opening.find_files(paths)[0][0], options)
+    return _of_kind(kind, paths, paths, opening.open_files(paths[0])[0], options)
 
 
 def _of_kind(

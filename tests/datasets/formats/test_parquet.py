@@ -205,6 +205,26 @@ def test_a_tensor_with_permuted_axes_has_its_shape(save, axes):
     np.testing.assert_array_equal(batch["x"], stored.transpose(axes), strict=True)
 
 
+def test_lists_of_tensors_and_small_booleans_arrive_as_stored(save):
+    stored = np.arange(12, dtype="f4").reshape(2, 2, 3)
+    tensors = pa.ListArray.from_arrays([0, 2], pa.FixedShapeTensorArray.from_numpy_ndarray(stored))
+    row = ParquetDataset(save({"x": tensors, "b": pa.array([2], pa.int8()).cast(pa.bool8())}))[0]
+    np.testing.assert_array_equal(row["x"], stored, strict=True)
+    assert row["b"] is np.True_
+
+
+def test_views_of_text_and_columns_of_only_nulls_can_be_filled(save):
+    path = save({"t": pa.array([None, "a"], pa.string_view()), "y": [None, None]})
+    batch = ParquetDataset(path, fill_null={"t": "", "y": -1}).get_batch([0, 1])
+    assert batch["t"] == ["", "a"]
+    np.testing.assert_array_equal(batch["y"], np.array([-1, -1]), strict=True)
+
+
+def test_a_nested_date_that_python_cannot_hold_names_its_column(save):
+    with pytest.raises(al.LoaderError, match="'days' has a value that Python cannot hold"):
+        ParquetDataset(save({"days": pa.array([[2**31 - 1]], pa.list_(pa.date32()))}))[0]
+
+
 INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}
 DATES = [datetime.datetime(year, 1, 1) for year in (2024, 2024, 2024, 1500, 9999)]
 

@@ -19,6 +19,7 @@ EXACT = 2**53  # A float64 holds every integer up to here.
 
 _NUMBERS = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 _DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, _NUMBERS)}
+_FILL_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
 class NullFound(Exception):
@@ -45,6 +46,8 @@ def is_list(kind: Any) -> bool:
 def plain(kind: Any) -> Any:
     """The type without what only concerns storage, so that files of two writers compare equal."""
     if isinstance(kind, pa.BaseExtensionType):
+        if isinstance(kind, pa.Bool8Type):
+            return pa.bool_()
         return plain(kind.storage_type)
     if pa.types.is_dictionary(kind):
         return plain(kind.value_type)
@@ -61,7 +64,7 @@ def plain(kind: Any) -> Any:
 
 def merged(one: Any, other: Any) -> Any | None:
     """The type that holds the values of both, or None if there is none."""
-    tensors = [kind for kind in (one, other) if isinstance(kind, pa.FixedShapeTensorType)]
+    tensors = [tensor for kind in (one, other) if (tensor := _tensor(kind)) is not None]
     if len({(*kind.shape, *_axes(kind)) for kind in tensors}) > 1:
         return None
     if plain(one) == plain(other):
@@ -76,9 +79,19 @@ def merged(one: Any, other: Any) -> Any | None:
         return None
     if max(map(_decimals, kinds)) > _decimals(both):  # Arrow would round them to floats.
         return None
-    if tensors and pa.types.is_fixed_size_list(both):
-        return pa.fixed_shape_tensor(both.value_type, tensors[0].shape, None, _axes(tensors[0]))
-    return both
+    if not tensors:
+        return both
+    item = both.value_type if is_list(both) else both
+    if not pa.types.is_fixed_size_list(item):
+        return None
+    item = pa.fixed_shape_tensor(item.value_type, tensors[0].shape, None, _axes(tensors[0]))
+    return pa.list_(item) if is_list(both) else item
+
+
+def _tensor(kind: Any) -> Any | None:
+    """The tensor type of a column of tensors, or of lists of them."""
+    kind = kind.value_type if is_list(kind) else kind
+    return kind if isinstance(kind, pa.FixedShapeTensorType) else None
 
 
 def _decimals(kind: Any) -> int:
@@ -134,6 +147,8 @@ class Converter:
     """Turns one column's Arrow arrays into a block's rows, and those into what users get."""
 
     def __init__(self, name: str, kind: Any, fill_null: Any) -> None:
+        if kind == pa.null() and isinstance(fill_null, Mapping):  # Only the fill shows a type.
+            kind = _FILL_TYPES.get(type(fill_null.get(name)), kind)
         self.name, self._kind = name, plain(kind)
         self._ragged = is_list(self._kind)
         shape, leaf = [], self._kind.value_type if self._ragged else self._kind
@@ -141,8 +156,8 @@ class Converter:
             shape.append(leaf.list_size)
             leaf = leaf.value_type
         self._axes = list(range(len(shape)))
-        if isinstance(kind, pa.FixedShapeTensorType):
-            shape, self._axes = kind.shape, _axes(kind)
+        if (tensor := _tensor(kind)) is not None:
+            shape, self._axes = tensor.shape, _axes(tensor)
         self._shape = tuple(shape)
         self._dtype = self.stored_dtype = dtype_of(leaf) if is_number(leaf) else None
         self.field: Field | None = None
@@ -219,11 +234,11 @@ class Converter:
             gaps = self._write_ragged(chunk, out)
         else:
             chunk.validate(full=True)
-            if self._fill is not None:
-                chunk = pc.fill_null(chunk, self._fill)
             # Nested values stay in Arrow's memory, and each read makes objects of its own.
             values = chunk if self.is_nested else chunk.to_pylist()
             out[...] = np.fromiter(values, object, len(out))
+            if self._fill is not None:
+                out[_nulls(chunk)] = self._fill
         return gaps
 
     def _write_ragged(self, chunk: Any, out: Array) -> Array | None:
@@ -283,7 +298,7 @@ def _dtype_keeper(kind: Any, in_list: bool = False) -> Callable[[Any], Any] | No
     if is_number(kind):
         is_native = kind in (pa.bool_(), pa.int64(), pa.float64())
         return None if is_native else functools.partial(_scalar, dtype_of(kind).type)
-    if is_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_list(kind) or isinstance(kind, pa.FixedSizeListType | pa.ListViewType):
         item = _dtype_keeper(kind.value_type, in_list=True)
         return item and functools.partial(_items, item)
     if not pa.types.is_struct(kind) or in_list:

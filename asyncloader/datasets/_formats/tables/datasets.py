@@ -11,9 +11,11 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.layout import Field
 from asyncloader._util.skipping import skipping
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._formats.tables import search
+from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.opening import empty_error
 from asyncloader.datasets._protocol import BlockDataset
-from asyncloader.errors import OptionError, OptionTypeError
+from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 if TYPE_CHECKING:
     from asyncloader.datasets._formats.tables.records import TableFormat
@@ -48,7 +50,13 @@ class _RecordDataset(BlockDataset):
         else:
             super().read_rows(indices, out)
         for converter in self._al_nested:
-            converter.to_python(out[converter.name], as_stored=skips)
+            try:
+                converter.to_python(out[converter.name], as_stored=skips)
+            except (OverflowError, ValueError) as error:  # A date may lie beyond the year 9999.
+                raise DataError(
+                    f"Column {converter.name!r} has a value that Python cannot hold: "
+                    f"{str(error)[:300]!r}. Leave it out with columns=."
+                ) from None
 
     def _al_leaves(self) -> list[Field]:
         return self._al_records.stored_fields if skipping.get() else self._al_fields.leaves
@@ -74,8 +82,9 @@ class _RecordDataset(BlockDataset):
 class ParquetDataset(_RecordDataset):
     """The rows of Parquet files, as dicts. Only `columns` are read, a row group at a time.
 
-    A missing number is NaN, with a warning, unless `fill_null` gives a value for it: one for all
-    numeric columns, or a dict by column. The other options are for URLs.
+    `paths` may name a folder, in which folders such as `label=cat` become columns. A missing number
+    is NaN, with a warning, unless `fill_null` gives a value for it: one for all numeric columns, or
+    a dict by column. The other options are for URLs.
     """
 
     def __init__(
@@ -90,12 +99,20 @@ class ParquetDataset(_RecordDataset):
     ) -> None:
         _require_pyarrow(self)
         from asyncloader.datasets._formats.tables.parquet import RowGroups
+        from asyncloader.datasets._formats.tables.partitions import with_partitions
 
         chosen = _names("columns", columns)
-        files = open_files(
-            paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        found = search.find(
+            paths,
+            search.PARQUET,
+            storage_options=storage_options,
+            cache=cache,
+            cache_bytes=cache_bytes,
         )
-        super().__init__(RowGroups(files, chosen), fill_null)
+        if found.empty:
+            raise empty_error(found.empty[0])
+        source = with_partitions(lambda files, names, _: RowGroups(files, names), found, chosen, {})
+        super().__init__(source, fill_null)
 
 
 class CSVDataset(_RecordDataset):
@@ -131,6 +148,7 @@ class CSVDataset(_RecordDataset):
         from asyncloader.datasets._formats.tables.csv import CSVBlocks
         from asyncloader.datasets._formats.tables.csv_syntax import Layout
         from asyncloader.datasets._formats.tables.lines import TextFiles
+        from asyncloader.datasets._formats.tables.partitions import with_partitions
 
         layout = Layout(
             separator,
@@ -140,10 +158,14 @@ class CSVDataset(_RecordDataset):
         )
         options = CellOptions(_strings("null_values", null_values), decimal, date_format)
         chosen, stated = _names("columns", columns), stated_types(types)
-        texts = TextFiles(
-            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        found = search.find(
+            paths, search.CSV, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
-        super().__init__(CSVBlocks(texts, chosen, stated, layout, options), fill_null)
+
+        def blocks(files: list[File], chosen: list[str] | None, stated: Any) -> CSVBlocks:
+            return CSVBlocks(TextFiles(files, encoding), chosen, stated, layout, options)
+
+        super().__init__(with_partitions(blocks, found, chosen, stated), fill_null)
 
 
 class JSONLDataset(_RecordDataset):
@@ -170,13 +192,22 @@ class JSONLDataset(_RecordDataset):
         from asyncloader.datasets._formats.tables.arrow import stated_types
         from asyncloader.datasets._formats.tables.json_files import JSONFiles
         from asyncloader.datasets._formats.tables.jsonl import JSONLBlocks
+        from asyncloader.datasets._formats.tables.partitions import with_partitions
 
         chosen, stated = _names("columns", columns), stated_types(types)
-        texts = JSONFiles(
-            paths, encoding, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        found = search.find(
+            paths,
+            search.JSON,
+            storage_options=storage_options,
+            cache=cache,
+            cache_bytes=cache_bytes,
         )
-        self._al_source = JSONLBlocks(texts, chosen, stated)
-        super().__init__(self._al_source, fill_null)
+
+        def blocks(files: list[File], chosen: list[str] | None, stated: Any) -> JSONLBlocks:
+            self._al_source = JSONLBlocks(JSONFiles(files, encoding), chosen, stated)
+            return self._al_source
+
+        super().__init__(with_partitions(blocks, found, chosen, stated), fill_null)
 
     def _al_readers(self, plain: bool) -> Any:
         readers = super()._al_readers(plain)

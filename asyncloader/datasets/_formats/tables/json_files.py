@@ -11,6 +11,7 @@ from asyncloader._util import filenames
 from asyncloader.datasets._formats.tables import json_syntax, lines
 from asyncloader.datasets._formats.tables.arrow import MAX_DEPTH
 from asyncloader.datasets._formats.tables.json_frames import frame_rows
+from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
 MAX_DOCUMENT_BYTES = 256 << 20  # A file that is one object must be parsed at once.
@@ -21,8 +22,8 @@ _DECODER = json.JSONDecoder()
 class JSONFiles(lines.TextFiles):
     """Files whose text is one object a line, as stored or after a conversion."""
 
-    def __init__(self, paths: filenames.Paths, encoding: str, **storage: Any) -> None:
-        super().__init__(paths, encoding, **storage)
+    def __init__(self, files: list[File], encoding: str) -> None:
+        super().__init__(files, encoding)
         self.converted: set[int] = set()
         self.single_objects: set[int] = set()  # Each of these files is one object, so one row.
 

@@ -2,13 +2,11 @@
 
 import codecs
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.spool import Spool, check_unchanged
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._io.opening import find_files
 from asyncloader.errors import DataError, OptionError
 
 BLOCK_BYTES = 1 << 20
@@ -40,13 +38,13 @@ def whole_lines(data: bytes) -> int:
 class TextFiles:
     """Plain UTF-8 files are read in place. Others are converted once, into a nameless file."""
 
-    def __init__(self, paths: filenames.Paths, encoding: str, **storage: Any) -> None:
+    def __init__(self, files: list[File], encoding: str) -> None:
         try:
             "a".encode(encoding)
         except (LookupError, TypeError, ValueError):
             raise OptionError(f"encoding must name a text encoding, not {encoding!r}.") from None
         self._encoding, is_utf8 = encoding, codecs.lookup(encoding).name == "utf-8"
-        self.files, _ = find_files(paths, **storage)  # An empty file is a shard without rows.
+        self.files = files
         self._spool = Spool()
         self._in_place = [_is_plain_text(file) and is_utf8 for file in self.files]
 
