@@ -113,6 +113,5 @@ def parse(state: Any) -> tuple[Place, Any]:
         raise StateError(
             f"The state is damaged: its position is {position!r} and its done {state['done']!r}."
         )
-    return (copy.deepcopy(state["source"]), position, done, state.get("began")), state.get(
-        "layout", {}
-    )
+    place = copy.deepcopy(state["source"]), position, done, state.get("began")
+    return place, state.get("layout", {})
