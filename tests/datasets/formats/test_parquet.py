@@ -295,3 +295,10 @@ def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch):
     with pytest.warns(UserWarning, match="'holed'"):
         holed = ParquetDataset(path).get_batch(range(5000))["holed"]
     assert np.isnan(holed).nonzero()[0].tolist() == [2500]
+
+
+def test_columns_are_found_behind_long_statistics_and_deep_names(save):
+    columns = {"t": ["a" * 300, "b" * 70], "s": [{"a": {"b": [1]}}] * 2, "x" * 200: [1, None]}
+    with pytest.warns(UserWarning, match="Numbers are missing"):
+        data = ParquetDataset(save(columns, rows=1, write_page_index=True), ["x" * 200])
+    assert repr(plain(data.get_batch([0, 1]))) == repr({"x" * 200: [1.0, np.nan]})

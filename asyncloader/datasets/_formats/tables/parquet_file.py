@@ -49,7 +49,7 @@ class ParquetFile:
             yield
         except DataError:
             raise
-        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        except (pa.ArrowException, OSError, ValueError, TypeError, OverflowError) as error:
             raise DataError(
                 f"{self.file.path!r} has a Parquet footer that cannot be read: "
                 f"{str(error)[:300]!r}."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats.tables import thrift
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
@@ -17,9 +18,6 @@ _PHYSICAL_TYPES = (
     *("BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE"),
     *("BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"),
 )
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
-_FIXED_SIZES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8}
-_MAX_DEPTH = 32
 
 
 class Chunk(NamedTuple):
@@ -31,7 +29,7 @@ class Chunk(NamedTuple):
     values: int
     decoded_bytes: int  # Roughly: a dictionary stores a value in less room than it then takes.
     nulls: int  # It counts empty lists too, and is -1 if the writer did not count.
-    bounds: list[bytes]  # These are the least and the greatest value, as far as they are stored.
+    bounds: tuple[bytes, bytes]  # These are the greatest and the least value, or are empty.
 
 
 def tail(file: File) -> bytes:
@@ -59,8 +57,9 @@ def row_groups(data: bytes, leaves: list[int]) -> Iterator[tuple[int, list[Chunk
 
     Raises `ValueError` for a damaged footer.
     """
+    chunks: thrift.Wanted = {leaf: {3: {12: {}}} for leaf in leaves}
     try:
-        for group in _struct(data, len(MAGIC), _MAX_DEPTH)[0][4]:
+        for group in thrift.read(data, len(MAGIC), {4: {None: {1: chunks}}})[4].values():
             yield int(group[3]), [_chunk(group[1][leaf]) for leaf in leaves]
     except (LookupError, TypeError, AttributeError):
         raise ValueError("a row group's description is incomplete") from None
@@ -73,55 +72,6 @@ def _chunk(fields: dict[int, Any]) -> Chunk | None:
     start, statistics = meta[9], meta.get(12, {})
     if 0 < meta.get(11, 0) < start:  # A dictionary comes first.
         start = meta[11]
-    ends = [statistics[n] for n in (1, 2, 5, 6) if type(statistics.get(n)) is bytes]
+    ends = statistics.get(5) or statistics.get(1, b""), statistics.get(6) or statistics.get(2, b"")
     size, nulls = max(meta[6], 8 * meta[5], 0), int(statistics.get(3, -1))
     return Chunk(_PHYSICAL_TYPES[meta[1]], start, int(meta[7]), meta[5], size, nulls, ends)
-
-
-def _struct(data: bytes, at: int, depth: int) -> tuple[dict[int, Any], int]:
-    """A struct in Thrift's compact protocol as a dict by field number, and where it ends."""
-    fields: dict[int, Any] = {}
-    number = 0
-    while kind := (head := data[at]) & 15:
-        if head > 15:
-            number, at = number + (head >> 4), at + 1
-        else:
-            number, at = _value(data, at + 1, _I16, depth)
-        if kind <= _FALSE:
-            fields[number] = kind == _TRUE
-        elif _I16 <= kind <= _I64 and (small := data[at]) < 128:  # Most are, and calls are slow.
-            fields[number], at = (small >> 1) ^ -(small & 1), at + 1
-        else:
-            fields[number], at = _value(data, at, kind, depth)
-    return fields, at + 1
-
-
-def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
-    if _I16 <= kind <= _I64:
-        number, at = _varint(data, at)
-        return (number >> 1) ^ -(number & 1), at
-    if kind == _BINARY:
-        size, at = _varint(data, at)
-        return data[at : at + size], at + size
-    if not depth:
-        raise ValueError("it is nested too deeply")
-    if kind == _STRUCT:
-        return _struct(data, at, depth - 1)
-    if kind not in (_LIST, _SET):  # A footer has no maps.
-        return None, at + _FIXED_SIZES[kind]
-    (size, kind), at, items = divmod(data[at], 16), at + 1, []
-    if size == 15:
-        size, at = _varint(data, at)
-    if size > len(data) - at:
-        raise ValueError("a list is longer than the footer")
-    for _ in range(size):
-        item, at = _value(data, at, kind, depth - 1)
-        items.append(item)
-    return items, at
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    number = shift = 0
-    while (byte := data[at]) > 127 and shift < 63:
-        number, shift, at = number | (byte & 127) << shift, shift + 7, at + 1
-    return number | byte << shift, at + 1

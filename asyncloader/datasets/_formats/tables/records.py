@@ -1,7 +1,6 @@
 """Samples that are dicts, from blocks of Arrow columns."""
 
 import unicodedata
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 
 from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import warn
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.tables import arrow
 from asyncloader.datasets._io.file import File
@@ -207,11 +207,10 @@ class Records:
     def _warn(self, lacking: list[str]) -> None:
         if names := [name for name in lacking if name not in self._reported]:
             self._reported.update(names)
-            warnings.warn(
+            warn(
                 f"Numbers are missing in the column{'s' * (len(names) > 1)} {listing(names)}. They "
                 "are read as NaN, which makes integers and booleans float64, and al.Skip leaves "
-                f"their rows out. Choose another value with fill_null={{{names[0]!r}: value}}.",
-                stacklevel=5,
+                f"their rows out. Choose another value with fill_null={{{names[0]!r}: value}}."
             )
 
     def _null_error(self, name: str, block: int, row: int) -> DataError:

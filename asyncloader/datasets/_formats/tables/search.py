@@ -2,10 +2,10 @@
 
 import os
 import re
-import warnings
 from typing import Any, NamedTuple
 
 from asyncloader._util import filenames, folders
+from asyncloader._util.exceptions import warn
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import find_files
 from asyncloader.errors import MissingFileError
@@ -80,10 +80,9 @@ def _visible(root: str, paths: list[str]) -> list[str]:
 def _without(root: str, paths: list[str], doubtful: set[str], which: str) -> list[str]:
     if len(doubtful) in (0, len(paths)):
         return paths
-    warnings.warn(
+    warn(
         f"{which} are left out of {root!r}, such as {min(doubtful)!r}. Give a glob to choose the "
-        "files yourself.",
-        stacklevel=2,
+        "files yourself."
     )
     return [path for path in paths if path not in doubtful]
 
@@ -93,9 +92,8 @@ def _checked(root: str, paths: list[str]) -> list[str]:
     # A partition such as split=test becomes a column, so it does not go unnoticed.
     folders.refuse_splits(root, [root + _PARTITION.sub("", path[len(root) :]) for path in paths])
     if os.path.isdir(os.path.join(root, "_delta_log")):
-        warnings.warn(
+        warn(
             f"{root!r} is a Delta table, and its log is not read, so rows that were deleted or "
-            "rewritten are loaded too. Pass the list from deltalake.DeltaTable(path).file_uris().",
-            stacklevel=2,
+            "rewritten are loaded too. Pass the list from deltalake.DeltaTable(path).file_uris()."
         )
     return paths
