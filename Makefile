@@ -53,7 +53,7 @@ $(BIN)/python:
 	@$(PYTHON) -m venv .venv
 
 # Dependency groups need pip 25.1.
-.venv/.package: pyproject.toml | $(BIN)/python
+.venv/.package: pyproject.toml asyncloader/_kernels/_native.c | $(BIN)/python
 	@echo "Installing asyncloader into .venv" >&2
 	@$(INSTALL) "pip>=25.1" >&2
 	@$(INSTALL) --editable . >&2

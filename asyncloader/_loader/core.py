@@ -216,6 +216,7 @@ class LoaderCore:
             counters.worst_stall,
             *verdict(counters, segments, self.builder, prefetch),
             tuple(self.skips.listed),
+            self.builder.placement.kernel(),
         )
 
     def _epoch_plan(

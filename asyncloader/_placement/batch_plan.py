@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._kernels.affine import Affine
+from asyncloader._kernels.gather import Kernel, cast_kernel
 from asyncloader._placement import backends
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.slab_copy import SlabCopy
@@ -17,6 +17,7 @@ from asyncloader._util.subclasses import Subclass
 from asyncloader._util.trees import Structure
 from asyncloader.memory import Device, MemoryResource
 from asyncloader.memory._lease import SlabRing, is_leased, lease
+from asyncloader.transforms._affine import Affine
 
 _NO_SLABS: Mapping[SlabCopy, Array] = {}
 
@@ -43,9 +44,15 @@ class FieldPlan:
             self.on_device = _conversion(self.source, self.affines, self.dtype)
         self.on_host = changes and self.on_device is None
         self.host_field = self.source if self.on_device else Field(self.source.shape, self.dtype)
+        self.kernel: Kernel | None = None
+        if self.on_host and not self._checked and len(self.affines) < 2:
+            cast = cast_kernel(self.source.dtype, self.dtype)
+            self.kernel = self.affines[0].kernel(self.dtype) if self.affines else cast
 
     def convert(self, source: Array, out: Array) -> None:
         """Write `source` into its host slab, converting it unless the GPU will."""
+        if self.kernel and self.kernel(source, None, out):
+            return
         if self.on_host:
             for affine in self.affines:
                 if affine is self.affines[-1] and not self._checked:
@@ -55,12 +62,6 @@ class FieldPlan:
             if self._checked:
                 dtypes.check_fits(source, self.dtype, self.name, self._advice())
         np.copyto(out, source, casting="unsafe")
-
-    def writer(self) -> Callable[[Array, Array], None] | None:
-        """A quicker equivalent of `convert`, or None if a plain assignment will do."""
-        if self._checked or len(self.affines) > 1:
-            return self.convert
-        return self.affines[0].apply if self.affines else None
 
     def _advice(self) -> str:
         if self.backend == "jax" and self.dtype.itemsize == 4:
@@ -188,18 +189,14 @@ class BatchPlan:
     def finisher(self) -> Callable[[list[Any]], Any]:
         """A function that converts and wraps CPU fields that lie in our slabs, for one thread."""
         work = [
-            (p.leaf, p.writer(), SlabRing(self._host, p.host_field).take) for p in self._converted
+            (p.leaf, p.convert, SlabRing(self._host, p.host_field).take) for p in self._converted
         ]
         wrappers, build = self._wrappers, self.structure.builder()
 
         def finish(leaves: list[Any]) -> Any:
-            for leaf, write, take in work:
-                source = leaves[leaf]
-                leaves[leaf] = out = take()
-                if write is None:
-                    out[...] = source
-                else:
-                    write(source, out)
+            for leaf, convert, take in work:
+                convert(leaves[leaf], out := take())
+                leaves[leaf] = out
             for leaf, wrap in wrappers:
                 leaves[leaf] = wrap(leaves[leaf])
             return build(leaves)

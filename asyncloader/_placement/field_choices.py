@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncloader._kernels.affine import Affine
 from asyncloader._placement import backends, specs
 from asyncloader._placement.batch_plan import FieldPlan
 from asyncloader._placement.cuda import frameworks
@@ -13,6 +12,7 @@ from asyncloader._util.layout import Field
 from asyncloader._util.trees import Structure, field_name
 from asyncloader.errors import OptionError
 from asyncloader.memory import Device
+from asyncloader.transforms._affine import Affine
 from asyncloader.transforms._normalize import Normalize
 
 CPU = Device("cpu")

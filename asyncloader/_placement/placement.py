@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._kernels import gather
 from asyncloader._placement import backends, copies, specs
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
@@ -123,6 +124,15 @@ class Placement:
             plan = BatchPlan(structure, fields, self.host, self.pinned, self.scratch)
             self._plans[structure, origins] = plan
         return plan
+
+    def kernel(self) -> str:
+        """What has gathered and converted the batches so far."""
+        plans = [field for plan in list(self._plans.values()) for field in plan.field_plans]
+        others = dict.fromkeys(plan.name for plan in plans if plan.on_host and not plan.kernel)
+        if not gather.native:
+            return "NumPy"
+        name = f"native ({gather.native.INSTRUCTIONS})"
+        return f"{name}, and NumPy to convert {', '.join(others)}" if others else name
 
     def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""

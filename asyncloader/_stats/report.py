@@ -53,10 +53,13 @@ class Stats:
     """The setting to change."""
     skipped: tuple[Skipped, ...]
     """The latest samples that `on_error` left out."""
+    kernel: str = ""
+    """What gathers and converts arrays on the CPU: such as "native (AVX2)", or "NumPy"."""
 
     def __str__(self) -> str:
         rows = [
             f"plan: {self.plan}; prefetch {self.prefetch}",
+            f"kernel: {self.kernel}",
             f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}",
             *(
                 f"{name:<9}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._kernels.gather import catch_bus_errors, take
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array, native
 from asyncloader._util.layout import Field
-from asyncloader.errors import OptionError
+from asyncloader.errors import DataError, OptionError
 
 
 def is_dense(tensor: Any) -> bool:
@@ -76,19 +77,24 @@ class ArrayColumn(Column):
         self.length = len(array)
         self.field = Field(array.shape[1:], native(array.dtype))
         self.in_memory = not _is_mapped(array)
-        # `take` would first make a contiguous, aligned copy of any other array.
-        self.takes = array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+        if not self.in_memory:
+            catch_bus_errors()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source,)
 
     def read_into(self, indices: Array, out: Array) -> None:
-        if self.takes:
-            self.array.take(indices, 0, out, "clip")  # The default mode would buffer `out`.
-        else:
-            out[...] = self.array[indices]
+        try:
+            take(self.array, indices, out)
+        except EOFError:
+            raise DataError(
+                "The file behind a mapped array was shortened, or its disk failed."
+            ) from None
 
     def row(self, index: int) -> Any:
+        if not self.in_memory:  # Only a gather survives a file that has become too short.
+            rows = self.read(np.array([index]))
+            return dtypes.to_tensor(rows[0, ...]) if self.tensor else rows[0]
         if self.tensor:
             return dtypes.to_tensor(self.array[index, ...].copy())
         if self.field.shape:

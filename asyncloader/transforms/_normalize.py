@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from asyncloader._kernels.affine import Affine
 from asyncloader._util import checks, dtypes, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.errors import OptionError
+from asyncloader.transforms._affine import Affine
 from asyncloader.transforms._fields import map_arrays
 
 
@@ -52,7 +52,9 @@ class Normalize:
 
     def _apply(self, source: Array, name: str) -> Array:
         out = np.empty(source.shape, self._dtype)
-        self._affine(Field(source.shape, source.dtype), name).apply(source, out)
+        affine = self._affine(Field(source.shape, source.dtype), name)
+        if not ((kernel := affine.kernel(self._dtype)) and kernel(source, None, out)):
+            affine.apply(source, out)
         return out
 
     def _leaves(self, structure: trees.Structure) -> list[int]:

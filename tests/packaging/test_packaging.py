@@ -59,6 +59,7 @@ def clone(tmp_path):
 
 
 def install_and_run(requirement, example, folder):
+    """Returns the name of the kernel that the installed package uses."""
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
     run(python, "-m", "pip", "install", requirement, cwd=folder)
@@ -66,6 +67,8 @@ def install_and_run(requirement, example, folder):
     run(python, "-I", "example.py", cwd=folder)
     found = run(python, "-I", "-c", "import asyncloader; print(asyncloader.__file__)", cwd=folder)
     assert Path(found.strip()).is_relative_to(folder)
+    code = "import asyncloader as al; print(al.DataLoader([1]).stats().kernel)"
+    return run(python, "-I", "-c", code, cwd=folder).strip()
 
 
 @pytest.mark.install
@@ -77,11 +80,13 @@ def test_the_wheel_holds_the_whole_package_and_runs_the_readme_example(clone, tm
     with zipfile.ZipFile(wheel) as archive:
         packed = [name for name in archive.namelist() if ".dist-info/" not in name]
     assert "asyncloader/py.typed" in packed
-    assert sorted(packed) == sorted(sources)
-    install_and_run(wheel, readme_example(clone), tmp_path / "user")
+    assert sorted(packed) == sorted([*sources, "asyncloader/_kernels/_native.abi3.so"])
+    assert install_and_run(wheel, readme_example(clone), tmp_path / "user").startswith("native")
 
 
 @pytest.mark.install
 @pytest.mark.timeout(600)
-def test_an_install_from_a_git_url_runs_the_readme_example(clone, tmp_path):
-    install_and_run(f"git+{clone.as_uri()}", readme_example(clone), tmp_path / "user")
+def test_an_install_from_a_git_url_needs_no_compiler(clone, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    url = f"git+{clone.as_uri()}"
+    assert install_and_run(url, readme_example(clone), tmp_path / "user") == "NumPy"

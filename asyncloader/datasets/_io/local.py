@@ -1,5 +1,6 @@
 """A `File` on disk. It is opened when needed, and only a bounded number are open at a time."""
 
+import errno
 import fcntl
 import io
 import mmap
@@ -16,6 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from asyncloader._kernels.gather import catch_bus_errors, take
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import readahead, whole
 from asyncloader.datasets._io.file import Bytes, File
@@ -128,6 +130,7 @@ class LocalFile(File):
         """The whole file, mapped for as long as the handle or a view of it lives."""
         self._verify(handle.inode)  # Touching a map beyond the file's end is a SIGBUS.
         if handle.map is None:
+            catch_bus_errors()
             try:
                 handle.map = mmap.mmap(handle.fd, self.size, access=mmap.ACCESS_READ)
             except ValueError:
@@ -206,14 +209,15 @@ class LocalFile(File):
                 self._fill(handle, row.data, offset + index * stride)
         else:
             memory, faults = self._mapped(handle), readahead.major_faults()
-            if inner is None and stride == as_bytes.shape[1]:
-                # Rows are taken as bytes, because `take` first copies an unaligned array whole.
-                rows: Array = np.ndarray((length, stride), np.uint8, memory, offset)
-                rows.take(indices, 0, as_bytes, "clip")
+            if inner is None:  # As bytes, rows need no alignment.
+                shape, into, strides = (length, as_bytes.shape[1]), as_bytes, (stride, 1)
             else:
-                strides = (stride, *(out.strides[1:] if inner is None else inner))
-                rows = np.ndarray((length, *out.shape[1:]), out.dtype, memory, offset, strides)
-                out[...] = rows[indices]
+                shape, into, strides = (length, *out.shape[1:]), out, (stride, *inner)
+            try:
+                take(np.ndarray(shape, into.dtype, memory, offset, strides), indices, into)
+            except EOFError:
+                self._verify(handle.inode)
+                raise OSError(errno.EIO, os.strerror(errno.EIO), self.path) from None
             if readahead.major_faults() > faults:
                 self._ahead.missed()
         self._verify(handle.inode)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from asyncloader._kernels.gather import Kernel, affine_kernel
 from asyncloader._util.dtypes import Array, DType, channels_last
 from asyncloader._util.layout import Field
 
@@ -13,7 +14,7 @@ _CACHE_BYTES = 1 << 20  # rows are done in groups of about this much, so the pas
 class Affine:
     """`(x - shift) * scale`, rounded after each operation, for arrays of one shape and dtype.
 
-    The CUDA kernel does the same operations in the same order, so the values are the same.
+    The native and CUDA kernels do the same operations in the same order, and give the same values.
     """
 
     def __init__(self, field: Field, shift: Array, scale: Array, axis: int, dtype: DType) -> None:
@@ -37,6 +38,13 @@ class Affine:
         axis = channels_last(range(len(shape))).index(self._axis)
         field = Field(channels_last(shape), self._field.dtype)
         return Affine(field, self.shift, self.scale, axis, self.dtype)
+
+    def kernel(self, out: DType) -> Kernel | None:
+        """The native kernel that does the work of `apply` row by row, if there is one."""
+        if self.work != np.float32 or self.dtype not in (self.work, out) or self._rows is None:
+            return None
+        shift = self.shift if self._shifts else np.zeros_like(self.shift)  # never -0.0
+        return affine_kernel(self._field.dtype, out, shift, self.scale, self.inner)
 
     def _broadcast(self, values: Array, shape: tuple[int, ...], axis: int) -> Array:
         if values.size == 1:
