@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from threading import Lock
 from typing import Any, Generic, Literal, TypeVar
 
 StageName = Literal["sampler", "fetch", "collate", "transfer"]
@@ -84,8 +83,6 @@ class Step:
     each: bool = False
     user_code: bool = False
     reuses_buffers: bool = False  # its next call may overwrite the value that it returned
-    # Held while it runs, and if it reuses its buffers, until the steps fused with it have run too.
-    locks: Sequence[Lock] = ()
     # On OutOfMemory it has changed nothing, and can be run again. It needs width 1, or later jobs
     # could take the memory that the next one waits for.
     awaits_memory: bool = False

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 from collections.abc import Sequence
-from threading import Lock
 from time import perf_counter
 from typing import Any
 
@@ -17,27 +16,17 @@ def run_steps(
 ) -> None:
     """Take the job through the steps while it is wanted. An error leaves `job.at` at its step."""
     began = perf_counter()
-    held: list[Lock] = []
-    try:
-        for step in steps:
-            if not context.wanted(job):
-                return
-            for lock in step.locks:
-                lock.acquire()
-                held.append(lock)
-            if step.runs_on == "async":
-                context.wait_for(functools.partial(_all_calls, step, job, context))
-            else:
-                job.value = step.run(job)
-            while step.locks and held and not step.reuses_buffers:
-                held.pop().release()
-            if counter:
-                began = counter.step_done(job, began)
-            job.progress = Progress
-            job.at += 1
-    finally:
-        while held:
-            held.pop().release()
+    for step in steps:
+        if not context.wanted(job):
+            return
+        if step.runs_on == "async":
+            context.wait_for(functools.partial(_all_calls, step, job, context))
+        else:
+            job.value = step.run(job)
+        if counter:
+            began = counter.step_done(job, began)
+        job.progress = Progress
+        job.at += 1
 
 
 async def run_steps_async(

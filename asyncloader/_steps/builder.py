@@ -1,5 +1,6 @@
 """A source and the options as the steps of an epoch, and where each of them runs."""
 
+import contextlib
 import functools
 import math
 import threading
@@ -26,7 +27,7 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.rng import BATCH_TRANSFORM, COLLATE, READ, TRANSFORM
 from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
-from asyncloader.datasets._combine import item_reader
+from asyncloader.datasets._combine import item_reader, with_own_buffers
 from asyncloader.datasets._readers import Readers, is_async, unsafe_of
 from asyncloader.transforms._normalize import Normalize
 from asyncloader.transforms._torchvision import watched
@@ -198,7 +199,18 @@ class StepBuilder:
         step = replace(step, reuses_buffers=reuses)
         if not (each or readers.unsafe or readers.is_async or self.options.on_error):
             step = replace(step, run=blaming(step.run, item_reader(readers)))
-        return replace(step, locks=self._locks) if step.runs_on == "threads" else step
+        if step.runs_on != "threads" or not self._locks:
+            return step
+        # Another loader may call the dataset as soon as its lock is free.
+        step = copying(step, self.placement.scratch)
+
+        def locked(job: Job[Any]) -> Any:
+            with contextlib.ExitStack() as held:
+                for lock in self._locks:
+                    held.enter_context(lock)
+                return step.run(job)
+
+        return replace(step, run=locked)
 
     def _fetch_samples(self, calls: UserCalls) -> Iterator[Step]:
         """Steps that turn indices into a list of samples."""
@@ -209,7 +221,7 @@ class StepBuilder:
             yield from map(_unless_empty, self._fetch_batch(calls))
             yield _unless_empty(Step("fetch", _unstack, "inline"))
         elif readers.get_items and (options.batched or not readers.get_item):
-            read = self._read(calls, readers.get_items, reuses=readers.reuses_buffers)
+            read = self._read(calls, with_own_buffers(readers).get_items or readers.get_items)
             yield read if readers.takes_keys(self.source.dataset) else _unless_empty(read)
             # As in torch, the user's collate_fn gets whatever __getitems__ returned.
             if (

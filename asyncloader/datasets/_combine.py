@@ -47,7 +47,7 @@ def item_reader(base: Readers) -> Reader:
     """`get_item`, made from another reader if need be."""
     if base.get_item is not None:
         return base.get_item
-    base = _with_own_buffers(base)
+    base = with_own_buffers(base)
     if (get_items := base.get_items) is not None:
         return _then(base, lambda index: get_items([index]), lambda _, samples: samples[0])
     get_batch = batch_reader(base)
@@ -59,8 +59,8 @@ def item_reader(base: Readers) -> Reader:
     )
 
 
-def _with_own_buffers(base: Readers) -> Readers:
-    """The same readers, for a view that keeps one result while it asks for the next."""
+def with_own_buffers(base: Readers) -> Readers:
+    """The same readers, for code that keeps one result while the next is read."""
     if not base.reuses_buffers:
         return base
 
@@ -203,7 +203,7 @@ def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
             release=release_all([part.release, pool.release]),
         )
 
-    return [part if part.is_async else convert(_with_own_buffers(part)) for part in parts]
+    return [part if part.is_async else convert(with_own_buffers(part)) for part in parts]
 
 
 def _on_the_loop(read: Reader) -> Reader:
@@ -216,7 +216,7 @@ def _on_the_loop(read: Reader) -> Reader:
 def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Readers:
     """The samples of each part in turn; `starts` has the index of each part's first."""
     asynchronous = any(part.is_async for part in parts)
-    parts = list(map(_with_own_buffers, _awaitable(parts) if asynchronous else parts))
+    parts = list(map(with_own_buffers, _awaitable(parts) if asynchronous else parts))
     first, offsets = parts[0], np.array(starts, np.int64)
     items = [item_reader(part) for part in parts]
     batches = [reader for part in parts if (reader := batch_reader(part))]

@@ -221,7 +221,7 @@ MEMBERS = {
         backend; memory; device_memory; prefetch; in_order; timeout; background;
         batched; mixed_precision; pinned""",
     "Stats": """stages; plan; items; batches; consumer_busy; consumer_waited; bottleneck; advice;
-        skipped; prefetch; worst_stall""",
+        skipped; prefetch; worst_stall; kernel""",
     "StageStats": "items; batches; busy; waited; queue_depth; peak_queue_depth",
     "Skipped": "epoch; index; file; error",
     "BatcherStats": """requests; answered; failed; rejected; expired; cancelled; queue_depth;

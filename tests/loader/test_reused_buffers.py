@@ -96,7 +96,7 @@ def test_a_sample_from_get_batch_outlasts_the_next():
     assert [sample.tolist() for sample in [data[1], data[2]]] == [[1], [2]]
 
 
-def test_another_loader_waits_until_the_samples_are_collated(sync):
+def test_another_loader_may_read_before_the_samples_are_collated(sync):
     data, transforming, tried = Lists(), threading.Event(), threading.Event()
 
     def hold(sample):
@@ -105,13 +105,12 @@ def test_another_loader_waits_until_the_samples_are_collated(sync):
         return sample
 
     first = sync.loader(data[:4], 4, transform=hold)
-    second = sync.loader(data[4:], 4, timeout=0.05)
+    second = sync.loader(data[4:], 4)
     got = []
     thread = threading.Thread(target=lambda: got.extend(sync.take(first)))
     thread.start()
     assert transforming.wait(PATIENCE)
-    with pytest.raises(TimeoutError):
-        next(iter(second))
+    assert flat(flat(sync.take(second))) == [4, 5, 6, 7]
     tried.set()
     thread.join()
     assert flat(flat(got)) == [0, 1, 2, 3]

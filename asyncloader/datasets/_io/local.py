@@ -209,6 +209,8 @@ class LocalFile(File):
                 self._fill(handle, row.data, offset + index * stride)
         else:
             memory, faults = self._mapped(handle), readahead.major_faults()
+            shape: tuple[int, ...]
+            strides: tuple[int, ...]
             if inner is None:  # As bytes, rows need no alignment.
                 shape, into, strides = (length, as_bytes.shape[1]), as_bytes, (stride, 1)
             else:
