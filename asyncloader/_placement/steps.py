@@ -1,10 +1,13 @@
 """The last steps of any plan: into host slabs, and on to what the consumer is handed."""
 
+import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Step
-from asyncloader._placement.batch_plan import HostBatch
+from asyncloader._placement.batch_plan import BatchPlan, HostBatch
 from asyncloader._placement.placement import Placement
 from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
@@ -58,7 +61,12 @@ def collate_steps(
     return [step, transfer_step(placement)]
 
 
-def transfer_step(placement: Placement) -> Step:
+def transfer_step(placement: Placement, *, brief: bool = False, together: int = 1) -> Step:
+    """`brief` says that the steps before it are little work, and may share one thread with it.
+
+    `together` is how many batches become ready at once.
+    """
+
     def wrap(job: Job[HostBatch]) -> Any:
         return job.value.plan.finish(job.value)
 
@@ -67,14 +75,37 @@ def transfer_step(placement: Placement) -> Step:
         for index, stream in placement.copy_streams.items():
             pairs = zip(batch.plan.slab_copies, batch.slabs, strict=True)
             if own := [(slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index]:
-                hand_overs.append(stream.transfer(own, arrays))
+                hand_overs.append(stream.transfer(own, arrays, together))
         for leaf, array in arrays.items():
             batch.leaves[leaf] = array
         return DeviceBatch(batch.plan.finish(batch), hand_overs)
 
     if not placement.gpus:
         return Step("transfer", wrap, "inline")
+    if brief:
+        return Step("transfer", copy, "threads", 1)
     # A thread wakes some time after its copy has ended. The others keep the bus busy meanwhile.
     bounded = placement.device_is_bounded
     gpus = ", ".join(f"cuda:{index}" for index in placement.gpus)
     return Step("transfer", copy, "copy", 1 if bounded else 3, awaits_memory=bounded, label=gpus)
+
+
+def bundle_transfer_step(
+    placement: Placement, plan_for: Callable[[int], BatchPlan], size: int, context: RunContext
+) -> Step:
+    """Copy each batch of a bundle, given as its rows of each field, to memory of its own."""
+    transfer = transfer_step(placement, brief=True, together=size)
+    plan_for = functools.cache(plan_for)
+
+    def copy_each(job: Job[list[Job[Any]]]) -> list[Job[Any]]:
+        for count, batch in enumerate(job.value, 1):
+            if context.wanted(batch):
+                try:
+                    batch.value = plan_for(batch.size).adopt(batch.value)
+                    batch.value = transfer.run(batch)
+                except Exception as error:
+                    context.fail(batch, transfer, error)
+                    return job.value[:count]
+        return job.value
+
+    return replace(transfer, run=copy_each)

@@ -71,15 +71,17 @@ class StepBuilder:
         self.batch_bytes = self.sample_bytes * source.order.typical_size
         self.small = readers.in_memory and self.batch_bytes <= _LOOP_BYTES
         # Whether a batch is only a gather of rows and a conversion, into memory without a limit.
-        self.only_gathers = (
+        gathers = (
             readers.rowwise
             and source.order.runs_on == "inline"
             and not (self._by_samples or self._batch_functions or options.on_error)
-            and not (placement.gpus or placement.host_is_bounded or "jax" in placement.backends)
+            and not (placement.host_is_bounded or "jax" in placement.backends)
         )
-        self.on_loop = options.num_workers == 0 or (
-            self.only_gathers and self.small and options.num_workers is None
-        )
+        self.only_gathers = gathers and not placement.gpus
+        brief = gathers and self.small and options.num_workers is None
+        self.on_loop = options.num_workers == 0 or (brief and not placement.gpus)
+        # Reading and copying such a batch cost less than a hop between threads.
+        self.brief_transfer = brief and bool(placement.gpus) and not placement.device_is_bounded
 
     def release(self) -> list[threading.Thread]:
         """Let go of files, workers and idle memory. Returns threads for joining."""
@@ -123,7 +125,7 @@ class StepBuilder:
             order = self.source.order
             first = Step(order.stage, len, self.runs_on(order.runs_on), 1)
             steps = protected(first, steps, self.placement.scratch)
-        return [*steps, transfer_step(self.placement)]
+        return [*steps, transfer_step(self.placement, brief=self.brief_transfer)]
 
     def read_stored(self, indices: Array) -> list[Array]:
         """The rows of each field as they are stored, from a dataset that has `read_into`."""

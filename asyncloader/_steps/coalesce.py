@@ -21,6 +21,7 @@ from asyncloader._engine.plan import Segment
 from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import OrderIterator, Request
+from asyncloader._placement.steps import bundle_transfer_step
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._steps.user_calls import blaming
 from asyncloader._util.cores import own_cores
@@ -68,10 +69,13 @@ class Bundling:
             return _read_singly(job.value, builder, context)
 
         draws_on = self.runs_on if self.threads == 1 else "inline"
-        return [
+        steps = [
             Step("sampler", _drawing(order, self.size, limit), draws_on, 1),
             Step("fetch", read, self.runs_on, self.threads),
         ]
+        if (placement := builder.placement).gpus:
+            steps.append(bundle_transfer_step(placement, builder.batch_plan, self.size, context))
+        return steps
 
     def delivery(self) -> Segment:
         """The work that follows those steps, which the consumer does as it takes each batch."""
@@ -82,18 +86,23 @@ class Bundling:
                 finish = converters[job.size] = self.builder.batch_plan(job.size).finisher()
             return finish(job.value)
 
+        if self.builder.placement.gpus:  # its batches are finished already
+            return Segment((Step("transfer", lambda job: job.value, "inline"),), "inline", 1, 3)
+
         return Segment(
             (Step("collate", convert, "inline", close=converters.clear),), "inline", 1, 2
         )
 
     def __str__(self) -> str:
+        if self.builder.placement.gpus:
+            return f"delivery (from bundles of {self.size})"
         return f"collate+transfer (on delivery, from bundles of {self.size})"
 
 
 def choose_bundling(builder: StepBuilder) -> Bundling | None:
     """None where batches must, or had better, be read one by one."""
     options, placement, cores = builder.options, builder.placement, own_cores()
-    if not (builder.only_gathers and options.in_order):
+    if not ((builder.only_gathers or builder.brief_transfer) and options.in_order):
         return None
     converted = bool(placement.normalizers) or placement.dtype is not None
     threads, blocks = builder.threads, builder.readers.blocks

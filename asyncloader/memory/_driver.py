@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -21,8 +22,25 @@ _THREADS_PER_BLOCK = 256
 _MAX_BLOCKS = 8192
 
 
+class _Event:
+    """The use of a CuPy event, which is recorded again only when nothing refers to this."""
+
+    __slots__ = ("_spare", "event")
+
+    def __init__(self, event: Any, spare: list[Any]) -> None:
+        self.event = event
+        self._spare = spare
+
+    def __del__(self) -> None:
+        self._spare.append(self.event)
+
+
 class Driver:
-    """Streams are objects with a `ptr`. Calls that touch a device belong inside `on(device)`."""
+    """Streams are objects with a `ptr`. Calls that touch a device need `on` or `select` first.
+
+    CuPy releases the GIL in nearly every call, even to make an event or to ask for the context, and
+    getting it back from a busy thread takes 5 ms. So the calls for each batch are kept few.
+    """
 
     def __init__(self) -> None:
         try:
@@ -35,6 +53,7 @@ class Driver:
         self._cupy = cupy
         self._runtime = cupy.cuda.runtime
         self._kernels: dict[tuple[int, str], Any] = {}
+        self._spare_events: defaultdict[int, list[Any]] = defaultdict(list)  # by device
         self._exchange_capture_mode: Any = None
         with contextlib.suppress(OSError):  # CuPy does not wrap this call
             self._exchange_capture_mode = ctypes.PyDLL(
@@ -71,6 +90,12 @@ class Driver:
                 exchange(ctypes.byref(mode))
             if previous:
                 self._cupy.cuda.driver.ctxSetCurrent(previous)
+
+    def select(self, device: int) -> None:
+        """As `on`, but for good, so only for our own threads. It keeps the GIL."""
+        self._runtime.setDevice(device)
+        if exchange := self._exchange_capture_mode:
+            exchange(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
 
     def allocate(self, kind: Kind, nbytes: int) -> int:
         runtime = self._runtime
@@ -150,16 +175,21 @@ class Driver:
 
     def record(self, stream_handle: int) -> Any:
         """An event that completes after the work now queued on a stream."""
-        event = self._cupy.cuda.Event(block=True, disable_timing=True)  # waiting must not spin
+        spare = self._spare_events[self._runtime.getDevice()]
+        try:
+            event = spare.pop()
+        except IndexError:
+            event = self._cupy.cuda.Event(block=True, disable_timing=True)  # waiting must not spin
         self._runtime.eventRecord(event.ptr, stream_handle)
-        return event
+        return _Event(event, spare)
 
     def is_done(self, event: Any) -> bool:
         """A CUDA error reads as False, so never loop on this. `wait` raises it."""
-        return bool(event.done)
+        return bool(event.event.done)
 
     def wait(self, event: Any) -> None:
-        event.synchronize()
+        if not event.event.done:  # asking keeps the GIL
+            event.event.synchronize()
 
     def synchronize(self) -> None:
         self._runtime.deviceSynchronize()

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import threading
 import time
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -159,6 +160,7 @@ def test_waiting_for_a_copy_takes_no_core_and_leaves_the_loop_free(card, monkeyp
     slow_copies(monkeypatch, card, 0.5)
     if not fenced:
         event = cupy.cuda.Event
+        monkeypatch.setattr(cuda(), "_spare_events", defaultdict(list))
         monkeypatch.setattr(cupy.cuda, "Event", lambda **_: event(disable_timing=True))
 
     async def main():

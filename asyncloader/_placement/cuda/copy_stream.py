@@ -29,19 +29,14 @@ _poisoned: list[object] = []
 class _Transfer:
     """The device buffers of one slab copy: its outputs, then any input of a conversion."""
 
+    __slots__ = ("buffers", "host", "leases", "resource", "slab_copy")
+
     def __init__(self, slab_copy: SlabCopy, host: Array, resource: MemoryResource) -> None:
         self.slab_copy = slab_copy
         self.host = host
         self.resource = resource
         self.buffers: list[Buffer] = []
-
-    def sizes(self) -> list[int]:
-        outputs = [layout.nbytes for layout in self.slab_copy.outputs]
-        return [*outputs, self.slab_copy.nbytes] if self.slab_copy.conversions else outputs
-
-    @property
-    def destination(self) -> int:
-        return self.buffers[-1].ptr
+        self.leases: list[DeviceLease] = []  # of the buffers that arrays have taken over
 
 
 class CopyStream:
@@ -69,40 +64,45 @@ class CopyStream:
             if isinstance(resource, Pooled):
                 resource.release()
 
-    def transfer(self, copies: Sequence[_Copy], arrays: dict[int, Any]) -> Callable[[], None]:
+    def transfer(
+        self, copies: Sequence[_Copy], arrays: dict[int, Any], together: int
+    ) -> Callable[[], None]:
         """Copy the slabs, convert them, and put the device arrays in `arrays`.
 
         This returns only when the GPU has finished, so the calling thread owns the host slabs for
-        the whole copy, even if it is cancelled. Call the result when the batch is delivered.
+        the whole copy, even if it is cancelled. It must be one of our own, since the GPU stays
+        selected. `together` batches count as one towards `_BATCHES_AHEAD`, since they are delivered
+        at once. Call the result when the batch is delivered.
         """
         driver = self._driver
         transfers = [_Transfer(copy, host, self._resource(copy.backend)) for copy, host in copies]
         try:
-            with driver.on(self._device):
-                reclaimer = self._activate()
-                kernels = {
-                    leaf: driver.load(conversion.code, self._device)
-                    for slab_copy, _ in copies
-                    for leaf, conversion in slab_copy.conversions.items()
-                }
-                reclaimer.collect(_BATCHES_AHEAD * sum(len(t.slab_copy.outputs) for t in transfers))
-                try:
-                    self._allocate(transfers)
-                except OutOfMemory:
-                    reclaimer.collect(0)
-                    reclaimer.drain_all()
-                    self._allocate(transfers)
-                try:
-                    for part in transfers:
-                        self._enqueue(part, kernels)
-                    driver.wait(driver.record(self._stream.ptr))
-                except BaseException:
-                    _poisoned.append(transfers)
-                    raise
-                try:
-                    return self._export(transfers, reclaimer, arrays)
-                finally:
-                    self._free(transfers)
+            driver.select(self._device)
+            reclaimer = self._activate()
+            kernels, outputs = {}, 0
+            for slab_copy, _ in copies:
+                outputs += len(slab_copy.outputs)
+                for leaf, conversion in slab_copy.conversions.items():
+                    kernels[leaf] = driver.load(conversion.code, self._device)
+            reclaimer.fence()
+            reclaimer.collect(math.inf)
+            try:
+                self._allocate(transfers)
+            except OutOfMemory:
+                reclaimer.collect(0)
+                reclaimer.drain_all()
+                self._allocate(transfers)
+            copied = None
+            try:
+                for part in transfers:
+                    self._enqueue(part, kernels)
+                copied = driver.record(self._stream.ptr)
+                # The rest is done during the copy, so that a small one needs no wait.
+                hand_over = self._export(transfers, reclaimer, arrays, copied)
+                reclaimer.collect(_BATCHES_AHEAD * together * outputs)
+            finally:
+                self._finish(transfers, copied)
+            return hand_over
         except RuntimeError as error:
             if isinstance(error, LoaderError) or "CUDA" not in type(error).__name__:
                 raise
@@ -110,6 +110,19 @@ class CopyStream:
                 f"CUDA failed on cuda:{self._device}: {error}. An earlier kernel of the model may "
                 "be the cause; CUDA_LAUNCH_BLOCKING=1 shows which."
             ) from error
+
+    def _finish(self, transfers: list[_Transfer], copied: Any) -> None:
+        """Let go of the memory when the copy has ended, and never if that cannot be known."""
+        ended = False
+        try:
+            if copied is not None:
+                self._driver.wait(copied)
+                ended = True
+        finally:
+            if ended:
+                self._free(transfers)
+            else:
+                _poisoned.append(transfers)
 
     def _resource(self, backend: str) -> MemoryResource:
         if self._given is not None:
@@ -136,26 +149,29 @@ class CopyStream:
     def _allocate(self, transfers: list[_Transfer]) -> None:
         try:
             for part in transfers:
-                for nbytes in part.sizes():
-                    part.buffers.append(borrow(part.resource, max(1, nbytes), self._stream))
+                for nbytes in part.slab_copy.device_sizes:
+                    part.buffers.append(borrow(part.resource, nbytes, self._stream))
         except BaseException:
             self._free(transfers)
             raise
 
     def _free(self, transfers: list[_Transfer]) -> None:
         for part in transfers:
+            part.leases.clear()
             while part.buffers:
                 give_back(part.resource, part.buffers.pop(), self._stream)
 
     def _enqueue(self, part: _Transfer, kernels: dict[int, Any]) -> None:
-        slab_copy, destination = part.slab_copy, part.destination
+        slab_copy, destination = part.slab_copy, part.buffers[-1].ptr
         if slab_copy.nbytes:
             source = part.host.__array_interface__["data"][0]
             self._driver.copy(destination, source, slab_copy.nbytes, self._stream)
+        if not slab_copy.conversions:
+            return
         for layout, buffer in zip(slab_copy.outputs, part.buffers, strict=False):
             for leaf, field, offset in layout.members:
-                if (conversion := slab_copy.conversions.get(leaf)) and field.nbytes:
-                    count = math.prod(field.shape)
+                if field.nbytes:
+                    conversion, count = slab_copy.conversions[leaf], math.prod(field.shape)
                     arguments = (
                         buffer.ptr + offset,
                         destination + slab_copy.offsets[leaf],
@@ -167,7 +183,7 @@ class CopyStream:
                     self._driver.launch(kernels[leaf], arguments, count, self._stream)
 
     def _export(
-        self, transfers: list[_Transfer], reclaimer: Reclaimer, arrays: dict[int, Any]
+        self, transfers: list[_Transfer], reclaimer: Reclaimer, arrays: dict[int, Any], copied: Any
     ) -> Callable[[], None]:
         """Make the arrays. The buffers that a lease takes over are removed from `transfers`."""
         driver, device = self._driver, self._device
@@ -175,19 +191,22 @@ class CopyStream:
         tracked: list[tuple[DeviceSlab, Any]] = []  # slabs that torch's allocator looks after
         for part in transfers:
             backend = part.slab_copy.backend
+            torchs_own = backend == "torch" and type(part.resource) is TorchMemory
+            if not (torchs_own or backend == "cupy"):
+                driver.wait(copied)  # a framework that imports memory may read it
             for layout, buffer in list(zip(part.slab_copy.outputs, part.buffers, strict=False)):
                 if backend == "jax":
                     for leaf, field, at in layout.members:
                         ptr = buffer.ptr + at
                         arrays[leaf] = frameworks.copied_to_jax(driver, ptr, field, device)
-                elif backend == "torch" and type(part.resource) is TorchMemory:
+                elif torchs_own:
                     tracked.append((DeviceSlab(part.resource, None), buffer.owner))
                     for leaf, field, at in layout.members:
                         arrays[leaf] = frameworks.torch_view(buffer, at, field)
                 else:
                     part.buffers.remove(buffer)
                     leased.append(DeviceSlab(part.resource, buffer))
-                    owner = DeviceLease(reclaimer, leased[-1])
+                    part.leases.append(owner := DeviceLease(reclaimer, leased[-1]))
                     for leaf, field, at in layout.members:
                         ptr = buffer.ptr + at
                         arrays[leaf] = frameworks.view_of(

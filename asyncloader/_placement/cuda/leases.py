@@ -39,7 +39,7 @@ class Reclaimer:
     """Frees one GPU's dropped slabs once the kernels that use them have finished."""
 
     def __init__(self, driver: Driver, device: int, stream: Any) -> None:
-        self.active = True  # while copy threads call `collect`. Otherwise `drop` does.
+        self.active = True  # while copy threads call `fence`. Otherwise `drop` does.
         self._driver = driver
         self._device = device
         self._stream = stream
@@ -54,26 +54,37 @@ class Reclaimer:
         if not self.active:
             self.drain()
 
-    def collect(self, max_pending: int) -> None:
+    def fence(self) -> None:
+        """Record the events that the dropped slabs must wait for.
+
+        They are recorded only now, since the consumer could queue kernels until the drop.
+        """
+        slabs = list(iter(lambda: _pop(self._dropped), None))
+        events: dict[int, Any] = {}  # one for each stream serves all, as it follows every drop
+        for slab in slabs:
+            streams = slab.streams.copy()
+            if _PER_THREAD_STREAM in streams:
+                self._driver.synchronize()
+            else:
+                for handle, stream in streams.items():
+                    if handle not in events:
+                        events[handle] = self._record(handle, stream)
+                    slab.events.append(events[handle])
+            self._pending.append(slab)
+
+    def collect(self, max_pending: float) -> None:
         """Free the finished slabs, and wait until at most `max_pending` are unfinished.
 
         The wait keeps a consumer whose CPU runs far ahead of its GPU from filling the memory.
         """
         driver = self._driver
-        while slab := _pop(self._dropped):
-            # Events are recorded only now, since the consumer could queue kernels until the drop.
-            if _PER_THREAD_STREAM in slab.streams:
-                driver.synchronize()
-            else:
-                slab.events = [self._record(*entry) for entry in slab.streams.copy().items()]
-            self._pending.append(slab)
-        while slab := _pop(self._pending):
-            can_wait = self.active and len(self._pending) < max_pending
-            if can_wait and not all(map(driver.is_done, slab.events)):
-                self._pending.appendleft(slab)
-                return
-            for event in slab.events:
-                driver.wait(event)
+        while self._pending and (slab := _pop(self._pending)):
+            if not all(map(driver.is_done, slab.events)):
+                if self.active and len(self._pending) < max_pending:
+                    self._pending.appendleft(slab)
+                    return
+                for event in slab.events:
+                    driver.wait(event)
             if slab.buffer is not None:
                 give_back(slab.resource, slab.buffer, self._stream)
 
@@ -82,6 +93,7 @@ class Reclaimer:
         if (self._dropped or self._pending) and not sys.is_finalizing():
             # After a CUDA error the memory's state is unknown, and it is never used again.
             with contextlib.suppress(RuntimeError), self._driver.on(self._device):
+                self.fence()
                 self.collect(0)
 
     __del__ = drain

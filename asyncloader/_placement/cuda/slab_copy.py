@@ -32,6 +32,9 @@ class SlabCopy:
             self.outputs = pack(
                 [(leaf, Field(f.shape, conversions[leaf].target)) for leaf, f, _ in self.members]
             )
+        # What a copy allocates on the GPU. The last is its destination.
+        layouts = [*self.outputs, layout] if conversions else self.outputs
+        self.device_sizes = [max(1, each.nbytes) for each in layouts]
 
     def write_constants(self, slab: Array) -> None:
         for leaf, offset in self.constant_offsets.items():

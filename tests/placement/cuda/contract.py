@@ -34,6 +34,11 @@ from asyncloader.memory import (
 
 SIZE, ROWS = 8, 4096
 BATCH_BYTES = SIZE * ROWS * 4
+SMALL_BATCHES = {
+    "one thread": {"num_workers": None, "prefetch": 2},
+    "bundles": {"num_workers": None, "prefetch": 16},
+}
+small_batches = pytest.mark.parametrize("small", SMALL_BATCHES.values(), ids=SMALL_BATCHES)
 
 
 def numbered(batches):
@@ -42,6 +47,8 @@ def numbered(batches):
 
 
 def on_gpu(gpu, dataset, batch_size=SIZE, **options):
+    """It has copy threads, as large batches do. `SMALL_BATCHES` overrides that."""
+    options.setdefault("num_workers", 2)
     return al.DataLoader(dataset, batch_size, device="cuda", backend=gpu.backend, **options)
 
 
@@ -149,6 +156,28 @@ def test_memory_is_not_reused_under_a_slow_consumer(gpu):
     seen, addresses = seen_by_a_slow_consumer(gpu, on_gpu(gpu, numbered(40), prefetch=2))
     assert seen == each_its_own(40)
     assert len(addresses) < 20
+
+
+@small_batches
+def test_small_batches_are_not_reused_under_a_slow_consumer(gpu, small):
+    needs_streams(gpu)
+    with gpu.using(gpu.stream()):
+        seen, addresses = seen_by_a_slow_consumer(gpu, on_gpu(gpu, numbered(50), **small))
+    assert seen == each_its_own(50)
+    assert len(addresses) < 40
+
+
+@small_batches
+def test_small_batches_equal_those_on_the_cpu(gpu, small):
+    images = np.random.default_rng(0).integers(0, 256, (75, 3, 5, 7), np.uint8)
+    dataset = al.datasets.ArrayDataset(images, np.arange(75, dtype=np.int32))
+    normalize = al.transforms.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.1])
+    options = {"shuffle": True, "batch_transform": normalize}
+    with on_gpu(gpu, dataset, **options, **small) as loader:
+        for got, wanted in zip(loader, al.DataLoader(dataset, SIZE, **options), strict=True):
+            for there, here in zip(got, wanted, strict=True):
+                assert gpu.is_on_device(there)
+                np.testing.assert_array_equal(gpu.read(there), here, strict=True)
 
 
 def test_the_stream_current_at_delivery_is_fenced(gpu):

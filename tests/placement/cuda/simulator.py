@@ -156,7 +156,7 @@ class DeviceArray:
 class ThreadState(threading.local):
     def __init__(self):
         self.device = 0
-        self.selected = False  # inside `Driver.on`
+        self.selected = False  # inside `Driver.on`, or after `Driver.select`
         self.streams = []
         self.per_thread = {}
 
@@ -200,6 +200,11 @@ class Simulator:
             yield
         finally:
             thread.device, thread.selected = previous
+
+    def select(self, device):
+        if not threading.current_thread().name.startswith("asyncloader."):
+            self.faults.append("a GPU was selected for good on a thread of the user's")
+        self.thread.device, self.thread.selected = device, True
 
     def allocate(self, kind, nbytes):
         with self._call("allocate"):

@@ -11,9 +11,10 @@ import pytest
 
 import asyncloader as al
 from asyncloader._util.layout import Field
-from asyncloader.memory._driver import Driver
+from asyncloader.memory._driver import Driver, cuda
 from tests.placement.cuda import host_kernels
 from tests.placement.cuda.simulator import Simulator
+from tests.placement.cuda.timed import TimedGpu
 from tests.placement.cuda.variants import variants
 
 METHODS = [name for name in vars(Driver) if not name.startswith("_")]
@@ -72,7 +73,7 @@ class Checked:
         if self._instance and name in ("ptr", "done", "compute_capability"):
             if name != "ptr":  # which is set by the constructor
                 getattr(self._real, name)
-            return "90" if name == "compute_capability" else 1
+            return {"compute_capability": "90", "done": False}.get(name, 1)
         real = getattr(self._real, name)
         if name == "nvrtc" or not (callable(real) or inspect.ismodule(real)):
             return real
@@ -95,6 +96,7 @@ def test_every_call_fits_cupys_signature(cupy, driver):
         "device_count": [()],
         "current_device": [()],
         "on": [(0,)],
+        "select": [(0,)],
         "allocate": [(kind, 8) for kind in ("pinned", "device", "managed")],
         "free": [(kind, 256) for kind in ("pinned", "device", "managed")],
         "register": [(4096, 8)],
@@ -197,3 +199,30 @@ def test_nvrtc_compiles_for_old_and_new_cards(driver, capability):
 def test_a_kernel_that_does_not_compile_shows_the_log(driver):
     with pytest.raises(al.LoaderError, match=r"sm_90.*nonsense"):
         driver.compile("nonsense x;", "90")
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    (gpu := TimedGpu()).install(monkeypatch)
+    return gpu
+
+
+def test_an_event_is_used_again_only_when_dropped_and_on_its_own_gpu(timed):
+    driver = cuda()
+    held, dropped = driver.record(0), driver.record(0)
+    event = dropped.event
+    assert event is not held.event
+    del dropped
+    timed.cupy.cuda.runtime.getDevice = lambda: 1
+    assert driver.record(0).event is not event
+    timed.cupy.cuda.runtime.getDevice = lambda: 0
+    assert driver.record(0).event is event
+
+
+def test_a_batch_takes_at_most_four_calls_that_release_the_gil(timed):
+    rows = np.arange(400, dtype=np.int32).reshape(100, 4)
+    with al.DataLoader(rows, device="cuda", num_workers=2, prefetch=2) as loader:
+        assert [batch[0, 0] for batch in loader] == list(range(0, 400, 4))
+    each_batch = {name: count for name, count in timed.calls.items() if count > 40}
+    assert each_batch.keys() <= {"memcpyAsync", "eventRecord", "eventSynchronize"}
+    assert sum(each_batch.values()) <= 400

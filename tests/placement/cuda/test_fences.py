@@ -21,6 +21,11 @@ def the_per_thread_stream_is_fenced(gpu):
     assert len(addresses) < 20
 
 
+def bundles_are_fenced(gpu):
+    small = contract.SMALL_BATCHES["bundles"]
+    contract.test_small_batches_are_not_reused_under_a_slow_consumer(gpu, small)
+
+
 def our_memory_in_a_tensor_is_fenced(gpu):
     loader = on_gpu(gpu, numbered(40), prefetch=2, device_memory=Pooled(DeviceMemory()))
     with gpu.using(gpu.stream()):
@@ -104,6 +109,9 @@ FENCES = [
     ("torch", contract.test_batches_equal_those_on_the_cpu, skip_the_wait_for_the_copy),
     ("torch", contract.test_memory_is_not_reused_under_a_slow_consumer, tell_torch_nothing),
     ("torch", contract.test_a_recorded_stream_is_fenced, ignore_record_stream),
+    ("cupy", bundles_are_fenced, skip_the_wait_for_the_copy),
+    ("cupy", bundles_are_fenced, skip_the_consumers_events),
+    ("torch", bundles_are_fenced, tell_torch_nothing),
     ("torch", our_memory_in_a_tensor_is_fenced, skip_the_consumers_events),
     ("torch", a_block_that_the_model_has_just_freed_is_left_alone, allocate_on_the_default_stream),
 ]

@@ -10,9 +10,18 @@ import pytest
 
 import asyncloader as al
 from asyncloader._engine import executors
+from asyncloader._placement.cuda import frameworks
 from asyncloader.memory import DeviceMemory, Limited, PinnedMemory, Pooled, Tracked
 from tests.loader.support import Gate, eventually, soon
-from tests.placement.cuda.contract import BATCH_BYTES, SIZE, each_its_own, numbered, on_gpu
+from tests.placement.cuda.contract import (
+    BATCH_BYTES,
+    SIZE,
+    SMALL_BATCHES,
+    each_its_own,
+    numbered,
+    on_gpu,
+    small_batches,
+)
 from tests.placement.cuda.simulator import MODES, PATIENCE
 
 
@@ -229,3 +238,52 @@ def test_a_view_keeps_its_batch_and_closing_frees_the_rest(gpu, simulator):
     del kept, loader
     gc.collect()
     assert simulator.in_use("device") == 0
+
+
+@small_batches
+def test_small_batches_are_read_and_copied_on_one_thread_of_ours(gpu, simulator, small):
+    with on_gpu(gpu, numbered(10), **small) as loader:
+        assert marks(gpu, loader) == each_its_own(10)
+        stats = loader.stats()
+    assert "transfer (1 thread)" in stats.plan
+    assert ("bundles" in stats.plan) == (small is SMALL_BATCHES["bundles"])
+    assert [stage.items for stage in stats.stages.values()] == [10 * SIZE] * 4
+    (thread,) = {copy.thread for copy in simulator.copies}
+    assert thread.daemon and {copy.source_kind for copy in simulator.copies} == {"pinned"}
+
+
+@small_batches
+@pytest.mark.parametrize("cause", ["value", "GPU"])
+def test_an_error_among_small_batches_comes_at_its_own(gpu, simulator, small, cause):
+    rows, delivered = numbered(12), []
+    if cause == "value":
+        rows[6 * SIZE] = 300
+    else:
+        simulator.fail_copy(6)
+    with on_gpu(gpu, rows, dtype="uint8", timeout=PATIENCE, **small) as loader:
+        with pytest.raises(al.LoaderError, match=r"300|IllegalAddress"):
+            delivered.extend(loader)
+        simulator.error = None
+        assert marks(gpu, delivered) == each_its_own(6)
+
+
+@pytest.mark.parametrize("backend", ["cupy", "torch"])
+def test_a_bundle_is_copied_while_the_kernels_of_the_last_are_unfinished(gpu, simulator):
+    with on_gpu(gpu, numbered(24), timeout=PATIENCE, **SMALL_BATCHES["bundles"]) as loader:
+        with simulator.hold(simulator.find_stream(0)) as step:
+            readings = [gpu.read_later(batch) for batch in itertools.islice(loader, 7)]
+            assert not step.reached.is_set()
+        assert [np.unique(reading()).tolist() for reading in readings] == each_its_own(7)
+
+
+def test_memory_outlasts_its_copy_when_making_the_arrays_fails(gpu, simulator, monkeypatch):
+    def refuse(*_):
+        raise KeyError("no array")
+
+    monkeypatch.setattr(frameworks, "view_of", refuse)
+    pinned, device = Tracked(PinnedMemory()), Tracked(DeviceMemory())
+    loader = on_gpu(gpu, numbered(6), memory=pinned, device_memory=device)
+    with loader, pytest.raises(KeyError, match="no array"):
+        list(loader)
+    eventually(lambda: gc.collect() < 0 or device.stats.current_bytes == 0)
+    assert simulator.copies and not simulator.copies[0].stream.queue
