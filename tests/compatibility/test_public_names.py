@@ -61,7 +61,7 @@ PARAMETERS = {
         "CIFAR10": DOWNLOADED,
         "CIFAR100": DOWNLOADED,
         "CSVDataset": f"""paths, columns=None, *, types=None, fill_null=None, null_values=(),
-            encoding="utf-8", separator=None, quoted=True, skip_lines=0, names=None, decimal=None,
+            encoding="utf-8", separator=None, quoted=None, skip_lines=0, names=None, decimal=None,
             date_format=None, {REMOTE}""",
         "CalibrationDataset": f"path, model=None, *, {REMOTE}",
         "ChunkDataset": "reader, *, window=1, preloaders=None, cache_chunks=None, preprocess=None",

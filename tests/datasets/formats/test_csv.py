@@ -155,6 +155,15 @@ def test_quoted_line_breaks_are_not_taken_for_stray_quotes(save, separator, text
     assert read_all(CSVDataset(save(content.getvalue()))) == [{"t": t, "y": 1} for t in texts]
 
 
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_quoted_lines_that_look_like_rows_load_once_quotes_are_stated(save, separator):
+    text = f"a{separator}1\nb{separator}2\nc"
+    path = save(f't{separator}y\n"{text}"{separator}0\n')
+    with pytest.raises(ValueError, match="quoted=True"):
+        CSVDataset(path)
+    assert read_all(CSVDataset(path, quoted=True)) == [{"t": text, "y": 0}]
+
+
 @pytest.mark.parametrize("last", ["a, b ", '"a", b ', ' "a" , b '])
 def test_a_column_stated_as_text_keeps_its_spaces(save, last):
     path = save(f"token,u\n the,1\n  \nthe ,x\n , \n ,y\n{last}\n")

@@ -95,7 +95,7 @@ class CSVBlocks(records.TableFormat):
             if header is None or quotes is None:
                 assert opening is not None
                 header = csv_syntax.header(data, *opening, layout, where)
-                quotes = StrayQuotes(header.syntax, len(header.names))
+                quotes = StrayQuotes(header.syntax, len(header.names), layout.quoted is None)
                 is_aligned = header.syntax.is_padded(data[: header.end])
                 positions = self._choose(header, file, inferences)
                 line, data = span.line + count_lines(data[: header.end]), data[header.end :]

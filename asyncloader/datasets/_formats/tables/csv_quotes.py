@@ -8,9 +8,9 @@ from asyncloader.errors import DataError
 class StrayQuotes:
     """Finds out whether one file's quoted line breaks are more likely the ends of rows."""
 
-    def __init__(self, syntax: Syntax, width: int) -> None:
+    def __init__(self, syntax: Syntax, width: int, in_doubt: bool) -> None:
         self._syntax, self._width = syntax, width
-        self._is_possible = syntax.quoted and width > 1
+        self._is_possible = in_doubt and width > 1
         self._signs = self._line = 0  # The row that starts in this line has the most signs.
 
     def add(self, data: bytes, line: int, rows: int) -> None:
@@ -40,8 +40,8 @@ class StrayQuotes:
             return
         message = (
             f"A quote in {where(self._line)} joins several lines, although each of them is a whole "
-            "row. If quotes are ordinary characters in this file, pass quoted=False. Otherwise "
-            "save it with another separator."
+            "row. If quotes are ordinary characters in this file, pass quoted=False. If the line "
+            "breaks belong to the cell, pass quoted=True."
         )
         if self._signs > 1:
             raise DataError(message)

@@ -32,7 +32,7 @@ class Layout:
     """The user's options for finding rows and cells."""
 
     separator: str | None
-    quoted: bool
+    quoted: bool | None  # None is True, unless the quotes look like ordinary characters.
     skip_lines: int
     names: list[str] | None
 
@@ -186,8 +186,9 @@ def preamble(data: bytes, layout: Layout, where: Where) -> tuple[int, Syntax]:
     sample = data[start : start + _SAMPLE_CHARACTERS]
     if len(sample) == _SAMPLE_CHARACTERS:
         sample = sample[: whole_lines(sample)] or sample
-    separator = separator or _separator(sample.decode(errors="ignore"), layout.quoted, place)
-    return start, Syntax(separator, layout.quoted)
+    quoted = layout.quoted is not False
+    separator = separator or _separator(sample.decode(errors="ignore"), quoted, place)
+    return start, Syntax(separator, quoted)
 
 
 def _separator(sample: str, quoted: bool, place: str) -> str:

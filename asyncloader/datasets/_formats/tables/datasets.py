@@ -133,7 +133,7 @@ class CSVDataset(_RecordDataset):
         null_values: Iterable[str] = (),
         encoding: str = "utf-8",
         separator: str | None = None,
-        quoted: bool = True,
+        quoted: bool | None = None,
         skip_lines: int = 0,
         names: Iterable[str] | None = None,
         decimal: Literal[".", ","] | None = None,
@@ -152,7 +152,7 @@ class CSVDataset(_RecordDataset):
 
         layout = Layout(
             separator,
-            checks.flag("quoted", quoted),
+            None if quoted is None else checks.flag("quoted", quoted),
             checks.integer("skip_lines", skip_lines),
             _names("names", names),
         )
