@@ -1,10 +1,17 @@
 """The modules that pickles of released versions name, and where their contents are now.
 
 Transforms, `Pad`, `Shard`, `Skip` and samplers end up in checkpoints, so moving one adds a row.
+So do datasets that hold their data in memory. One that reads files may fail to load.
 """
 
 import importlib
 import sys
+import types
+from typing import Any
+
+from asyncloader._util import trees
+from asyncloader._util.columns import ArrayColumn
+from asyncloader.datasets import _mixture
 
 MOVED = {
     "_errors": "errors",
@@ -26,3 +33,12 @@ MOVED = {
 
 for old, new in MOVED.items():
     sys.modules[f"asyncloader.{old}"] = importlib.import_module(f"asyncloader.{new}")
+
+
+def _table(shape: Any, columns: list[Any]) -> Any:
+    return trees.flatten(shape)[1].build(columns)
+
+
+_columns = sys.modules["asyncloader.datasets._columns"] = types.ModuleType("_columns")
+vars(_columns).update(ArrayColumn=ArrayColumn, _table=_table)
+vars(_mixture).update(_Fork=_mixture._Split)

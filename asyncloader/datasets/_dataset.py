@@ -133,6 +133,11 @@ class CheckedDataset(Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_al_reading"}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_al_length" not in state and "_length" in state:  # The first release pickled it.
+            self._al_length = vars(self).pop("_length")
+
     def __len__(self) -> int:
         return self._al_length
 

@@ -64,6 +64,19 @@ def block_shuffle():
         return al.samplers.BlockShuffle(al.datasets.ParquetDataset(file.name), window=2, seed=4)
 
 
+def pairs():
+    return al.datasets.ArrayDataset(np.arange(6), np.arange(6) / 2)
+
+
+def views():
+    return al.datasets.Enumerate(al.datasets.Subset(pairs(), [4, 1]) + pairs()[::2]).map(tuple)
+
+
+def batches(dataset):
+    with al.DataLoader(dataset, 4, shuffle=True) as loader:
+        return repr(list(loader))
+
+
 # name: (makes one, uses it)
 SETTINGS = {
     "Normalize": (
@@ -97,4 +110,9 @@ SETTINGS = {
     "Weighted": (lambda: al.samplers.Weighted([1, 2, 0, 5], 12, seed=1), order),
     "ByLength": (lambda: al.samplers.ByLength([5, 1, 9, 3, 3, 7], 2, seed=2), order),
     "BlockShuffle": (block_shuffle, order),
+    "ArrayDataset": (pairs, batches),
+    "ArrayDataset-named": (lambda: al.datasets.ArrayDataset(x=[1, 2], t=["a", "b"]), batches),
+    "TextDataset": (lambda: al.datasets.TextDataset("abcabcabc", 3), batches),
+    "views": (views, batches),
+    "Mix": (lambda: al.datasets.Mix([pairs(), pairs()[:2]], [1, 2]), batches),
 }

@@ -37,6 +37,11 @@ class ColumnDataset(RowDataset):
             column.field.dtype.kind in "SUT" for column in self._al_columns
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_al_columns" not in state and "_table" in state:  # The first release pickled it.
+            ColumnDataset.__init__(self, vars(self).pop("_table"))
+
     def read_rows(self, indices: Array, out: Any) -> None:
         for column, array in zip(self._al_columns, self._al_fields.flatten(out), strict=True):
             column.read_into(indices, array)
