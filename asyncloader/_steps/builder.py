@@ -294,9 +294,11 @@ class StepBuilder:
         if steps:
             return steps, False
         columns = function._columns if isinstance(function, Pad) else _stacking.stack
+        optional_keys = self.readers.optional_keys
 
         def collate(job: Job[list[Any]]) -> Any:
-            made = columns(job.value, lambda offset: self.labels.in_job(job, offset))
+            samples = _stacking.with_all_keys(job.value) if optional_keys else job.value
+            made = columns(samples, lambda offset: self.labels.in_job(job, offset))
             if self._batch_functions:
                 return _stacking.build(made, lambda field: empty(placement.scratch, field))
             return placement.assemble(made)

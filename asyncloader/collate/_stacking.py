@@ -55,6 +55,21 @@ def stack(samples: Sequence[Any], name_of: NameOf) -> Columns:
     return structure, [column(values, path, name_of) for path, values in fields]
 
 
+def with_all_keys(values: Sequence[Any], depth: int = 0) -> Sequence[Any]:
+    """The samples, with None for each key that one of their dicts lacks and another has."""
+    kinds = set(map(type, values))
+    if depth == trees.MAX_DEPTH or kinds not in ({dict}, {tuple}) or not any(values):
+        return values
+    if kinds == {tuple}:
+        if len(set(map(len, values))) > 1:
+            return values
+        fields = [with_all_keys(field, depth + 1) for field in zip(*values, strict=True)]
+        return list(zip(*fields, strict=True))
+    keys = dict.fromkeys(itertools.chain.from_iterable(values))
+    fields = [with_all_keys([value.get(key) for value in values], depth + 1) for key in keys]
+    return [dict(zip(keys, row, strict=True)) for row in zip(*fields, strict=True)]
+
+
 def build(columns: Columns, allocate: Callable[[Field], Array]) -> Any:
     """Make the batch. If any field came from tensors, every field that can be is a tensor."""
     structure, leaves = columns

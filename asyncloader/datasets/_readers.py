@@ -59,6 +59,7 @@ class Readers:
     # A row of `read_into` depends only on its index, so several batches may be read in one call.
     rowwise: bool = False
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
+    optional_keys: bool = False  # A key that one sample's dict lacks is None in the batch.
     tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
     # These are the user's objects behind the readers that only one thread at a time may call.
     unsafe: tuple[object, ...] = ()

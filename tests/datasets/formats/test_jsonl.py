@@ -151,6 +151,29 @@ def test_objects_are_batched_alike_whichever_rows_meet(save, any_blocks):
     assert first["chat"] + second["chat"] == [[m] for m in objects]
 
 
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda data: al.DataLoader(data, 2, transform=dict),
+        lambda data: al.DataLoader(data, 2, collate_fn=al.collate.Pad()),
+        lambda data: al.DataLoader(data.map(dict)[:1] + data[1:], 2),
+    ],
+    ids=["transform", "Pad", "views"],
+)
+def test_objects_with_different_keys_are_collated_sample_by_sample_too(save, load):
+    data = JSONLDataset(save('{"m": {"a": "p", "n": {}}}\n{"m": {"b": "q", "n": {"c": "r"}}}'))
+    with load(data) as loader:
+        assert list(loader) == [
+            {"m": {"a": ["p", None], "b": [None, "q"], "n": {"c": [None, "r"]}}}
+        ]
+
+
+def test_objects_with_different_keys_are_collated_inside_a_tuple(save):
+    data = JSONLDataset(save('{"m": {"a": "p"}}\n{"m": {}}'))
+    with al.DataLoader(data, 2, transform=lambda row: (row["m"], "x")) as loader:
+        assert list(loader) == [({"a": ["p", None]}, ["x", "x"])]
+
+
 def test_lists_of_unequal_length_beside_a_mixed_key_need_padding(save):
     data = JSONLDataset(save('{"ids": [1], "v": "a"}\n{"ids": [2, 3], "v": null}\n{"v": 1}'))
     with (

@@ -212,7 +212,7 @@ class JSONLDataset(_RecordDataset):
     def _al_readers(self, plain: bool) -> Any:
         readers = super()._al_readers(plain)
         if self._al_nested and not self._al_source.is_uniform:
-            return dataclasses.replace(readers, get_batch=self._al_stacked)
+            return dataclasses.replace(readers, get_batch=self._al_stacked, optional_keys=True)
         return readers
 
     def _al_stacked(self, indices: Array) -> Any:
