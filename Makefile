@@ -59,7 +59,7 @@ $(BIN)/python:
 	@$(INSTALL) --editable . >&2
 	@touch $@
 
-$(FLOORS)/.installed: pyproject.toml tools/floors.py
+$(FLOORS)/.installed: pyproject.toml asyncloader/_kernels/_native.c tools/floors.py
 	@echo "Installing the lowest versions into $(FLOORS)" >&2
 	@$(PYTHON) -m venv $(FLOORS)
 	@$(FLOORS)/bin/python tools/floors.py > $(FLOORS)/constraints.txt
