@@ -1,8 +1,8 @@
 """What a pipeline's methods add to it, and the steps that do each operation."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CoroutineType
 from typing import Any
 
 from asyncloader._engine.job import Job, Step
@@ -35,7 +35,7 @@ class Call:
         function, filters = watched(self.function), self.filters
 
         def outcome(job: Job[Any], item: Any, given: Contents | None, result: list[Any]) -> Any:
-            if inspect.iscoroutine(result[0]) and not is_async(function):
+            if type(result[0]) is CoroutineType and not is_async(function):
                 raise unawaited(function, result)
             job.dropped = filters and not result[0]
             return None if job.dropped else item if filters else unshared(result, given)
