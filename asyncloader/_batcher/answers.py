@@ -1,5 +1,6 @@
 """Splitting a model's result among the requests of its batch."""
 
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -41,10 +42,9 @@ def split_result(result: Any, count: int) -> list[Any]:
 
 def _entries(column: Any) -> list[Any]:
     if type(column) is np.ndarray and column.dtype.kind not in "OV":
-        if column.ndim == 1:
-            return list(column)
         # Iterating over an array ends with an IndexError, whose message is slow to make.
-        return [column[row].copy() for row in range(len(column))]
+        entries = islice(column, len(column))
+        return list(entries if column.ndim == 1 else map(np.ndarray.copy, entries))
     rows = getattr(column, "iloc", subclasses.rows(column))  # pandas' own brackets go by label
     return [_copied(rows[row]) for row in range(len(column))]
 

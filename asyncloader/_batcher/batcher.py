@@ -124,8 +124,8 @@ class Batcher:
             deadline = math.inf if timeout is None else now + _number("timeout", timeout)
             cost = 0 if self._cost is None else self._cost_of(self._cost(sample))
             shape = signature(sample, self._padded) if self._by_signature else None
-            request = Request(sample, loop.create_future(), cost, now, deadline)
-            queue.add(request, (None if self._key is None else self._key(sample), shape), priority)
+            request = Request(sample, loop.create_future(), priority, cost, now, deadline)
+            queue.add(request, (None if self._key is None else self._key(sample), shape))
         except BaseException:
             counters.failed += 1
             raise

@@ -1,7 +1,7 @@
 """The requests that wait, and which of them make the next batch."""
 
 import asyncio
-import heapq
+import bisect
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -13,40 +13,51 @@ _MARGIN = 1.5  # a request with less than this many usual batch times left is se
 
 
 class Request:
-    __slots__ = ("arrived", "cost", "deadline", "future", "group", "number", "sample", "timer")
+    __slots__ = ("arrived", "cost", "deadline", "future", "group", "priority", "sample", "timer")
 
     def __init__(
-        self, sample: Any, future: asyncio.Future[Any], cost: float, arrived: float, deadline: float
+        self,
+        sample: Any,
+        future: asyncio.Future[Any],
+        priority: float,
+        cost: float,
+        arrived: float,
+        deadline: float,
     ) -> None:
         self.sample = sample
         self.future = future
+        self.priority = priority
         self.cost = cost
         self.arrived = arrived
         self.deadline = deadline
-        self.number = 0
         self.group: Group | None = None  # while it waits
         self.timer: asyncio.TimerHandle | None = None
+
+    def rank(self) -> tuple[float, float]:
+        """The lowest is served first."""
+        return -self.priority, self.arrived
 
 
 class Group:
     """Requests that may share a batch."""
 
-    __slots__ = ("cost", "heap", "key", "waiting")
+    __slots__ = ("cost", "key", "waiting")
 
     def __init__(self, key: GroupKey) -> None:
         self.key = key
-        self.waiting: dict[int, Request] = {}  # oldest first
-        # Entries are a negated priority and a number. Some may be of requests that have left.
-        self.heap: list[tuple[float, int]] = []
+        self.waiting: list[Request] = []  # by rank
         self.cost = 0.0
 
     def lasts_until(self, time: float) -> bool:
-        return any(request.deadline >= time for request in reversed(self.waiting.values()))
+        return any(request.deadline >= time for request in reversed(self.waiting))
 
-    def best(self) -> tuple[float, int]:
-        while self.heap[0][1] not in self.waiting:
-            heapq.heappop(self.heap)
-        return self.heap[0]
+    def best(self) -> tuple[float, float]:
+        return self.waiting[0].rank()
+
+    def first_arrival(self) -> float:
+        if self.waiting[0].priority == self.waiting[-1].priority:
+            return self.waiting[0].arrived
+        return min(request.arrived for request in self.waiting)
 
 
 class RequestQueue:
@@ -58,29 +69,31 @@ class RequestQueue:
         self._max_cost = max_cost
         self._max_delay = max_delay
         self._groups: dict[GroupKey, Group] = {}
-        self._count = 0
 
-    def add(self, request: Request, key: GroupKey, priority: float) -> None:
+    def add(self, request: Request, key: GroupKey) -> None:
         group = self._groups.get(key)
         if group is None:
             group = self._groups[key] = Group(key)
-        request.number = self._count = self._count + 1
+        waiting = group.waiting
+        if waiting and request.priority > waiting[-1].priority:
+            bisect.insort(waiting, request, key=Request.rank)
+        else:
+            waiting.append(request)
         request.group = group
-        group.waiting[request.number] = request
         group.cost += request.cost
-        heapq.heappush(group.heap, (-priority, request.number))
         self.length += 1
 
     def remove(self, request: Request) -> None:
         """Take a request out, if it is still waiting."""
         if (group := request.group) is None:
             return
-        self._take_out(request, group)
-        if len(group.heap) > 2 * len(group.waiting) + 64:
-            group.heap = sorted(entry for entry in group.heap if entry[1] in group.waiting)
+        request.group, waiting = None, group.waiting
+        first_equal = bisect.bisect_left(waiting, request.rank(), key=Request.rank)
+        del waiting[waiting.index(request, first_equal)]
+        self._taken_from(group, 1, request.cost)
 
     def all(self) -> list[Request]:
-        return [request for group in self._groups.values() for request in group.waiting.values()]
+        return [request for group in self._groups.values() for request in group.waiting]
 
     def next_due(self) -> float:
         """When the first group stops waiting for more requests."""
@@ -91,10 +104,12 @@ class RequestQueue:
 
         One whose requests would all expire before `answered_at` gives way to the others.
         """
-        groups = [g for g in self._groups.values() if not self._max_delay or self._due(g) <= now]
+        groups = list(self._groups.values())
+        if self._max_delay:
+            groups = [g for g in groups if self._due(g) <= now]
         if len(groups) > 1:
-            groups = [g for g in groups if g.lasts_until(answered_at)] or groups
-        return min(groups, key=Group.best, default=None)
+            return min([g for g in groups if g.lasts_until(answered_at)] or groups, key=Group.best)
+        return groups[0] if groups else None
 
     def take(self, group: Group, now: float, usual: float) -> list[Request]:
         """Remove a batch from the group. It is empty if all its requests had ended or expired.
@@ -104,33 +119,35 @@ class RequestQueue:
         serve nothing but requests that expire in the model.
         """
         batch: list[Request] = []
-        late: list[tuple[float, int]] = []
-        heap, waiting = group.heap, group.waiting
-        room, safe = self._max_cost, now + _MARGIN * usual
-        while heap and len(batch) < self._max_size:
-            request = waiting.get(heap[0][1])
-            if request is not None and request.cost > room:
+        late: list[Request] = []
+        places, max_cost, safe = self._max_size, self._max_cost, now + _MARGIN * usual
+        cost: float = 0
+        seen = 0
+        for request in group.waiting:
+            if not places or cost + request.cost > max_cost:
                 break
-            entry = heapq.heappop(heap)
-            if request is None:
-                continue
+            seen += 1
             if request.future.done() or request.deadline <= now:
-                self._take_out(request, group)  # its own timer or its caller deals with it
+                request.group = None  # its own timer or its caller deals with it
+                group.cost -= request.cost
             elif request.deadline < safe:
-                late.append(entry)
+                late.append(request)
             else:
-                self._take_out(request, group)
+                request.group = None
                 batch.append(request)
-                room -= request.cost
-        for entry in late:
-            request = waiting[entry[1]]
-            fits = len(batch) < self._max_size and request.cost <= room
-            if fits and request.deadline >= now + usual:
-                self._take_out(request, group)
+                places -= 1
+                cost += request.cost
+        left = []
+        for request in late:
+            if places and cost + request.cost <= max_cost and request.deadline >= now + usual:
+                request.group = None
                 batch.append(request)
-                room -= request.cost
+                places -= 1
+                cost += request.cost
             else:
-                heapq.heappush(heap, entry)
+                left.append(request)
+        group.waiting[:seen] = left
+        self._taken_from(group, seen - len(left), cost)
         return self.take(group, now, 0.0) if late and not batch else batch
 
     def kept_apart(self, group: Group) -> int:
@@ -140,15 +157,13 @@ class RequestQueue:
             len(g.waiting) for g in self._groups.values() if g is not group and g.key[0] in key
         )
 
-    def _take_out(self, request: Request, group: Group) -> None:
-        request.group = None
-        del group.waiting[request.number]
-        group.cost -= request.cost
-        self.length -= 1
+    def _taken_from(self, group: Group, count: int, cost: float) -> None:
+        self.length -= count
+        group.cost -= cost
         if not group.waiting:
             del self._groups[group.key]
 
     def _due(self, group: Group) -> float:
         if len(group.waiting) >= self._max_size or group.cost >= self._max_cost:
             return -math.inf
-        return next(iter(group.waiting.values())).arrived + self._max_delay
+        return group.first_arrival() + self._max_delay

@@ -135,7 +135,7 @@ async def test_a_full_queue_sheds_at_once_and_recovers():
 async def test_a_request_that_would_expire_in_the_model_gives_way(deadlines, batches):
     queue = RequestQueue(3, math.inf, 0)
     for deadline in deadlines:
-        queue.add(Request(None, asyncio.Future(), 0, 0, deadline), (None, None), 0)
+        queue.add(Request(None, asyncio.Future(), 0, 0, 0, deadline), (None, None))
     taken = []
     while group := queue.ready_group(0):
         taken.append([request.deadline for request in queue.take(group, now=0, usual=1)])
@@ -145,11 +145,26 @@ async def test_a_request_that_would_expire_in_the_model_gives_way(deadlines, bat
 async def test_a_key_whose_requests_would_all_expire_gives_way_to_another():
     queue = RequestQueue(3, math.inf, 0)
     for key, deadline in [("old", 0.5), ("old", 0.9), ("new", 5)]:
-        queue.add(Request(None, asyncio.Future(), 0, 0, deadline), (key, None), 0)
+        queue.add(Request(None, asyncio.Future(), 0, 0, 0, deadline), (key, None))
     served = []
     while group := queue.ready_group(0, answered_at=1):
         served.append((group.key[0], len(queue.take(group, now=0, usual=1))))
     assert served == [("new", 1), ("old", 2)]
+
+
+async def test_priorities_keep_their_order_and_the_oldest_sets_the_delay_as_requests_leave():
+    queue = RequestQueue(9, math.inf, 10)
+    requests = [
+        Request(number, asyncio.Future(), priority, 0, number // 2, math.inf)
+        for number, priority in enumerate([0, 0, 2, 1, 2, 2, 0])
+    ]
+    for request in requests:
+        queue.add(request, (None, None))
+    assert queue.next_due() == 10
+    for number in (1, 5, 0):
+        queue.remove(requests[number])
+    assert (queue.next_due(), queue.length, queue.ready_group(10)) == (11, 4, None)
+    assert [r.sample for r in queue.take(queue.ready_group(11), 11, 0)] == [2, 4, 3, 6]
 
 
 async def test_stats_describe_the_batches_and_turn_into_json():
