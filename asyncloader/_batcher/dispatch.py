@@ -64,7 +64,7 @@ class Dispatcher:
         self._timer: asyncio.TimerHandle | None = None
         self._idle = asyncio.Event()
         self._context = context = RunContext(
-            Counters(),
+            Counters(of_steps=False),
             self._explain,
             loop,
             on_callers_loop=True,
@@ -149,7 +149,8 @@ class Dispatcher:
             ):
                 batch = self.queue.take(group, now, self._usual)
                 self._counters.queue_times.extend([now - request.arrived for request in batch])
-                if self._watch_shapes and 0 < len(batch) < self._policy.max_batch_size:
+                spare_room = 0 < len(batch) < self._policy.max_batch_size
+                if spare_room and self.queue.length and self._watch_shapes:
                     self._check_shapes(group)
             else:
                 self.due = False
@@ -201,14 +202,15 @@ class Dispatcher:
             for request in batch:
                 self._refuse(request, error if len(batch) == 1 else _twin(error))
             return
-        counters = self._counters
+        latencies = []
         for request, answer in zip(batch, answers, strict=True):
             if isinstance(answer, BaseException):
                 self._refuse(request, answer)
             elif not request.future.done():
                 request.future.set_result(answer)
-                counters.answered += 1
-                counters.latencies.append(now - request.arrived)
+                latencies.append(now - request.arrived)
+        self._counters.answered += len(latencies)
+        self._counters.latencies.extend(latencies)
 
     def _refuse(self, request: Request, error: BaseException) -> None:
         if request.future.done():

@@ -50,7 +50,9 @@ class Span(NamedTuple):
 class Counters:
     """Kept by a loader over all of its runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, of_steps: bool = True) -> None:
+        """Without `of_steps`, plain steps are not timed, which suits a run with no `stats()`."""
+        self.of_steps = of_steps
         self.stages: dict[StageName, StageCounter] = {stage: StageCounter() for stage in STAGES}
         self.items = 0
         self.batches = 0

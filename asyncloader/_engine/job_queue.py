@@ -31,11 +31,13 @@ class JobQueue:
     def put(self, job: Job[Any]) -> None:
         job.queued = perf_counter()
         self._waiting[job.at][job.number] = job
-        self._counter.peak_depth = max(self._counter.peak_depth, len(self))
+        if (depth := sum(map(len, self._waiting.values()))) > self._counter.peak_depth:
+            self._counter.peak_depth = depth
 
     def take(self, step: int, *, in_turn: bool) -> Job[Any] | None:
         """The oldest job that waits for the step. `in_turn` lets none overtake a missing one."""
-        jobs = self._waiting[step]
+        if not (jobs := self._waiting[step]):
+            return None
         job = jobs.pop(self._taken[step] if in_turn else min(jobs, default=-1), None)
         if job is not None:
             self._taken[step] += 1

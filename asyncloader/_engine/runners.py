@@ -79,6 +79,7 @@ class ThreadRunner(Runner):
         pooled = segment.runs_on not in ("inline", "loop")
         self._pool = executors.pool(segment, run_number) if pooled else None
         self._abandoned = executors.abandoned
+        self._timer = self._counter if context.counters.of_steps else None
         self._stalled: Job[Any] | None = None  # waits for memory, and holds up the queue
         self._last_try = False  # waiting cannot free any more memory for it
 
@@ -151,7 +152,7 @@ class ThreadRunner(Runner):
             if job is None or self._context.stopped:
                 self._active -= 1
                 return False
-        if self._counter.sampling_cpu(self._work, job):
+        if self._timer.sampling_cpu(self._work, job) if self._timer else self._work(job):
             self._pass_on(job)
             return True
         with self._lock:
@@ -166,7 +167,7 @@ class ThreadRunner(Runner):
         if last_try:
             self._reclaim(job.at)
         try:
-            run_steps(steps[job.at - self.first :], job, self._context, self._counter)
+            run_steps(steps[job.at - self.first :], job, self._context, self._timer)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and _on_main_thread():
                 raise

@@ -44,9 +44,8 @@ def build_runs(
         return f"in the pipeline's {step.label}, at {items} of its source"
 
     def end_run(spare: int = 1) -> Prefetcher:
-        context = RunContext(
-            Counters(), explain, loop, on_callers_loop=loop is caller, in_order=in_order
-        )
+        counters, own_loop = Counters(of_steps=False), loop is caller
+        context = RunContext(counters, explain, loop, on_callers_loop=own_loop, in_order=in_order)
         room = spare + sum(2 * (step.width or 0) for step in steps if step.runs_on != "inline")
         segments = plan(steps, 1, fuse=False)
         runs.append(Prefetcher(segments, context, executors, prefetch=room, run_number=len(runs)))
