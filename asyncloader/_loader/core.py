@@ -74,6 +74,7 @@ class LoaderCore:
         self.peeks: set[RunContext] = set()
         self.peeked: BufferedIterator | None = None  # begun by peek, and kept for the next loop
         context = RunContext(self.counters, builder.labels.explain)
+        context.stop()  # this plan is only looked at, so it must start no workers
         self._segments = self._epoch_plan(self.order.iterator(Position(0)), Position(0), context)
         self._needs_loop = any(s.runs_on == "async" for s in self._segments)
         jobs = builder.jobs_needed(self._segments)

@@ -51,8 +51,9 @@ class DataLoader:
         transform: Functions of a sample, plain or `async def`.
         num_workers: Workers that may call your code at once. By default one thread does, unless
             the dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
-        executor: What the workers are: "thread", "process" or an `al.RayExecutor`. By default
-            processes for a torch `Dataset` with `num_workers`, and otherwise threads.
+        executor: What the workers are: "thread", "process", "fork" (copies of this process, which
+            start at once) or an `al.RayExecutor`. By default "process" for a torch `Dataset` with
+            `num_workers`, and otherwise threads.
         concurrency: `async def` calls in flight.
         on_error: `al.Skip()` leaves a bad sample out. None raises its error.
         collate_fn: Makes a batch from a list of samples.

@@ -18,7 +18,7 @@ from asyncloader.memory import MemoryResource
 from asyncloader.samplers._shard import Shard
 
 Function = Callable[[Any], Any]
-Executor = Literal["thread", "process"] | RayExecutor | None
+Executor = Literal["thread", "process", "fork"] | RayExecutor | None
 
 _TORCH_OPTIONS = {
     "pin_memory": 'pass device="cuda", which copies through pinned memory, '
@@ -122,9 +122,10 @@ def _check_executor(executor: object, workers: int | None) -> None:
                 f"num_workers is {workers}, but the executor has num_actors={executor.num_actors}. "
                 "Leave out one of them."
             )
-    elif executor not in (None, "thread", "process"):
+    elif executor not in (None, "thread", "process", "fork"):
         raise OptionError(
-            f'executor must be "thread", "process", an al.RayExecutor() or None, not {executor!r}.'
+            'executor must be "thread", "process", "fork", an al.RayExecutor() or None, '
+            f"not {executor!r}."
         )
 
 

@@ -40,7 +40,9 @@ def reduce_array(array: Array, files: MappedFiles | None) -> Any:
         reduced = _view, (kind, *layout, not array.__array_interface__["data"][1])
         return _with_attributes(array, *reduced, _mmap=file) if kind is np.memmap else reduced
     if kind is np.ndarray and array.flags.c_contiguous:
-        return np.ndarray, (array.shape, dtype, _buffer(array.reshape(-1).view(np.uint8)))
+        is_plain = array.dtype.kind in "biufc" and isinstance(dtype, str)  # others export no buffer
+        memory = array if is_plain else array.reshape(-1).view(np.uint8)
+        return np.ndarray, (array.shape, dtype, _buffer(memory))
     span, first = _span(array)
     if len(span) > (max(_MAX_SPREAD * array.nbytes, SHARE_FROM) if files else array.nbytes):
         span, first = _span(array := array.copy("K"))
@@ -80,19 +82,20 @@ def merge(spans: Sequence[Array]) -> tuple[list[pickle.PickleBuffer], Array]:
     counts = np.diff(np.r_[opens, len(spans)])
     firsts = order[opens]
     sizes = reach[opens + counts - 1] - starts[firsts]
-    small = np.zeros((sizes[sizes < SHARE_FROM] + _ALIGNMENT).sum(), np.uint8)
-    buffers, address, used = [small], small.ctypes.data, 0
+    is_small = sizes < SHARE_FROM
     numbers, shifts = np.zeros((2, len(opens)), np.int64)
     turns = firsts.argsort()  # The result must not depend on the addresses.
-    regions = np.c_[turns, starts[firsts[turns]], sizes[turns]]
-    for region, start, size in regions.tolist():
-        if size < SHARE_FROM:
-            ctypes.memmove(address + used, start, size)
-            shifts[region] = used - start
-            used += size + -size % _ALIGNMENT
-        else:
-            numbers[region], shifts[region] = len(buffers), -start
-            buffers.append(_bytes_at(start, size, spans))
+    taken = np.where(is_small, sizes + -sizes % _ALIGNMENT, 0)[turns]
+    shifts[turns] = taken.cumsum() - taken
+    small = np.zeros(taken.sum(), np.uint8)
+    moves = np.array([small.ctypes.data + shifts, starts[firsts], sizes])[:, is_small]
+    for move in zip(*moves.tolist(), strict=True):
+        ctypes.memmove(*move)
+    buffers = [small]
+    for region in turns[~is_small[turns]].tolist():
+        numbers[region], shifts[region] = len(buffers), 0
+        buffers.append(_bytes_at(int(starts[firsts[region]]), int(sizes[region]), spans))
+    shifts -= starts[firsts]
     owners = np.arange(len(opens)).repeat(counts)[order.argsort()]
     offsets = starts + shifts[owners]
     return list(map(_buffer, buffers)), np.c_[numbers[owners], offsets, offsets + lengths]
@@ -121,8 +124,8 @@ def _bytes_at(address: int, size: int, owner: object, readonly: bool = False) ->
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-def _buffer(span: Array) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(span.data)
+def _buffer(span: Any) -> pickle.PickleBuffer:
+    return pickle.PickleBuffer(span)
 
 
 def _view(

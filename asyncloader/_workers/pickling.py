@@ -1,13 +1,14 @@
 """Pickling between a loader and the workers that it started. No file is ever read this way."""
 
 import contextlib
+import hashlib
 import importlib
 import io
 import pickle
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from multiprocessing.connection import Connection
 from types import CodeType
 from typing import Any, NamedTuple
@@ -28,6 +29,25 @@ _PLUGINS = ("hdf5plugin",)  # Importing one registers codecs, so workers do if t
 # overwrite the original's methods with copies, so it comes back as a key.
 _originals = weakref.WeakValueDictionary[int, type]()
 _keys = weakref.WeakKeyDictionary[type, int]()
+
+
+class InheritedClasses:
+    """The classes that exist before a fork. While this lives, both sides know each by its id."""
+
+    def __init__(self) -> None:
+        found: list[Any] = [object]
+        by_id: dict[int, type] = {id(object): object}
+        for kind in found:
+            subclasses: list[type] = type.__subclasses__(kind)
+            for derived in subclasses:
+                if id(derived) not in by_id:
+                    by_id[id(derived)] = derived
+                    found.append(derived)
+        self.by_id = by_id
+        _inherited[id(self)] = self
+
+
+_inherited = weakref.WeakValueDictionary[int, InheritedClasses]()
 
 
 class Packed(NamedTuple):
@@ -53,8 +73,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 class _TaskPickler(_Pickler):
     classes: dict[int, type]
+    inherited: Container[int]
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.inherited:
+            return _original, (id(value),)
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.classes[id(value)] = _originals[id(value)] = value
@@ -65,6 +88,8 @@ class _ResultPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value in _keys:
             return _original, (_keys[value],)
+        if isinstance(value, type) and _inherited and _inherited_class(id(value)) is not None:
+            return _original, (id(value),)
         if isinstance(value, BaseException):
             return error_pickling.reduce(value)
         return super().reducer_override(value)
@@ -82,11 +107,17 @@ def collector(buffers: list[Array], minimum: int) -> Callable[[pickle.PickleBuff
     return keep_inside
 
 
-def pack(value: Any, files: MappedFiles | None = None, keep_inside: Any = None) -> bytes:
+def pack(
+    value: Any,
+    files: MappedFiles | None = None,
+    keep_inside: Any = None,
+    inherited: InheritedClasses | None = None,
+) -> bytes:
     """Pickle for a worker."""
     file = io.BytesIO()
     pickler = _TaskPickler(file, 5, keep_inside)
     pickler.classes, pickler.files = {}, files
+    pickler.inherited = inherited.by_id if inherited else ()
     pickler.dump(value)
     pickler.dump(dict(pickler.classes))
     return file.getvalue()
@@ -172,6 +203,13 @@ def same(one: Packed, other: Packed) -> bool:
     return bytes(one.data) == bytes(other.data) and all(map(_equal, one.buffers, other.buffers))
 
 
+def digest(packed: Packed) -> int:
+    hashed = hashlib.sha256(packed.data)
+    for buffer in packed.buffers:
+        hashed.update(buffer.data)
+    return int.from_bytes(hashed.digest()[:16])
+
+
 def _equal(one: Array, other: Array, step: int = 1 << 20) -> bool:
     starts = range(0, len(one), step)
     return len(one) == len(other) and all(
@@ -180,7 +218,15 @@ def _equal(one: Array, other: Array, step: int = 1 << 20) -> bool:
 
 
 def _original(key: int) -> type:
-    return _originals[key]
+    kind = _inherited_class(key) if _inherited else None
+    return _originals[key] if kind is None else kind
+
+
+def _inherited_class(key: int) -> type | None:
+    for reference in _inherited.valuerefs():
+        if (classes := reference()) and key in classes.by_id:
+            return classes.by_id[key]
+    return None
 
 
 def _code(factory: Any, arguments: tuple[Any, ...], file: str) -> Any:

@@ -19,13 +19,10 @@ from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._steps.source import Source
 from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.cores import own_cores
-from asyncloader._util.exceptions import summary
-from asyncloader._workers import pickling
 from asyncloader._workers.core import Task, WorkerSpec
 from asyncloader._workers.pool import DEPTH, Answer, Exchange, WorkerPool
-from asyncloader._workers.process.pool import ProcessPool
+from asyncloader._workers.process.pool import ForkPool, ProcessPool
 from asyncloader._workers.ray.pool import ActorPool
-from asyncloader.errors import WorkerError
 from asyncloader.samplers._shard import Shard
 
 _STREAM_ITEM = Step("fetch", lambda job: job.value, "inline", reuses_buffers=True)
@@ -45,7 +42,8 @@ def choose_builder(source: Source, options: Options, placement: Placement) -> St
         pool: WorkerPool = ActorPool(executor, count)
     else:
         pins = placement.gpus and not placement.host_is_bounded
-        pool = ProcessPool(count, placement.gpus[0] if pins else None)
+        kind = ForkPool if executor == "fork" else ProcessPool
+        pool = kind(count, placement.gpus[0] if pins else None)
     return WorkerStepBuilder(
         source, replace(options, num_workers=count, executor=executor), placement, pool
     )
@@ -92,18 +90,26 @@ class WorkerStepBuilder(StepBuilder):
         pool, lock, context = self._pool, threading.Lock(), calls.context
         stream = self.source.readers is None
 
-        def fetch(job: Job[Any]) -> Answer | None:
+        def opened() -> Exchange | None:
             with lock:
                 if context.stopped:  # it must not start workers after `close`
                     return None
                 if (exchange := self._opened.get(context)) is None:
                     dataset = None if stream else self.source.dataset
                     spec = WorkerSpec(dataset, self._worker_options, calls.substitutes)
-                    exchange = self._opened[context] = pool.open(spec)
+                    exchange = self._opened[context] = pool.open(spec, context)
+                return exchange
+
+        if pool.opens_in_caller:
+            opened()
+
+        def fetch(job: Job[Any]) -> Answer | None:
+            if (exchange := opened()) is None:
+                return None
             batch: BatchItems = job.request.batch
             items = job.value if stream else batch.items
             task = Task(calls.epoch, BatchItems(items, batch.position, batch.stride, batch.after))
-            return _accept(exchange(_packed(task), job, context), job, context)
+            return _accept(exchange(task, job, context), job, context)
 
         def adopt(job: Job[Answer]) -> HostBatch:
             batch, ours = job.value.result.value, None if bounded else job.value.pinned
@@ -121,16 +127,6 @@ class WorkerStepBuilder(StepBuilder):
         if stream and not self.options.batched:  # the reader may reuse its buffers
             steps.insert(0, copying(_STREAM_ITEM, self.placement.scratch))
         return steps
-
-
-def _packed(task: Task) -> bytes:
-    try:
-        return pickling.pack(task)
-    except Exception as error:
-        raise WorkerError(
-            f"These samples cannot be pickled, so they cannot go to a worker ({summary(error)}). "
-            'Let the stream yield arrays and plain values, or pass executor="thread".'
-        ) from error
 
 
 def _accept(answer: Answer, job: Job[Any], context: RunContext) -> Answer:

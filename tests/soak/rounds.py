@@ -11,7 +11,7 @@ import psutil
 from asyncloader.errors import WorkerError
 from tests.soak.checker import BatchChecker, Failure, entry
 from tests.soak.data import Glitch
-from tests.soak.scenario import REMOTE
+from tests.soak.scenario import LOCAL, REMOTE
 
 _MOVES = 14
 _HELD = 12  # batches
@@ -215,14 +215,14 @@ class Round:
 
     async def _die(self, _):
         """A worker kills itself in the middle of a batch. On Ray that must not show."""
-        self._excuses[WorkerError] += self.scenario.executor == "processes"
+        self._excuses[WorkerError] += self.scenario.executor in LOCAL
         (self._folder / "die").touch()
 
     async def _kill(self, _):
         """Kill the worker that made the last batch, whatever it is doing now."""
         for child in psutil.Process().children(recursive=True):
             if child.pid == self._pid:
-                self._excuses[WorkerError] += self.scenario.executor == "processes"
+                self._excuses[WorkerError] += self.scenario.executor in LOCAL
                 with contextlib.suppress(psutil.NoSuchProcess):
                     child.kill()
                     self.tally["workers killed"] += 1

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import asyncloader as al
 from tests.soak import data
 
-EXECUTORS = ("loop", "threads", "coroutines", "processes", "ray")
-REMOTE = ("processes", "ray")
+EXECUTORS = ("loop", "threads", "coroutines", "processes", "fork", "ray")
+LOCAL = ("processes", "fork")  # where a worker's death is an error
+REMOTE = (*LOCAL, "ray")
 PATIENCE = 90  # seconds for one batch, after which the loader counts as hung
 
 
@@ -63,6 +64,7 @@ class Scenario:
             "threads": {"num_workers": self.workers if self.workers > 1 else None},
             "coroutines": {"concurrency": self.workers**3},
             "processes": {"num_workers": self.workers, "executor": "process"},
+            "fork": {"num_workers": self.workers, "executor": "fork"},
             "ray": {"executor": al.RayExecutor(self.workers, retries=20)},
         }[self.executor]
         flow = {"prefetch": self.prefetch, "in_order": self.in_order, "background": self.background}

@@ -15,7 +15,7 @@ BAD = {
     "shard": [(0, 2), 1],
     "transform": [5, [abs, None], "abs"],
     "num_workers": [-1, 1.5, True],
-    "executor": ["fork", 3],
+    "executor": ["spawn", 3],
     "concurrency": [0, 1.5],
     "on_error": ["skip"],
     "collate_fn": [5],

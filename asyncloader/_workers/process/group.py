@@ -5,15 +5,14 @@ outlive a parent that was killed.
 """
 
 import contextlib
-import json
+import functools
 import os
 import queue
-import signal
+import select
 import socket
-import subprocess
-import sys
 import threading
 import warnings
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,26 +20,34 @@ import numpy as np
 
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import STAGES, Job, Progress, StageName, Step
+from asyncloader._util import forks
 from asyncloader._util.dtypes import Array
 from asyncloader._workers.core import IDLE, OFFSET, STAGE, UNPICKLING
 from asyncloader._workers.pool import DEPTH
-from asyncloader._workers.process import forkserver
+from asyncloader._workers.process import supervisor
+from asyncloader._workers.process.spec_file import as_socket
 from asyncloader.errors import WorkerError
 from asyncloader.memory import Pooled, SharedMemory
 from asyncloader.memory._lease import lease
-from asyncloader.memory._shared_file import open_anonymous
 
 _GRACE = 0.5  # seconds for a call in progress, which may be writing a file, before it is killed
-_REAP_TIMEOUT = 0.3  # seconds for the fork server to end its workers
+_REAP_TIMEOUT = 0.3  # seconds for the supervisor to end its workers
 _POLL = 0.1  # seconds between checks that a task which waits for a worker is still wanted
 _FETCH = Step("fetch", id, "remote")
-_BOOTSTRAP = (
-    "import json, sys; file = open(int(sys.argv[1])); plan = json.load(file); file.close(); "
-    "sys.path[:], sys.argv[:] = plan.pop('path'), plan.pop('argv'); "
-    "from asyncloader._workers.process.forkserver import main; main(**plan)"
-)
-# Libraries get one thread each, since the workers fill the cores and threads make forking unsafe.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+# Starts a process with these descriptors. If it is our child, the result kills and reaps it.
+Start = Callable[[supervisor.Main, list[int]], Callable[[], None] | None]
+
+
+class BatchMemory:
+    """The shared memory that workers write batches into. With `gpu`, it is pinned for that."""
+
+    def __init__(self, gpu: int | None) -> None:
+        self.owner = os.getpid()
+        self.pinned = gpu is not None
+        self.shared = SharedMemory(False if gpu is None else f"cuda:{gpu}")
+        self.slabs = Pooled(self.shared)
+        self.unanswered: list[Array] = []  # never used again, since a dying worker may still write
 
 
 class Channel:
@@ -75,69 +82,53 @@ class Channel:
 
 
 class ProcessGroup:
-    def __init__(self, count: int, gpu: int | None) -> None:
+    def __init__(
+        self, count: int, memory: BatchMemory, start: Start, work: supervisor.Work
+    ) -> None:
         self.parent = os.getpid()
-        self.pinned = gpu is not None
-        self.control = SharedMemory()
-        self.shared = SharedMemory(False if gpu is None else f"cuda:{gpu}")
-        self.batches = Pooled(self.shared)
-        self._table = lease(self.control, 8 * forkserver.table_size(count)).view(np.int64)
+        self.memory = memory
+        control, shared = SharedMemory(), memory.shared
+        self._table = lease(control, 8 * supervisor.table_size(count)).view(np.int64)
         self._table[:] = 0
-        self._exits, statuses = forkserver.split_table(self._table.data.cast("B").cast("q"), count)
+        self._exits, statuses = supervisor.split_table(self._table.data.cast("B").cast("q"), count)
         for status in statuses:
             status[STAGE] = IDLE
         self._changed = threading.Condition()
-        self._dismissed: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._dismissed: queue.SimpleQueue[bool | None] = queue.SimpleQueue()
         self._open = True
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            self.shared._hold()
-            ours.callback(self.shared._unhold)
+            shared._hold()
+            ours.callback(shared._unhold)
             pairs = []
             for _ in range(1 + len(statuses)):
                 near, far = socket.socketpair()
                 near.setblocking(True)  # whatever socket.setdefaulttimeout says
-                far.setblocking(True)
                 pairs.append((ours.enter_context(near), theirs.enter_context(far).fileno()))
             files = []
-            for memory in (self.control, self.shared):
-                files.append(memory._descriptor())
+            for each in (control, shared):
+                files.append(each._descriptor())
                 theirs.callback(os.close, files[-1])
-            self._forkserver = self._start([far for _, far in pairs], files)
             self._socket = pairs[0][0]
             self.channels = [
                 Channel(n // DEPTH, ours.enter_context(Connection(near.detach())), statuses[n])
                 for n, (near, _) in enumerate(pairs[1:])
             ]
+            forks.renew_in_child(self, ProcessGroup._close_copies)
+            offset = control._offset(self._table.ctypes.data)
+            assert offset is not None
+            main = functools.partial(supervisor.supervise, work, offset)
+            self._end = start(main, [*files, *(far for _, far in pairs)])
             self._resources = ours.pop_all()
         self.closer = threading.Thread(target=self._close, name="asyncloader.workers", daemon=True)
         self.closer.start()
-
-    def _start(self, sockets: list[int], files: list[int]) -> "subprocess.Popen[bytes]":
-        plan = {
-            "path": [entry for entry in sys.path if isinstance(entry, str)],
-            "argv": [str(word) for word in sys.argv],  # a module may parse them on import
-            "parent": self.parent,
-            "sockets": sockets,
-            "files": files,
-            "table": self.control._offset(self._table.ctypes.data),
-            "modules": [name for name in forkserver.PRELOADED if name in sys.modules],
-        }
-        with open(open_anonymous(), "w") as file:  # an argument could hold only 128 KiB
-            json.dump(plan, file)
-            file.seek(0)
-            return subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOTSTRAP, str(file.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[*sockets, *files, file.fileno()],
-                env={"PYTHONHASHSEED": "0", **os.environ, **_ONE_THREAD},
-                start_new_session=True,  # Ctrl-C is for the parent alone
-            )
 
     def is_healthy(self) -> bool:
         """Whether this process started the group, and no worker has been lost."""
         if self.parent != os.getpid() or any(c.job and not c.busy for c in self.channels):
             return False
-        return all(self.exit_status(c.worker)[1] is None for c in self.channels[::DEPTH])
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)  # the supervisor's end
+        return not (poller.poll(0) or any(ended for _, ended, _ in self._exits))
 
     def exit_status(self, worker: int) -> tuple[int, int | None]:
         """A worker's pid, 0 before it has started, and its exit code once that is known."""
@@ -195,29 +186,47 @@ class ProcessGroup:
         """End the workers without waiting. Safe in a finalizer. Only the first call counts."""
         self._dismissed.put(warn)
 
+    def retire(self) -> None:
+        """Like `dismiss`, but calls in progress may take their time until that is called."""
+        self._dismissed.put(None)
+
+    def _close_copies(self) -> None:
+        """In a forked child, or the workers would not find the sockets closed when we die."""
+        if self._open:
+            self._open = False
+            self._socket.close()
+            for channel in self.channels:
+                channel.connection.close()
+
     def _channels_of(self, worker: int) -> list[Channel]:
         return self.channels[worker * DEPTH : (worker + 1) * DEPTH]
 
     def _close(self) -> None:
         """Wait for `dismiss`, and then end the workers. The `closer` thread runs this."""
         warn = self._dismissed.get()
+        while warn is None and self._running_calls():
+            with contextlib.suppress(queue.Empty):
+                warn = self._dismissed.get(timeout=_POLL)
         with self._changed:
             self._open = False
             self._changed.wait_for(lambda: not self._running_calls(), _GRACE)
             killed = self._running_calls()
-        # The fork server ends and reaps its workers. Killing its group ends their children too.
+        # The supervisor ends and reaps its workers, and then kills its group.
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
             self._socket.settimeout(_REAP_TIMEOUT if self.exit_status(0)[0] else 0)
             self._socket.recv(1)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._forkserver.pid, signal.SIGKILL)
-        self._forkserver.wait()
+        if self._end:
+            self._end()
+        self._hang_up()  # the fork server may not have come to this group yet
         with self._changed:
             self._changed.wait_for(self._is_idle)
+            if warn is None:  # another group goes on with this memory
+                self.memory.unanswered += [slab for c in self.channels for slab in c.slabs]
             self.channels = []
         self._resources.close()
-        self.batches.release()
+        if warn is not None:
+            self.memory.slabs.release()
         if warn and killed:
             warnings.warn(
                 "asyncloader closed, and killed a worker process whose call was still running "
@@ -225,6 +234,11 @@ class ProcessGroup:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    def _hang_up(self) -> None:
+        for channel in self.channels:
+            with contextlib.suppress(OSError), as_socket(channel.connection) as near:
+                near.shutdown(socket.SHUT_RDWR)
 
     def _running_calls(self) -> list[str]:
         """Describe each call of the user's code that is still running."""

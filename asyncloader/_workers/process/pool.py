@@ -14,11 +14,12 @@ from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Progress
 from asyncloader._util.dtypes import Array
 from asyncloader._workers import pickling
-from asyncloader._workers.core import CANCELLED, WorkerSpec
-from asyncloader._workers.pool import Answer, Exchange, WorkerPool, packed
-from asyncloader._workers.process.group import Channel, ProcessGroup
+from asyncloader._workers.core import CANCELLED, Task, WorkerSpec
+from asyncloader._workers.pool import Answer, Exchange, WorkerPool, fingerprint, packed, packed_task
+from asyncloader._workers.process import fork, forkserver
+from asyncloader._workers.process.group import BatchMemory, Channel, ProcessGroup
 from asyncloader._workers.process.spec_file import SpecFile
-from asyncloader._workers.process.worker import Message, Reply
+from asyncloader._workers.process.worker import Message, Reply, serve
 from asyncloader.errors import WorkerError
 from asyncloader.memory._lease import lease
 
@@ -26,33 +27,43 @@ _CONSTANTS_ROOM = 4096  # bytes after a pinned field, for the constants of its c
 _serials = itertools.count(1)
 
 
-class ProcessPool(WorkerPool):
+class _LocalPool(WorkerPool):
     """With `gpu`, batches arrive in memory that is pinned for it."""
 
     def __init__(self, count: int, gpu: int | None) -> None:
         self.count = count
         self._gpu = gpu
-        self._lock = threading.Lock()
-        self._group: ProcessGroup | None = None
-        self._latest: _LoadedSpec | None = None
 
     def __str__(self) -> str:
         return f"{self.count} process{'es' * (self.count != 1)}"
 
-    def open(self, spec: WorkerSpec) -> Exchange:
+
+class ProcessPool(_LocalPool):
+    """Workers from the fork server, which get each version of the spec as a pickle."""
+
+    def __init__(self, count: int, gpu: int | None) -> None:
+        super().__init__(count, gpu)
+        self._lock = threading.Lock()
+        self._group: ProcessGroup | None = None
+        self._latest: _LoadedSpec | None = None
+
+    def open(self, spec: WorkerSpec, context: RunContext) -> Exchange:
         with self._lock:
             group, latest = self._group, self._latest
             if group is None or not group.is_healthy():
                 self.dismiss()
-                group = ProcessGroup(self.count, self._gpu)  # it starts up while we pickle
+                # It starts up while we pickle.
+                group = ProcessGroup(self.count, BatchMemory(self._gpu), forkserver.start, serve)
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group, self._latest = group, latest
-            new = packed(spec, has_earlier=latest is not None, local=True)
-            if latest is None or (new and not pickling.same(new, latest.spec_file.packed)):
-                assert new is not None
-                latest = _LoadedSpec(group, SpecFile(new))
-            elif latest.group is not group:
-                latest = _LoadedSpec(group, latest.spec_file)
+            file, mark = latest.spec_file if latest else None, fingerprint(spec, local=True)
+            if file is None or mark is None or mark != self._fingerprint:
+                new = packed(spec, has_earlier=file is not None, local=True)
+                if new and not (file and pickling.same(new, file.packed)):
+                    file = SpecFile(new)
+                self._fingerprint = mark
+            if latest is None or latest.group is not group or latest.spec_file is not file:
+                latest = _LoadedSpec(group, file)
             if self._group is group:  # unless the loader was closed meanwhile
                 self._latest = latest
             return latest.exchange
@@ -65,16 +76,66 @@ class ProcessPool(WorkerPool):
         return [group.closer] if group.parent == os.getpid() else []
 
 
-class _LoadedSpec:
-    """One version of the `WorkerSpec`, and the workers that load batches with it."""
+class ForkPool(_LocalPool):
+    """Workers that are forked from the caller for each run, and so inherit the spec."""
 
-    def __init__(self, group: ProcessGroup, spec_file: SpecFile) -> None:
+    opens_in_caller = True
+
+    def __init__(self, count: int, gpu: int | None) -> None:
+        super().__init__(count, gpu)
+        self._memory: BatchMemory | None = None  # kept, since fresh and pinned pages are slow
+        self._groups = weakref.WeakSet[ProcessGroup]()
+
+    def open(self, spec: WorkerSpec, context: RunContext) -> Exchange:
+        memory = self._memory
+        if memory is None or memory.unanswered or memory.owner != os.getpid():
+            memory = self._memory = BatchMemory(self._gpu)
+        files, classes = fork.open_files(), pickling.InheritedClasses()
+
+        def work(*arguments: Any) -> None:
+            fork.prepare_worker(files)
+            serve(*arguments, spec=spec)  # type: ignore[misc]
+
+        group = ProcessGroup(self.count, memory, fork.start, work)
+        self._groups.add(group)
+        context.stop_hooks[group.retire] = None
+        return _LoadedSpec(group, None, classes).exchange
+
+    def close(self) -> list[threading.Thread]:
+        for group in list(self._groups):
+            group.dismiss(warn=True)
+        return self.dismiss()
+
+    def dismiss(self) -> list[threading.Thread]:
+        memory, self._memory = self._memory, None
+        groups = [group for group in list(self._groups) if group.parent == os.getpid()]
+        for group in groups:
+            group.dismiss()
+        if memory and memory.owner == os.getpid():
+            memory.slabs.release()
+        return [group.closer for group in groups]
+
+
+class _LoadedSpec:
+    """One version of the `WorkerSpec`, and the workers that load batches with it.
+
+    It has the spec's file or, if the workers have inherited the spec, the classes that they know.
+    """
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        spec_file: SpecFile | None,
+        classes: pickling.InheritedClasses | None = None,
+    ) -> None:
         self.group = group
         self.spec_file = spec_file
+        self._classes = classes
+        self._memory = group.memory
         self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
 
-    def exchange(self, task: bytes, job: Job[Any], context: RunContext) -> Answer:
-        group, serial = self.group, next(_serials)
+    def exchange(self, task: Task, job: Job[Any], context: RunContext) -> Answer:
+        group, serial, data = self.group, next(_serials), packed_task(task, self._classes)
         slabs = [self._slab(size) for size in self._sizes]
         job.progress = lambda: Progress(blocked_by=group.stragglers())
         try:
@@ -91,8 +152,8 @@ class _LoadedSpec:
         try:
             with context.on_stop(cancel):
                 offers = list(map(self._offer, slabs))
-                message = Message(serial, self.spec_file.number, offers, task)
-                reply = self._request(channel, message, failures)
+                version = self.spec_file.number if self.spec_file else 0
+                reply = self._request(channel, Message(serial, version, offers, data), failures)
             job.progress = Progress
         except (EOFError, OSError):
             raise self._death_error(channel, job) from None
@@ -105,7 +166,7 @@ class _LoadedSpec:
             max(size, old - old // 64) for size, old in zip(reply.sizes, previous, strict=False)
         ]
         buffers = [slabs[number][start : start + size].data for number, start, size in reply.places]
-        pinned = {slab.ctypes.data: slab for slab in slabs} if group.pinned else {}
+        pinned = {slab.ctypes.data: slab for slab in slabs} if self._memory.pinned else {}
         return Answer(pickle.loads(reply.result, buffers=buffers), channel.worker, pinned)
 
     def _request(self, channel: Channel, message: Message, failures: list[Exception]) -> Reply:
@@ -113,6 +174,7 @@ class _LoadedSpec:
         pickling.send(channel.connection, message)
         while not isinstance(reply := channel.connection.recv(), Reply):
             if reply is None:  # the worker asks for this version of the spec
+                assert self.spec_file is not None
                 self.spec_file.send(channel.connection)
                 continue
             try:
@@ -125,12 +187,12 @@ class _LoadedSpec:
         return reply
 
     def _slab(self, size: int) -> Array:
-        return lease(self.group.batches, size + _CONSTANTS_ROOM * self.group.pinned)
+        return lease(self._memory.slabs, size + _CONSTANTS_ROOM * self._memory.pinned)
 
     def _offer(self, slab: Array) -> tuple[int, int]:
-        offset = self.group.shared._offset(slab.ctypes.data)
+        offset = self._memory.shared._offset(slab.ctypes.data)
         assert offset is not None
-        return offset, len(slab) - _CONSTANTS_ROOM * self.group.pinned
+        return offset, len(slab) - _CONSTANTS_ROOM * self._memory.pinned
 
     def _death_error(self, channel: Channel, job: Job[Any]) -> WorkerError:
         job.progress = functools.partial(Progress, channel.offset, channel.stage)

@@ -47,14 +47,14 @@ class SpecFile:
 
     def send(self, connection: "Connection[Any, Any]") -> None:
         pickling.send(connection, self._spans)
-        with _as_socket(connection) as channel:
+        with as_socket(connection) as channel:
             socket.send_fds(channel, [b"f"], [self._file])
 
 
 def receive(connection: "Connection[Any, Any]") -> pickling.Packed:
     """In a worker, map the file that `SpecFile.send` sent."""
     spans = connection.recv()
-    with _as_socket(connection) as channel:
+    with as_socket(connection) as channel:
         (file,) = socket.recv_fds(channel, 1, 1)[1]
     try:
         return _mapped(file, spans, mmap.ACCESS_COPY)
@@ -69,7 +69,7 @@ def _mapped(file: int, spans: list[tuple[int, int]], access: int) -> pickling.Pa
 
 
 @contextlib.contextmanager
-def _as_socket(connection: "Connection[Any, Any]") -> Iterator[socket.socket]:
+def as_socket(connection: "Connection[Any, Any]") -> Iterator[socket.socket]:
     with socket.socket(fileno=os.dup(connection.fileno())) as channel:
         channel.setblocking(True)  # whatever socket.setdefaulttimeout says
         yield channel

@@ -90,8 +90,16 @@ class _OfferedMemory(MemoryResource):
         return True
 
 
-def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batches: int) -> NoReturn:
-    """Answer tasks, oldest first, until the loader closes a connection."""
+def serve(
+    connections: "list[Connection[Any, Any]]",
+    statuses: list[Any],
+    batches: int,
+    spec: WorkerSpec | None = None,
+) -> NoReturn:
+    """Answer tasks, oldest first, until the loader closes a connection.
+
+    A worker that has not inherited its `spec` asks the loader for each version.
+    """
     offers = _OfferedMemory(batches)
     core, poller = WorkerCore(offers), select.poll()
     numbers = {connection.fileno(): number for number, connection in enumerate(connections)}
@@ -106,7 +114,7 @@ def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batche
         offers.begin(connections[number], offered)
         result = core.answer(
             spec_version,
-            functools.partial(_request_spec, connections[number]),
+            functools.partial(_spec, spec, connections[number]),
             task,
             status=statuses[number],
             serial=serial,
@@ -116,7 +124,9 @@ def serve(connections: "list[Connection[Any, Any]]", statuses: list[Any], batche
         pickling.send(connections[number], Reply(result, offers.places, sizes))
 
 
-def _request_spec(connection: "Connection[Any, Any]") -> WorkerSpec:
-    pickling.send(connection, None)
-    spec: WorkerSpec = pickling.unpack_apart(receive(connection))
+def _spec(spec: WorkerSpec | None, connection: "Connection[Any, Any]") -> WorkerSpec:
+    if spec is None:
+        pickling.send(connection, None)
+        spec = pickling.unpack_apart(receive(connection))
+    assert spec is not None
     return spec

@@ -1,7 +1,6 @@
 """The actors of a Ray cluster, as the loader sees them."""
 
 import functools
-import hashlib
 import pickle
 import threading
 import weakref
@@ -15,8 +14,8 @@ from asyncloader._engine.job import Job
 from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._util.dtypes import Array
 from asyncloader._workers import pickling
-from asyncloader._workers.core import Result, WorkerSpec
-from asyncloader._workers.pool import Answer, Exchange, WorkerPool, packed
+from asyncloader._workers.core import Result, Task, WorkerSpec
+from asyncloader._workers.pool import Answer, Exchange, WorkerPool, fingerprint, packed, packed_task
 from asyncloader._workers.ray import cluster
 from asyncloader._workers.ray.actor import Reply
 from asyncloader._workers.ray.group import ActorDied, ActorGroup, Call, actor_class
@@ -42,7 +41,7 @@ class ActorPool(WorkerPool):
     def __str__(self) -> str:
         return f"{self.count} Ray actor{'s' * (self.count != 1)}"
 
-    def open(self, spec: WorkerSpec) -> Exchange:
+    def open(self, spec: WorkerSpec, context: RunContext) -> Exchange:
         with self._lock:
             group = self._group
             if group is None or not group.is_healthy():
@@ -51,12 +50,13 @@ class ActorPool(WorkerPool):
                 group = ActorGroup(self.count, self._options, self._retries)
                 self._dismiss = weakref.finalize(self, group.dismiss)
                 self._group = group  # it starts up while we pickle
-            earlier = group.spec
-            if new := packed(spec, has_earlier=earlier is not None, local=False):
-                digest = _digest(new)
-                if earlier is None or earlier[0] != digest:
+            earlier, mark = group.spec, fingerprint(spec, local=False)
+            if earlier is None or mark is None or mark != self._fingerprint:
+                new = packed(spec, has_earlier=earlier is not None, local=False)
+                if new and (digest := pickling.digest(new)) != (earlier and earlier[0]):
                     with group.connection.locked() as ray:
                         group.spec = digest, [ray.put(tuple(new))]
+                self._fingerprint = mark
             return functools.partial(self._exchange, group)
 
     def dismiss(self) -> list[threading.Thread]:
@@ -68,13 +68,13 @@ class ActorPool(WorkerPool):
         return [group.closer]
 
     def _exchange(
-        self, group: ActorGroup, task: bytes, job: Job[Any], context: RunContext
+        self, group: ActorGroup, task: Task, job: Job[Any], context: RunContext
     ) -> Answer:
         """Retry until an actor answers. A death counts only if the actor had no other task."""
-        call, deaths = Call(job, context, alone=False), 0
+        call, data, deaths = Call(job, context, alone=False), packed_task(task), 0
         while True:
             try:
-                return self._answer(call, group.perform(call, task))
+                return self._answer(call, group.perform(call, data))
             except ActorDied as died:
                 deaths += call.actor.calls_at_death == 1
                 if deaths > self._retries and (cause := died.__cause__):
@@ -96,10 +96,3 @@ class ActorPool(WorkerPool):
         slab = lease(self._memory, len(stored))
         np.copyto(slab, stored)
         return slab.data
-
-
-def _digest(source: pickling.Packed) -> int:
-    digest = hashlib.sha256(source.data)
-    for buffer in source.buffers:
-        digest.update(buffer.data)
-    return int.from_bytes(digest.digest()[:16])

@@ -3,7 +3,8 @@ import pytest
 from asyncloader._workers import steps
 from asyncloader._workers.pool import WorkerPool
 from asyncloader._workers.process.pool import ProcessPool
-from tests.workers.process.support import children, processes
+from tests.loader.support import eventually
+from tests.workers.process.support import WORKERS, children, processes
 
 
 class SharedPool(WorkerPool):
@@ -12,8 +13,8 @@ class SharedPool(WorkerPool):
     def __init__(self, pool):
         self.pool, self.count = pool, pool.count
 
-    def open(self, recipe):
-        return self.pool.open(recipe)
+    def open(self, spec, context):
+        return self.pool.open(spec, context)
 
     def dismiss(self):
         return []
@@ -24,7 +25,7 @@ def _pool(_no_preloading):
     pool = ProcessPool(2, None)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(steps, "ProcessPool", lambda *_: SharedPool(pool))
-        with processes([0]) as loader:
+        with processes([0], executor="process") as loader:
             list(loader)
     yield pool
     for thread in pool.dismiss():
@@ -37,8 +38,15 @@ def warm(_pool, monkeypatch):
     monkeypatch.setattr(steps, "ProcessPool", lambda *_: SharedPool(_pool))
 
 
+@pytest.fixture(params=["process", "fork"])
+def executor(request, monkeypatch):
+    """Each way to start the workers of `processes` and `WORKERS` in turn."""
+    monkeypatch.setitem(WORKERS, "executor", request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _no_process_outlives_the_test():
-    before = children(recursive=False)
+    before = children()
     yield
-    assert children(recursive=False) <= before
+    eventually(lambda: children() <= before)

@@ -4,19 +4,29 @@ import os
 import time
 
 import psutil
+import pytest
 
 import asyncloader as al
+from asyncloader._workers.process import forkserver
 from tests.loader.support import eventually
 
 WORKERS = {"executor": "process", "num_workers": 2}
+both = pytest.mark.usefixtures("executor")  # runs a test with "fork" too
 
 
 def processes(*arguments, **options):
     return al.DataLoader(*arguments, **WORKERS | options)
 
 
-def children(recursive=True):
-    return set(psutil.Process().children(recursive))
+def children():
+    """The living supervisors and workers, and what they started. Fork servers outlast a loader."""
+    family = psutil.Process().children(recursive=True)
+    return {member for member in family if not is_gone(member)} - servers()
+
+
+def servers():
+    pids = {server.pid for server in forkserver._servers}
+    return {child for child in psutil.Process().children() if child.pid in pids}
 
 
 def is_gone(process):

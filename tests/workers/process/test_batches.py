@@ -12,7 +12,7 @@ import asyncloader as al
 from asyncloader._util import trees
 from tests.loader import kinds
 from tests.loader.support import draw, flat, saved, with_draw
-from tests.workers.process.support import WORKERS, processes
+from tests.workers.process.support import WORKERS, both, processes
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -74,6 +74,12 @@ def test_every_kind_under_every_option(kind, case):
     assert_as_threads(kind(23, drawing), **{"batch_size": 4} | EVERYWHERE[case])
 
 
+@pytest.mark.parametrize("kind", kinds.ALL)
+def test_every_kind_on_forked_workers(monkeypatch, kind):
+    monkeypatch.setitem(WORKERS, "executor", "fork")
+    assert_as_threads(kind(23, drawing), 4, **EVERYWHERE["transforms"])
+
+
 @pytest.mark.parametrize("kind", kinds.INDEXED)
 @pytest.mark.parametrize("case", BY_INDEX)
 def test_every_indexed_kind_in_every_order(kind, case):
@@ -81,6 +87,7 @@ def test_every_indexed_kind_in_every_order(kind, case):
 
 
 @pytest.mark.parametrize("kind", [kinds.Indexed, kinds.AsyncIndexed, *kinds.RESUMABLE_STREAMS])
+@both
 def test_a_state_from_processes_resumes_on_threads_through_each_front(front, kind):
     whole = front.take(front.loader(kind(23), 4, transform=with_draw))
     first = front.loader(kind(23), 4, transform=with_draw, **WORKERS)
@@ -90,12 +97,14 @@ def test_a_state_from_processes_resumes_on_threads_through_each_front(front, kin
     assert begun + front.take(second) == whole
 
 
+@both
 def test_out_of_order_changes_only_the_order(sync):
     options = {"shuffle": True, "transform": with_draw}
     got = sync.take(sync.loader(range(50), 4, in_order=False, **options, **WORKERS))
     assert sorted(got) == sorted(sync.take(sync.loader(range(50), 4, **options)))
 
 
+@both
 async def test_peek_moves_nothing_also_in_a_loop():
     async with processes(range(12), 3, transform=with_draw) as loader:
         peeked = [(await loader.peek()).tolist()]
@@ -105,6 +114,7 @@ async def test_peek_moves_nothing_also_in_a_loop():
     assert [row[0] for row in flat(peeked[:4])] == list(range(12))
 
 
+@both
 def test_a_sample_keeps_its_types_though_no_worker_can_import_them():
     @dataclasses.dataclass
     class Record:
@@ -137,6 +147,7 @@ def test_a_sample_keeps_its_types_though_no_worker_can_import_them():
 
 
 @pytest.mark.parametrize("backend", ["numpy", "torch", "jax"])
+@both
 def test_a_final_normalize_and_a_backend_apply_as_on_threads(backend):
     pytest.importorskip(backend)
     pixels = np.random.default_rng(0).integers(0, 256, (20, 3, 40, 40), np.uint8)
@@ -145,6 +156,7 @@ def test_a_final_normalize_and_a_backend_apply_as_on_threads(backend):
     assert_as_threads(dataset, 8, batch_transform=normalize, dtype="float16", backend=backend)
 
 
+@both
 def test_padded_batches_of_any_size():
     def ragged(i):
         return np.full(1 + int(2 ** (al.rng().random() * 16)), i, np.int32)
@@ -183,12 +195,14 @@ def stored(name, folder):
 
 
 @pytest.mark.parametrize("name", ["npy", "h5", "parquet", "jsonl", "csv", "tokens"])
+@both
 def test_built_in_files_also_after_they_were_read_here(tmp_path, name):
     dataset = stored(name, tmp_path)
     dataset[0]
     assert_as_threads(dataset, 8, shuffle=name in ("npy", "tokens") or "blocks")
 
 
+@both
 def test_combined_datasets():
     first, second = al.datasets.ArrayDataset(np.arange(20)), al.datasets.ArrayDataset(-np.arange(9))
     assert_as_threads(al.datasets.Mix([first, second], [1, 2]), 4, shuffle=True)
@@ -198,6 +212,7 @@ def test_combined_datasets():
 
 @pytest.mark.parametrize("kind", kinds.INDEXED)
 @pytest.mark.parametrize("replace", [False, True])
+@both
 def test_the_same_samples_are_skipped(sync, kind, replace):
     def read(index):
         if index in (1, 8, 9, 10, 11, 22):
@@ -210,6 +225,7 @@ def test_the_same_samples_are_skipped(sync, kind, replace):
 
 
 @pytest.mark.parametrize("replace", [False, True])
+@both
 def test_the_same_samples_of_a_stream_are_skipped(sync, replace):
     options = {
         "on_error": al.Skip(replace=replace),

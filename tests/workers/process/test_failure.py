@@ -1,5 +1,6 @@
 """Errors that come from a worker, things that cannot be pickled, and workers that die or stick."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -9,12 +10,13 @@ import threading
 import traceback
 
 import numpy as np
+import psutil
 import pytest
 
 import asyncloader as al
 from tests.loader import kinds
 from tests.loader.support import chunks, eventually, flat, notes, plain
-from tests.workers.process.support import WORKERS, FileGate, is_gone, processes
+from tests.workers.process.support import WORKERS, FileGate, both, is_gone, processes
 
 
 def raising(make, at=5):
@@ -93,6 +95,7 @@ def test_an_error_never_looks_like_the_end(front, warm, kind):
     assert type(error.__cause__) is kind and "sample 5" in notes(error)
 
 
+@both
 def test_the_traceback_and_the_cause_read_as_they_would_here(sync, warm):
     def read(index):
         try:
@@ -111,6 +114,7 @@ def test_the_traceback_and_the_cause_read_as_they_would_here(sync, warm):
         assert __file__ in last_frames[0]
 
 
+@both
 def test_a_recursion_error_arrives_with_its_long_traceback(sync, warm):
     def read(index):
         return read(index)
@@ -132,6 +136,7 @@ def test_a_cause_that_cannot_be_pickled_becomes_a_note(sync, warm):
     assert "ValueError: ('root'" in notes(error)
 
 
+@both
 def test_a_batch_that_cannot_be_pickled_is_named(sync, warm):
     loader = sync.loader(range(9), transform=lambda i: threading.Lock() if i == 2 else i, **WORKERS)
     seen, error = sync.until_error(loader, al.LoaderError)
@@ -139,6 +144,7 @@ def test_a_batch_that_cannot_be_pickled_is_named(sync, warm):
     assert "batch cannot be pickled" in str(error) and "sample 2" in notes(error)
 
 
+@both
 def test_a_streams_sample_that_cannot_be_pickled_is_named(sync, warm):
     loader = sync.loader(iter([0, threading.Lock()]), **WORKERS)
     seen, error = sync.until_error(loader, al.LoaderError)
@@ -182,6 +188,7 @@ def test_a_dataset_that_a_worker_cannot_unpickle(sync, warm):
     ],
     ids=["killed", "exited"],
 )
+@both
 def test_a_dead_worker_is_named_and_the_epoch_can_go_on(sync, tmp_path, die, how):
     def read(index):
         if index == 13 and not (tmp_path / "died").exists():
@@ -206,6 +213,7 @@ def test_a_worker_that_died_between_epochs_is_replaced(sync):
     assert sync.take(loader) != [[pid]]
 
 
+@both
 def test_workers_end_with_the_loader_though_their_leader_was_killed(tmp_path):
     gate = FileGate(tmp_path, 1)
     with processes(range(9), transform=gate.hook(), prefetch=1) as loader:
@@ -214,7 +222,8 @@ def test_workers_end_with_the_loader_though_their_leader_was_killed(tmp_path):
         worker = gate.held_worker()
         family = worker.parent().children()
         worker.parent().kill()
-        worker.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):  # a fork server sees to that
+            worker.kill()
         with pytest.raises(al.LoaderError, match=f"Worker process {worker.pid}"):
             next(batches)
     eventually(lambda: all(map(is_gone, family)))
@@ -243,6 +252,7 @@ def patiently(batches, until):
 
 
 @pytest.mark.parametrize("count", [1, 2])
+@both
 def test_a_timeout_names_the_stuck_sample_and_consumes_nothing(tmp_path, count):
     gate = FileGate(tmp_path, 6)
     with processes(range(20), 4, transform=gate.hook(), timeout=0.1, num_workers=count) as loader:
@@ -294,6 +304,7 @@ def test_a_timeout_names_the_sample_of_an_earlier_loop_that_holds_the_only_worke
         assert rest(batches) == [[0]]
 
 
+@both
 def test_a_worker_stuck_in_a_loop_that_was_left_holds_up_no_other_and_is_killed(sync, tmp_path):
     gate, indices = FileGate(tmp_path, 99), [0, 1, 2, 3, 99]
     loader = sync.loader(range(100), sampler=indices, transform=gate.hook(), prefetch=4, **WORKERS)

@@ -15,23 +15,25 @@ import psutil
 import pytest
 
 import asyncloader as al
+from asyncloader._workers.process import forkserver
 from tests.loader import kinds
 from tests.loader.support import eventually, flat, our_threads, plain
-from tests.workers.process.support import WORKERS, FileGate, children, is_gone, processes
+from tests.workers.process.support import WORKERS, FileGate, both, children, is_gone, processes
 
 
 def footprint():
     gc.collect()
     maps = psutil.Process().memory_maps(grouped=False) if sys.platform == "linux" else []
     shared = [entry.addr for entry in maps if "memfd:asyncloader" in entry.path]
-    return children(), psutil.Process().num_fds(), our_threads(), shared
+    lines = sum(server.retire.alive for server in forkserver._servers)
+    return children(), psutil.Process().num_fds() - lines, our_threads(), shared
 
 
-def test_the_constructor_starts_nothing():
+def test_the_constructor_starts_nothing(executor):
     before = footprint()
     loader = processes(range(9))
     assert footprint() == before
-    assert (loader.options.executor, loader.options.num_workers) == ("process", 2)
+    assert (loader.options.executor, loader.options.num_workers) == (executor, 2)
     assert "(2 processes)" in loader.stats().plan
 
 
@@ -41,21 +43,23 @@ def test_no_workers_means_this_process():
 
 
 @pytest.mark.parametrize("end", ["close", "aclose", "drop"])
+@both
 def test_nothing_is_left(end):
     before = footprint()
     loader = processes(range(99), transform=lambda i: np.full(1 << 16, i))
     assert len(list(loader)) == 99
-    next(iter(loader))
+    next(batches := iter(loader))
+    eventually(lambda: len(children() - before[0]) == 3)
     family = children() - before[0]
-    assert len(family) == 3
     if end == "drop":
-        del loader
+        del loader, batches
     else:
         loader.close() if end == "close" else asyncio.run(loader.aclose())
-        assert children() == before[0]
+        assert len(children() - before[0]) <= 1  # the supervisor may still be on its way out
     eventually(lambda: footprint() == before and all(map(is_gone, family)))
 
 
+@both
 def test_a_loader_can_be_closed_as_its_workers_start_and_used_again():
     before = children()
     with processes(range(4), 2) as loader:
@@ -68,16 +72,18 @@ def test_a_loader_can_be_closed_as_its_workers_start_and_used_again():
             await loader.aclose()
 
         asyncio.run(begin())
-        assert children() == before
+        eventually(lambda: children() == before)
         assert plain(list(loader)) == [[0, 1], [2, 3]]
 
 
+@both
 def test_what_a_worker_started_ends_with_it():
     def start(_):
         return subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid
 
-    with processes(range(1), None, transform=start) as loader:
-        (helper,) = map(psutil.Process, loader)
+    with processes(range(2), None, transform=start, prefetch=1) as loader:
+        helper = psutil.Process(next(batches := iter(loader)))
+        assert len(list(batches)) == 1
     eventually(lambda: is_gone(helper))
 
 
@@ -104,6 +110,7 @@ def test_workers_and_their_copies_last_until_the_dataset_changes(sync):
     assert sync.take(loader) == [(pids, [1, 2], [15, 15])]
 
 
+@both
 def test_a_dataset_may_grow_and_a_closure_change_between_epochs(sync, warm):
     samples, scale = [1, 2], 1
     loader = sync.loader(samples, 2, transform=lambda sample: sample * scale, **WORKERS)
@@ -113,6 +120,7 @@ def test_a_dataset_may_grow_and_a_closure_change_between_epochs(sync, warm):
     assert sync.take(loader) == [[10, 20], [30]]
 
 
+@both
 def test_workers_load_at_the_same_time(tmp_path, warm):
     def meet(_):
         (tmp_path / str(os.getpid())).touch()
@@ -158,6 +166,7 @@ def test_a_lock_held_here_is_free_in_a_worker():
         assert plain(list(loader)) == [[0, 1, 2, 3]]
 
 
+@both
 def test_a_streams_reader_stays_here(warm):
     stream = (os.getpid() for _ in range(1))
     with processes(stream, None, transform=lambda reader: (reader, os.getpid())) as loader:
@@ -177,6 +186,7 @@ def test_a_worker_has_the_arguments_folder_and_environment_of_the_start(monkeypa
         assert list(loader) == [look(0)]
 
 
+@both
 def test_a_default_timeout_for_sockets_does_not_reach_the_workers_channels():
     class Impatient(kinds.Indexed):
         def __getitem__(self, index):

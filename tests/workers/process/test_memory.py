@@ -14,7 +14,7 @@ import asyncloader as al
 from asyncloader.memory import HostMemory, Limited, SharedMemory, Tracked
 from tests.loader.kinds import Indexed
 from tests.loader.support import chunks, flat, plain
-from tests.workers.process.support import processes
+from tests.workers.process.support import both, processes
 
 MIB = 1 << 20
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -30,6 +30,7 @@ def only(batch):
 
 
 @pytest.mark.parametrize("nbytes", [16, 100_000, 2 * MIB])
+@both
 def test_what_is_held_is_never_overwritten(nbytes):
     with processes(range(30), transform=filled(nbytes)) as loader:
         held = [batch[0, -2:] for number, batch in enumerate(loader) if number % 2]
@@ -40,6 +41,7 @@ def test_what_is_held_is_never_overwritten(nbytes):
     assert all(batch.flags.writeable for batch in held)
 
 
+@both
 def test_sizes_that_jump_and_fields_that_come_and_go(warm):
     sizes = [4, 50 * MIB, 40_000, 3 * MIB, 0, 12 * MIB, 32_768, 32_764, MIB, 4]
 
@@ -53,6 +55,7 @@ def test_sizes_that_jump_and_fields_that_come_and_go(warm):
     assert index == 19
 
 
+@both
 def test_a_worker_may_reuse_its_buffer(warm):
     buffer = np.zeros(MIB, np.uint8)
 
@@ -75,6 +78,7 @@ def test_a_streams_reader_may_reuse_its_buffer(warm):
         assert list(map(only, list(loader))) == list(range(20))
 
 
+@both
 def test_batches_land_in_the_users_memory_and_keep_to_its_limit(warm):
     memory = Tracked(Limited(HostMemory(), 3 * MIB))
     with processes(range(20), transform=filled(MIB), memory=memory) as loader:
@@ -82,6 +86,7 @@ def test_batches_land_in_the_users_memory_and_keep_to_its_limit(warm):
     assert memory.stats.total_bytes == 20 * MIB
 
 
+@both
 def test_slabs_are_reused(monkeypatch):
     sizes, allocate = [], SharedMemory.allocate
 
@@ -90,8 +95,9 @@ def test_slabs_are_reused(monkeypatch):
         return allocate(self, nbytes, **options)
 
     monkeypatch.setattr(SharedMemory, "allocate", noting)
-    with processes(range(200), transform=filled(MIB), prefetch=4) as loader:
-        assert [only(batch) for batch in loader] == list(range(200))
+    with processes(range(50), transform=filled(MIB), prefetch=4) as loader:
+        for _ in range(4):
+            assert [only(batch) for batch in loader] == list(range(50))
     assert 1 <= sizes.count(MIB) <= 8
 
 
@@ -129,9 +135,12 @@ def test_a_view_that_a_worker_kept_of_an_earlier_dataset_stays_as_it_was(sync):
 def private_bytes():
     """A function for a worker: the memory that it shares with no file and no other process."""
 
+    def anonymous(pid):
+        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) << 10 for line in lines if "RssAnon" in line)
+
     def measure(_):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return os.getpid(), next(int(line.split()[1]) << 10 for line in lines if "RssAnon" in line)
+        return os.getpid(), anonymous(os.getpid()) - anonymous(os.getppid())
 
     return measure
 

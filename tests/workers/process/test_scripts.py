@@ -33,7 +33,7 @@ def output(*arguments, given=""):
 
 
 UNGUARDED = """
-import dataclasses
+import dataclasses, sys
 import asyncloader as al
 
 print("top")
@@ -55,7 +55,7 @@ class Numbers:
             raise Odd
         return Sample(index * SCALE)
 
-loader = al.DataLoader(Numbers(), 3, executor="process", num_workers=2)
+loader = al.DataLoader(Numbers(), 3, executor=sys.argv[1], num_workers=2)
 for SCALE in (10, 100, -1):
     try:
         print([(type(batch) is Sample, batch.value.tolist()) for batch in loader])
@@ -65,9 +65,9 @@ for SCALE in (10, 100, -1):
 
 
 @pytest.mark.parametrize("source", ["file", "stdin"])
-def test_a_script_runs_once_without_a_guard_and_its_classes_travel(tmp_path, source):
+def test_a_script_runs_once_without_a_guard_and_its_classes_travel(tmp_path, source, executor):
     (tmp_path / "train.py").write_text(UNGUARDED)
-    printed = output(tmp_path / "train.py" if source == "file" else "-", given=UNGUARDED)
+    printed = output(tmp_path / "train.py" if source == "file" else "-", executor, given=UNGUARDED)
     assert printed == "top\n[(True, [0, 10, 20])]\n[(True, [0, 100, 200])]\nodd\n"
 
 
@@ -78,7 +78,7 @@ import asyncloader as al
 
 anyio.run(anyio.sleep, 0)  # an import that is under way at exit would change the status
 signal.signal(signal.SIGINT, signal.default_int_handler)
-front, queues = sys.argv[1:]
+front, queues, executor = sys.argv[1:]
 
 def read(index):
     if queues == "empty" and index == 5:
@@ -95,7 +95,7 @@ async def awaited():
     async for _ in loader:
         step()
 
-loader = al.DataLoader(range(10**9), transform=read, executor="process", num_workers=2)
+loader = al.DataLoader(range(10**9), transform=read, executor=executor, num_workers=2)
 if front == "async":
     asyncio.run(awaited())
 for _ in loader:
@@ -104,13 +104,14 @@ for _ in loader:
 
 
 @contextlib.contextmanager
-def mid_epoch(front, queues):
+def mid_epoch(front, queues, executor):
     """Afterwards none of the script's descendants may be left."""
-    with started("-c", ENDLESS, front, queues) as process:
+    with started("-c", ENDLESS, front, queues, executor) as process:
         assert process.stdout.readline() == "ready\n", process.stderr.read()
-        family = psutil.Process(process.pid).children(recursive=True)
+        program, size = psutil.Process(process.pid), 3 + (executor == "process")
+        eventually(lambda: len(program.children(recursive=True)) == size)
+        family = program.children(recursive=True)
         try:
-            assert len(family) == 3
             yield process, family
             eventually(lambda: all(map(is_gone, family)))
         finally:
@@ -119,10 +120,9 @@ def mid_epoch(front, queues):
                     member.kill()
 
 
-@pytest.mark.parametrize("front", ["plain", "async"])
-@pytest.mark.parametrize("queues", ["full", "empty"])
-def test_ctrl_c_gives_one_keyboard_interrupt_and_an_exit(front, queues):
-    with mid_epoch(front, queues) as (process, _):
+@pytest.mark.parametrize(("front", "queues"), [("plain", "empty"), ("async", "full")])
+def test_ctrl_c_gives_one_keyboard_interrupt_and_an_exit(front, queues, executor):
+    with mid_epoch(front, queues, executor) as (process, _):
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         _, errors = process.communicate(timeout=PATIENCE)
     assert errors.splitlines().count("KeyboardInterrupt") == 1, errors
@@ -131,10 +131,11 @@ def test_ctrl_c_gives_one_keyboard_interrupt_and_an_exit(front, queues):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-@pytest.mark.parametrize("queues", ["full", "empty"])
-def test_a_killed_parent_leaves_no_process_and_no_segment(number, queues):
-    with mid_epoch("plain", queues) as (process, family):
+@pytest.mark.parametrize(
+    ("number", "queues"), [(signal.SIGKILL, "empty"), (signal.SIGTERM, "full")]
+)
+def test_a_killed_parent_leaves_no_process_and_no_segment(number, queues, executor):
+    with mid_epoch("plain", queues, executor) as (process, family):
         # A nameless file goes with the last process that has it.
         members = [psutil.Process(process.pid), *family]
         paths = {entry.path for member in members for entry in member.memory_maps()}
@@ -145,25 +146,45 @@ def test_a_killed_parent_leaves_no_process_and_no_segment(number, queues):
 
 
 FORKING = """
-import os, signal, warnings
+import os, signal, sys, warnings
+import numpy, psutil
 import asyncloader as al
 
+def read(index):
+    ancestors = [process.pid for process in psutil.Process().parents()]
+    return numpy.full(1 << 16, index if child in (None, *ancestors) else -1)
+
 warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-loader = al.DataLoader(range(4), 2, executor="process", num_workers=1)
+child = None
+loader = al.DataLoader(range(4), 2, transform=read, executor=sys.argv[1], num_workers=1)
 list(loader)
-if os.fork() == 0:
+if (pid := os.fork()) == 0:
     signal.alarm(50)
+    child = os.getpid()
     with loader:
-        print([batch.tolist() for batch in loader], flush=True)
+        print([batch[:, -1].tolist() for batch in loader], flush=True)
     os._exit(0)
-os.wait()
-print([batch.tolist() for batch in loader])
+os.waitpid(pid, 0)
+print([batch[:, -1].tolist() for batch in loader])
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-def test_a_forked_child_gets_workers_of_its_own():
-    assert output("-c", FORKING) == "[[0, 1], [2, 3]]\n" * 2
+def test_a_forked_child_gets_workers_and_a_server_of_its_own(executor):
+    assert output("-c", FORKING, executor) == "[[0, 1], [2, 3]]\n" * 2
+
+
+PRINTING = """
+import asyncloader as al
+
+print("before")
+list(al.DataLoader(range(2), 2, transform=print, executor="fork", num_workers=2))
+"""
+
+
+def test_what_a_forked_worker_and_its_parent_print_comes_once(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert output("-c", PRINTING) == "before\n0\n1\n"
 
 
 CRAMPED = """

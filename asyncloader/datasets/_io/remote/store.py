@@ -103,7 +103,8 @@ class Store:
         if _started_in not in (None, os.getpid()):
             raise UsageError(
                 f"{location.path!r} cannot be read in a process that was forked after its parent "
-                "used remote data. Start it with multiprocessing's 'spawn' method."
+                'used remote data. Pass executor="process" for a loader\'s workers, and start '
+                "other processes with multiprocessing's 'spawn' method."
             )
         _started_in = os.getpid()
         with self._connecting:
