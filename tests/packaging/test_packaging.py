@@ -90,3 +90,21 @@ def test_an_install_from_a_git_url_needs_no_compiler(clone, tmp_path, monkeypatc
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     url = f"git+{clone.as_uri()}"
     assert install_and_run(url, readme_example(clone), tmp_path / "user") == "NumPy"
+
+
+def test_tables_load_without_pandas(tmp_path):
+    """Before version 26, pyarrow imports pandas to name the dtype of a column."""
+    (tmp_path / "t.csv").write_text("x,y\n1,0.5\n")
+    (tmp_path / "t.jsonl").write_text('{"x": 1, "y": 0.5}')
+    code = """
+import pathlib, sys
+class NoPandas:
+    def find_spec(self, name, path, target=None):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas())
+import asyncloader as al
+for path in pathlib.Path(sys.argv[1]).iterdir():
+    print(*al.datasets.open(path)[0].values())
+"""
+    assert run(sys.executable, "-c", code, tmp_path, cwd=ROOT).split() == ["1", "0.5"] * 2
