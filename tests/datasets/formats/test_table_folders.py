@@ -76,6 +76,12 @@ def test_partitions_are_columns_in_every_format(tmp_path, kind):
             datasets.open(root, types={"split": "int8"})
 
 
+def test_the_error_for_an_unknown_column_lists_the_partitions(tmp_path, kind):
+    write(tmp_path / f"label=cat/part.{kind}", x=[1])
+    with pytest.raises(al.errors.DataError, match=r"'lable'. It has 'x'. Its folders add 'label'"):
+        DATASETS[kind](tmp_path, columns=["lable"])
+
+
 def test_a_partition_that_the_files_store_too_comes_from_them(tmp_path, kind):
     write(tmp_path / f"y=1/part.{kind}", y=[1.5, 1.5], x=[0, 0])
     assert datasets.open(tmp_path)[0] == {"y": 1.5, "x": 0}

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from asyncloader._util import filenames
 from asyncloader.datasets._formats.tables import arrow
-from asyncloader.datasets._formats.tables.records import TableFormat, folded
+from asyncloader.datasets._formats.tables.records import NoColumn, TableFormat, folded, listing
 from asyncloader.datasets._formats.tables.search import TableFiles
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
@@ -42,7 +42,11 @@ def with_partitions(
         if _is_stored(make, found.files[0], key):
             del keys[key]
     rest = [name for name in columns or () if name not in keys]
-    source = make(found.files, rest or None, {n: k for n, k in stated.items() if n not in keys})
+    try:
+        source = make(found.files, rest or None, {n: k for n, k in stated.items() if n not in keys})
+    except NoColumn as error:
+        others = listing(list(values[found.files[0].path]))
+        raise DataError(f"{error} Its folders add {others}." if others else str(error)) from None
     stored = set() if columns else set(map(folded, source.types))
     added = {
         key: _typed(key, [values[path].get(key) for path in source.paths], stated.get(key))

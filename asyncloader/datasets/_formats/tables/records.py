@@ -92,8 +92,12 @@ def find_column(name: str, names: Sequence[str], place: str) -> int:
     return found[0]
 
 
-def no_column(name: str, names: Sequence[str], place: str) -> DataError:
-    return DataError(f"{place} has no column {name!r}. It has {listing(names)}.")
+class NoColumn(DataError):
+    """`with_partitions` adds the columns that only it knows, and raises a plain `DataError`."""
+
+
+def no_column(name: str, names: Sequence[str], place: str) -> NoColumn:
+    return NoColumn(f"{place} has no column {name!r}. It has {listing(names)}.")
 
 
 def listing(names: Sequence[str]) -> str:
