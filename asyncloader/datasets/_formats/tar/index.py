@@ -23,8 +23,8 @@ from asyncloader.errors import DataError
 
 KEY = "__key__"
 
-_Sample = dict[str, tuple[int, int, bytes]]  # It maps a field to (offset, size, member name).
 _MOST_LISTED = 12
+_SLASH, _UNDERSCORE = b"/_"
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Shard:
 
 def split_name(name: bytes) -> tuple[bytes, bytes] | None:
     """A member's key and extension, or None if it belongs to no sample."""
+    key, has_dot, extension = name.partition(b".")
+    if key and key[-1] != _SLASH and key[0] != _UNDERSCORE and _SLASH not in extension:
+        return (key, extension) if has_dot else None
     if name.startswith(b"__"):
         top = name.partition(b"/")[0]
         if len(top) >= 4 and top.endswith(b"__"):
@@ -69,86 +72,100 @@ def scan(file: File, selection: MemberFilter) -> Shard:
         codec = None if is_header(stream.read(BLOCK)) else file._codec
         if codec is None:
             stream.seek(0)
-            samples = _group(members(stream, file.path, None), file.path, selection)
+            groups = _Groups(members(stream, file.path, None), file.path, selection)
     if codec is not None:
         with file.open(decompress=True) as stream:
             found = members(stream, file.path, selection.max_unpacked_bytes)
-            samples = _group(found, file.path, selection)
-    fields = selection.fields or {name: (name,) for name in _usual_fields(samples, file.path)}
-    keys, spans = [], array.array("q")
-    for key, sample in samples.items():
-        row: list[int] = []
-        for extensions in fields.values():
-            for extension in extensions:
-                if extension in sample:
-                    row += sample[extension][:2]
-                    break
-        if len(row) == 2 * len(fields):
-            keys.append(key)
-            spans.extend(row)
-        elif not selection.skip_incomplete:
-            lacks = [";".join(each) for each in fields.values() if sample.keys().isdisjoint(each)]
+            groups = _Groups(found, file.path, selection)
+    fields = selection.fields or {name: (name,) for name in groups.usual_fields()}
+    keys = list(groups.keys)
+    chosen = np.full((len(keys), len(fields)), -1)
+    for numbers, extensions in zip(chosen.T, fields.values(), strict=True):
+        for column in filter(None, map(groups.columns.get, reversed(extensions))):
+            has = np.fromiter(map(column.get, keys, itertools.repeat(-1)), np.int64, len(keys))
+            np.copyto(numbers, has, where=has >= 0)
+    if not (is_whole := (chosen >= 0).all(1)).all():
+        if not selection.skip_incomplete:
+            row = is_whole.argmin()
+            lacks = map(";".join, itertools.compress(fields.values(), chosen[row] < 0))
             raise DataError(
-                f"{_about(file.path, key, sample)}, and lacks {_listed(lacks)}. "
+                f"{groups.about(keys[row])}, and lacks {_listed(lacks)}. "
                 "To leave such samples out, pass skip_incomplete=True."
             )
-    return Shard(codec, tuple(fields), keys, spans.tobytes())
+        keys, chosen = list(itertools.compress(keys, is_whole)), chosen[is_whole]
+    spans = np.array([groups.offsets, groups.sizes], np.int64).T
+    return Shard(codec, tuple(fields), keys, spans[chosen].tobytes())
 
 
-def _group(found: Iterable[Member], path: str, selection: MemberFilter) -> dict[bytes, _Sample]:
-    wanted = selection.fields and set(itertools.chain(*selection.fields.values()))
-    samples: dict[bytes, _Sample] = {}
-    stored: dict[bytes, tuple[int, int, bytes]] = {}  # A hard link may name any of these.
-    fields: dict[bytes, str] = {}
-    for name, kind, offset, size, target in found:
-        if kind == HARD_LINK and target in stored:
-            kind, (offset, size, _) = FILE, stored[target]
-        member = offset, size, name
-        if kind == FILE:
-            stored[name] = member
-        if (parts := split_name(name)) is None:
-            continue
-        key, extension = parts
-        if (field := fields.get(extension)) is None:
-            field = fields[extension] = text(extension).lower()
-        if (sample := samples.get(key)) is None:
-            sample = samples[key] = {}
-        if (kind != FILE or field in sample or field == KEY) and (not wanted or field in wanted):
-            if kind != FILE:
+class _Groups:
+    """The members of one archive, by field and key. A member is its number in the three lists."""
+
+    def __init__(self, found: Iterable[Member], path: str, selection: MemberFilter) -> None:
+        self._path = path
+        self._names: list[bytes] = []
+        self.offsets: list[int] = []
+        self.sizes: list[int] = []
+        self.keys: dict[bytes, None] = {}
+        self.columns: dict[str, dict[bytes, int]] = {}
+        wanted = selection.fields and set(itertools.chain(*selection.fields.values()))
+        stored: dict[bytes, int] = {}  # A hard link may name any of these.
+        by_extension: dict[bytes, tuple[str, dict[bytes, int]]] = {}
+        for number, (name, kind, offset, size, target) in enumerate(found):
+            if kind == HARD_LINK and target in stored:
+                kind, offset, size = FILE, self.offsets[stored[target]], self.sizes[stored[target]]
+            self._names.append(name)
+            self.offsets.append(offset)
+            self.sizes.append(size)
+            if kind == FILE:
+                stored[name] = number
+            if (parts := split_name(name)) is None:
+                continue
+            key, extension = parts
+            if extension not in by_extension:
+                field = text(extension).lower()
+                by_extension[extension] = field, self.columns.setdefault(field, {})
+            field, column = by_extension[extension]
+            if (kind != FILE or key in column or field == KEY) and (not wanted or field in wanted):
+                if kind != FILE:
+                    raise DataError(
+                        f"In {path!r}, {text(name)!r} is a link to {text(target)!r} and has no "
+                        "data. Pack it again with `tar --dereference`, or leave it out with "
+                        "fields=."
+                    )
+                is_new = key not in self.keys
+                about = f"In {path!r}, each sample has a key" if is_new else self.about(key)
                 raise DataError(
-                    f"In {path!r}, {text(name)!r} is a link to {text(target)!r} and has no data. "
-                    "Pack it again with `tar --dereference`, or leave it out with fields=."
+                    f"{about}, and the member {text(name)!r} gives it {field!r} again. "
+                    "Rename or remove that member, or leave the field out with fields=."
                 )
-            about = _about(path, key, sample) if sample else f"In {path!r}, each sample has a key"
-            raise DataError(
-                f"{about}, and the member {text(name)!r} gives it {field!r} again. "
-                "Rename or remove that member, or leave the field out with fields=."
-            )
-        sample[field] = member
-    return samples
+            self.keys[key] = None
+            column[key] = number
 
-
-def _usual_fields(samples: dict[bytes, _Sample], path: str) -> list[str]:
-    """The fields that every sample has. If they differ, the error is about an unusual one."""
-    kinds = Counter(map(frozenset, samples.values()))
-    usual = max(kinds, key=lambda kind: (kinds[kind], len(kind)), default=frozenset())
-    if len(kinds) > 1:
-        key, odd = next(pair for pair in samples.items() if pair[1].keys() != usual)
+    def usual_fields(self) -> list[str]:
+        """The fields that every sample has. If they differ, the error is about an unusual one."""
+        if all(len(column) == len(self.keys) for column in self.columns.values()):
+            return sorted(self.columns)
+        samples: dict[bytes, set[str]] = {key: set() for key in self.keys}
+        for field, column in self.columns.items():
+            for key in column:
+                samples[key].add(field)
+        kinds = Counter(map(frozenset, samples.values()))
+        usual = max(kinds, key=lambda kind: (kinds[kind], len(kind)))
+        odd = next(key for key, fields in samples.items() if fields != usual)
         raise DataError(
-            f"{_about(path, key, odd)}, but {kinds[usual]} of the {len(samples)} samples have "
+            f"{self.about(odd)}, but {kinds[usual]} of the {len(samples)} samples have "
             f"{_listed(usual)}. A key ends at the first dot of a file's name. Choose with "
             'fields=["jpg;png", "cls"], say, and add skip_incomplete=True to leave out the samples '
             "that lack one."
         )
-    return sorted(usual)
 
-
-def _about(path: str, key: bytes, sample: _Sample) -> str:
-    names = _listed(text(name) for _, _, name in sample.values())
-    return (
-        f"In {path!r}, the sample {text(key)!r} has the fields {_listed(sample)} "
-        f"from the members {names}"
-    )
+    def about(self, key: bytes) -> str:
+        sample = {field: column[key] for field, column in self.columns.items() if key in column}
+        names = _listed(text(self._names[number]) for number in sample.values())
+        return (
+            f"In {self._path!r}, the sample {text(key)!r} has the fields {_listed(sample)} "
+            f"from the members {names}"
+        )
 
 
 def _listed(names: Iterable[str]) -> str:

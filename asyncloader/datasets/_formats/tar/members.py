@@ -4,6 +4,8 @@
 on owners and dates. This reads names and positions only, and accounts for every block.
 """
 
+import functools
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO
@@ -18,11 +20,16 @@ Member = tuple[bytes, int, int, int, bytes]  # It is (name, kind, offset, size, 
 _MAX_EXTENSION = 1 << 20  # A pax header or a long name may have this many bytes.
 _MAX_PADDING = 1 << 20  # By default, tar pads to 10 KiB.
 _END = bytes(BLOCK)
-_FILES = b"0\x007"
-_WITHOUT_DATA = b"123456"
-_EXTENSIONS = b"xXLK"
+_FILES = frozenset(b"0\x007")
+_WITHOUT_DATA = frozenset(b"123456")
+_EXTENSIONS = frozenset(b"xXLK")
+_LONG_NAMES = {ord("L"): b"path", ord("K"): b"linkpath"}
 _SPARSE = ord("S")
 _ADLER_MODULUS = 65521
+# Most pax headers hold only times. A record of n bytes has n - 10 of them for its value.
+_ONLY_TIMES = re.compile(
+    b"(?:%b)+" % b"|".join(b"%d [acm]time=.{%d}\n" % (n, n - 10) for n in range(32, 10, -1))
+)
 
 
 class _Damaged(Exception):
@@ -36,13 +43,16 @@ def text(name: bytes | bytearray) -> str:
 
 def is_header(block: bytes) -> bool:
     """Whether the block has the checksum that it states: its sum, with spaces in that place."""
+    return len(block) == BLOCK and zlib.adler32(block) & 0xFFFF == _as_adler(block[148:156])
+
+
+@functools.lru_cache(4096)
+def _as_adler(checksum: bytes) -> int | None:
+    """The low half of Adler-32 is one more than the sum of the bytes, and far faster than `sum`."""
     try:
-        stated = _number(block[148:156])
+        return (_number(checksum) + sum(checksum) - 8 * ord(" ") + 1) % _ADLER_MODULUS
     except ValueError:
-        return False
-    # The low half of Adler-32 is one more than the sum of the bytes, and far faster than `sum`.
-    total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(block[148:156]) + 8 * ord(" ")
-    return len(block) == BLOCK and (total - stated) % _ADLER_MODULUS == 0
+        return None
 
 
 def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]:
@@ -51,16 +61,21 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
     extended: dict[bytes, bytes] = {}
     position = 0
     try:
-        while (header := _read(stream, BLOCK)) != _END:
-            if not is_header(header):
-                if position == 0:
-                    raise headers.wrong_format(repr(path), "a tar file", header)
-                if len(header) < BLOCK:
-                    raise _Damaged("it ends before tar's end marker")
-                raise _Damaged(f"the header at byte {position} has the wrong checksum")
+        while is_header(header := _read(stream, BLOCK)):
             kind, offset = header[156], position + BLOCK
-            size = _size(header, extended, position)
-            if kind not in _EXTENSIONS:
+            is_extension = kind in _EXTENSIONS
+            try:
+                if kind in _WITHOUT_DATA:
+                    size = 0
+                elif is_extension or b"size" not in extended:
+                    size = _number(header[124:136])
+                else:
+                    size = int(extended[b"size"])
+            except ValueError:
+                size = -1
+            if not 0 <= size < 1 << 43:  # Beyond this, a file system may refuse even to seek.
+                raise _Damaged(f"the header at byte {position} has an impossible size")
+            if not is_extension:
                 name = extended.get(b"path") or _name(header)
             position = offset + size + -size % BLOCK
             if limit is not None and position > limit:
@@ -68,8 +83,8 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
                     f"{path!r} unpacks to more than {limit} bytes{_near(name)}, and a compressed "
                     "shard is held in memory. Decompress or split it, or raise max_unpacked_bytes."
                 )
-            if kind in _EXTENSIONS:
-                extended.update(_extension(stream, kind, size))
+            if is_extension:
+                _extend(extended, stream, kind, size)
             elif name is not None:
                 if kind == _SPARSE or b"sparse" in extended:
                     raise DataError(
@@ -83,6 +98,12 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
                     yield name, kind, offset, size, target
                 extended.clear()
             stream.seek(position)
+        if header != _END:
+            if position == 0:
+                raise headers.wrong_format(repr(path), "a tar file", header)
+            if len(header) < BLOCK:
+                raise _Damaged("it ends before tar's end marker")
+            raise _Damaged(f"the header at byte {position} has the wrong checksum")
         if extended:
             raise _Damaged(f"the header at byte {position} is blank")
         _check_end(stream, position)
@@ -113,33 +134,24 @@ def _name(header: bytes) -> bytes:
 
 
 def _number(field: bytes) -> int:
-    if field.startswith(b"\x80"):  # GNU writes 8 GiB and more in this form.
+    if field[0] == 0x80:  # GNU writes 8 GiB and more in this form.
         return int.from_bytes(field[1:])
     return int(field.partition(b"\0")[0].strip() or b"0", 8)
 
 
-def _size(header: bytes, extended: dict[bytes, bytes], position: int) -> int:
-    if header[156] in _WITHOUT_DATA:
-        return 0
-    try:
-        is_overridden = b"size" in extended and header[156] not in _EXTENSIONS
-        size = int(extended[b"size"]) if is_overridden else _number(header[124:136])
-    except ValueError:
-        size = -1
-    if not 0 <= size < 1 << 43:  # Beyond this, a file system may refuse even to seek.
-        raise _Damaged(f"the header at byte {position} has an impossible size")
-    return size
-
-
-def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
-    """What a pax header or a GNU long name says about the next member."""
+def _extend(extended: dict[bytes, bytes], stream: IO[bytes], kind: int, size: int) -> None:
+    """Note what a pax header or a GNU long name says about the next member."""
     if size > _MAX_EXTENSION:
         raise _Damaged(f"an extended header has {size} bytes, and the limit is {_MAX_EXTENSION}")
     if len(data := _read(stream, size)) < size:
         raise _Damaged("it ends inside an extended header")
-    if kind in b"LK":
-        return {b"path" if kind == ord("L") else b"linkpath": _field(data)}
-    records, start = {}, 0
+    if kind in _LONG_NAMES:
+        extended[_LONG_NAMES[kind]] = _field(data)
+        return
+    if _ONLY_TIMES.fullmatch(data):
+        extended[b"other"] = b""
+        return
+    start = 0
     while start < size:  # Each record is b"<its own length> <key>=<value>\n".
         digits = data[start : start + 8].partition(b" ")[0]
         end = start + int(digits) if digits.isdigit() else start
@@ -147,11 +159,10 @@ def _extension(stream: IO[bytes], kind: int, size: int) -> dict[bytes, bytes]:
         if end > size or not equals or not value.endswith(b"\n"):
             raise _Damaged("a pax header is malformed")
         if key in (b"path", b"linkpath", b"size"):
-            records[key] = value[:-1]
+            extended[key] = value[:-1]
         else:  # The value is dropped, so that a chain of headers cannot fill memory.
-            records[b"sparse" if key.startswith(b"GNU.sparse.") else b"other"] = b""
+            extended[b"sparse" if key.startswith(b"GNU.sparse.") else b"other"] = b""
         start = end
-    return records
 
 
 def _check_end(stream: IO[bytes], position: int) -> None:
