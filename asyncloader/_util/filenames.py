@@ -1,10 +1,13 @@
 """The `paths` argument: a path, a URL, a glob, a brace pattern, or a list of them."""
 
+import errno
 import fnmatch
+import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
 from typing import Any
 
 from asyncloader._util import braces
@@ -23,13 +26,22 @@ _LEFTOVER = re.compile(
     r"|.*(_\$folder\$|\._COPYING_)"
 )
 _USER = re.compile(r"(?<=://)[^/]*@")
+_BAD_PATH = frozenset({errno.ELOOP, errno.ENAMETOOLONG})
+NO_FILE = _BAD_PATH | {errno.ENOENT, errno.ENOTDIR}  # With these errors, a path leads to no file.
 
 
-def natural(path: str) -> tuple[list[Any], str]:
-    """A sort key that puts `part2` before `part10`."""
-    pieces: list[Any] = _DIGITS.split(path)
-    pieces[1::2] = map(int, pieces[1::2])
-    return pieces, path
+def natural(path: str) -> str:
+    """A sort key that puts `part2` before `part10`. Text sorts far faster than a list does."""
+    pieces = _DIGITS.split(path)
+    pieces[1::2] = map(_sortable, pieces[1::2])
+    return f"{''.join(pieces)}\0\0{path}"
+
+
+@functools.lru_cache(4096)
+def _sortable(digits: str) -> str:
+    """A number's length comes before its digits, and both come before any text."""
+    digits = digits.lstrip("0")
+    return f"\0{chr(1 + len(digits))}{digits}"
 
 
 def text(path: Any) -> str:
@@ -61,11 +73,12 @@ def _is_open_file(thing: Any) -> bool:
 def is_several(paths: Any) -> bool:
     """Whether the argument is a collection of paths. An open file is not, though it has lines."""
     is_one = isinstance(paths, str | bytes | os.PathLike) or _is_open_file(paths)
-    return isinstance(paths, Iterable) and not is_one
+    return isinstance(paths, Iterable) and not is_one and getattr(paths, "ndim", 1) != 0
 
 
-def missing(path: str) -> MissingFileError:
-    return MissingFileError(f"There is no file {path!r}.")
+def missing(path: str, error: OSError | None = None) -> MissingFileError:
+    reason = f": {error.strerror}" if error and error.errno in _BAD_PATH else ""
+    return MissingFileError(f"There is no file {path!r}{reason}.")
 
 
 def not_a_file(path: str) -> OptionError:
@@ -78,6 +91,12 @@ def not_a_file(path: str) -> OptionError:
 def is_leftover(name: str) -> bool:
     """Whether a file or a folder is a job's marker, summary or unfinished output, and no data."""
     return "_" in name and _LEFTOVER.fullmatch(name) is not None
+
+
+def may_have_leftover(path: str) -> bool:
+    """A quick test of names with slashes between them. If it is false, none is a leftover."""
+    names = f"/{path}/"
+    return "/_" in names or "_/" in names or "$/" in names
 
 
 def is_url(path: str) -> bool:
@@ -107,8 +126,11 @@ def expand(paths: Any) -> Iterator[str]:
         path = text(paths)
         is_plain = not (is_url(path) or _is_glob(path) or _unbraced(path) != [path])
         if is_plain and not os.path.isfile(path):
-            path = path or os.getcwd()
-            raise not_a_file(path) if os.path.exists(path) else missing(os.path.abspath(path))
+            try:
+                os.stat(path := path or os.getcwd())
+            except OSError as error:
+                raise missing(os.path.abspath(path), error) from None
+            raise not_a_file(path)
         paths = [path]
     elif isinstance(paths, Set):
         paths = entries(paths)
@@ -138,6 +160,8 @@ def glob_matches(
     asked = [part for part in pattern.split("/") if part[:1] == "_" or is_leftover(part)]
 
     def is_wanted(path: str) -> bool:
+        if not may_have_leftover(path):
+            return True
         leftovers = filter(is_leftover, path.split("/"))
         return all(any(fnmatch.fnmatchcase(name, part) for part in asked) for name in leftovers)
 
@@ -149,7 +173,21 @@ def glob_matches(
 
 
 def _files_matching(pattern: str) -> set[str]:
-    return set(filter(os.path.isfile, glob.iglob(pattern, recursive=True)))
+    """The files that `glob` finds. A folder's listing says which are files, without a `stat`."""
+    folder, name = (pattern, "*") if os.path.basename(pattern) == "**" else os.path.split(pattern)
+    if not WILDCARD.search(name):
+        return set(filter(os.path.isfile, glob.iglob(pattern, recursive=True)))
+    matches, files = re.compile(fnmatch.translate(name)).match, set()
+    for found in glob.iglob(os.path.join(folder, "."), recursive=True):
+        with suppress(OSError), os.scandir(found) as listed:
+            files |= {
+                found[:-1] + entry.name
+                for entry in listed
+                if matches(entry.name)
+                and (entry.name[0] != "." or name[0] == ".")
+                and (os.path.isfile(entry) if entry.is_symlink() else entry.is_file())
+            }
+    return files
 
 
 def _unbraced(path: str) -> list[str]:

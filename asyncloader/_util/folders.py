@@ -30,10 +30,15 @@ def composed(name: str) -> str:
 
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     """All but hidden files, the system's own, and leftovers."""
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
-    kept = [entry for entry in kept if not filenames.is_leftover(entry.name)]
-    return sorted(kept, key=lambda entry: (composed(entry.name), entry.name))
+    with os.scandir(folder) as listed:
+        entries = {entry.name: entry for entry in listed}
+    names = sorted(name for name in entries if name[0] != "." and name.lower() not in _SYSTEM_FILES)
+    together = "/".join(names)  # One look at all names mostly saves two for each.
+    if filenames.may_have_leftover(together):
+        names = [name for name in names if not filenames.is_leftover(name)]
+    if not together.isascii():
+        names.sort(key=composed)
+    return [entries[name] for name in names]
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:

@@ -2,11 +2,13 @@
 
 import array
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncloader._util import filenames
 from asyncloader._util.offload import Offload
+from asyncloader._util.progress import Progress
 from asyncloader.datasets import _combine
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._io import whole
@@ -31,9 +33,13 @@ class _PackedPaths(Sequence[str]):
         self._folder = os.getcwd()
         self._text = bytearray()
         self._bounds = array.array("q", [0])
+        encoding = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
         for path, listed in found:
-            self._any_remote = self._any_remote or filenames.is_url(path)
-            self._text += os.fsencode(f"{path}\0{listed[0]}\0{listed[1]}" if listed else path)
+            if ":" in path and filenames.is_url(path):
+                self._any_remote = True
+            self._text += (f"{path}\0{listed[0]}\0{listed[1]}" if listed else path).encode(
+                *encoding
+            )
             self._bounds.append(len(self._text))
 
     def __len__(self) -> int:
@@ -76,7 +82,8 @@ class FileDataset(CheckedDataset):
     ) -> None:
         self._store = open_store(storage_options, cache, cache_bytes)
         try:
-            self._paths = _PackedPaths(objects.find(self._store, filenames.expand(paths)))
+            with Progress("Finding files"):
+                self._paths = _PackedPaths(objects.find(self._store, filenames.expand(paths)))
         finally:
             self._store.release()
         self._al_length = len(self._paths)

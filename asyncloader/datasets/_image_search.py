@@ -9,6 +9,7 @@ from pathlib import Path
 
 from asyncloader._codecs.images import formats
 from asyncloader._util.folders import composed, is_folder, visible_entries
+from asyncloader._util.progress import Progress
 from asyncloader.errors import MissingFileError, OptionError
 
 EXTENSIONS = frozenset(
@@ -27,8 +28,8 @@ def _identity(path: str | Path) -> _Identity:
 
 
 class _ImageFinder:
-    def __init__(self, extensions: frozenset[str] | None) -> None:
-        self._extensions = extensions
+    def __init__(self, extensions: frozenset[str] | None, bar: Progress) -> None:
+        self._extensions, self._bar = extensions, bar
         self.skipped = Counter[str]()
 
     def is_image(self, entry: os.DirEntry[str]) -> bool:
@@ -51,7 +52,9 @@ class _ImageFinder:
                 continue
             seen.add(identity)
             inner = []
-            for entry in visible_entries(folder):
+            entries = visible_entries(folder)
+            self._bar.advance(folder, len(entries))
+            for entry in entries:
                 if is_folder(entry):
                     inner.append(entry.path)
                 elif self.is_image(entry):
@@ -65,17 +68,19 @@ def scan(root: str, extensions: frozenset[str] | None) -> dict[str, list[str]]:
         raise MissingFileError(f"There is no folder {root!r}.")
     if not os.path.isdir(root):
         raise OptionError(f"{root!r} is a file. ImageFolder needs a folder of class folders.")
-    real, search, entries = Path(root).resolve(), _ImageFinder(extensions), visible_entries(root)
+    real = Path(root).resolve()
     above = {_identity(folder) for folder in (real, *real.parents)}
     classes, loose, left_out = dict[str, list[str]](), [], []
-    for entry in entries:
-        if is_folder(entry):
-            if paths := list(search.below(entry.path, set(above))):
-                classes.setdefault(composed(entry.name), []).extend(paths)
-        elif search.is_image(entry):
-            loose.append(entry.path)
-        elif entry.is_symlink() and not os.path.exists(entry):
-            left_out.append(f"the broken link {entry.name!r}")
+    with Progress("Finding images") as bar:
+        search, entries = _ImageFinder(extensions, bar), visible_entries(root)
+        for entry in entries:
+            if is_folder(entry):
+                if paths := list(search.below(entry.path, set(above))):
+                    classes.setdefault(composed(entry.name), []).extend(paths)
+            elif search.is_image(entry):
+                loose.append(entry.path)
+            elif entry.is_symlink() and not os.path.exists(entry):
+                left_out.append(f"the broken link {entry.name!r}")
     if entries and not classes and not loose:
         seen = ", ".join(f"{n} with extension {e!r}" for e, n in search.skipped.most_common(8))
         raise MissingFileError(

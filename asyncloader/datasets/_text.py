@@ -1,6 +1,8 @@
 """Windows over the characters of a text."""
 
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from asyncloader.datasets._formats.rows import ColumnDataset
 from asyncloader.errors import DataError, OptionError, OptionTypeError
 
 _LONGEST_PATH = 4096
+_PIECE = 1 << 16
 
 
 class _Windows(Column):
@@ -54,7 +57,10 @@ class TextDataset(ColumnDataset):
                 f"target need {seq_len + 1}. Pass the text itself, not its path, or lower seq_len."
             )
         characters = text if alphabet is None else _checked("alphabet", alphabet)
-        self._alphabet = "".join(sorted(set(characters)))
+        is_used = np.zeros(sys.maxunicode + 1, bool)
+        for _, points in _code_points(characters):
+            is_used[points] = True
+        self._alphabet = "".join(map(chr, np.flatnonzero(is_used).tolist()))
         ids = self._narrow_ids(text)
         columns = [_Windows(ids, seq_len, shift) for shift in (0, 1)]
         super().__init__(tuple(columns))
@@ -85,13 +91,14 @@ class TextDataset(ColumnDataset):
         return "".join(self._alphabet[number] for number in numbers)
 
     def _narrow_ids(self, text: str) -> Array:
-        points, known = _code_points(text), _code_points(self._alphabet)
+        known = np.fromiter(map(ord, self._alphabet), np.int64)
         size = len(known)  # This is also the id of an unknown character.
         table = np.full(known.max(initial=0) + 2, size, np.min_scalar_type(size))
         table[known] = np.arange(size)
-        ids = table.take(points, mode="clip")
-        if (unknown := ids == size).any():
-            position = int(unknown.argmax())
+        ids = np.empty(len(text), table.dtype)
+        for start, points in _code_points(text):
+            table.take(points, mode="clip", out=ids[start : start + len(points)])
+        if len(ids) and ids[position := int(ids.argmax())] == size:
             raise DataError(
                 f"The character {text[position]!r} at position {position} is not in the alphabet. "
                 "Make the dataset with an alphabet= that has it."
@@ -117,5 +124,8 @@ def _is_path(text: str) -> bool:
     return os.path.isfile(os.path.expanduser(text)) or (filenames.is_url(text) and " " not in text)
 
 
-def _code_points(text: str) -> Array:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+def _code_points(text: str) -> Iterator[tuple[int, Array]]:
+    """Each piece's start and code points. All at once would take 12 bytes for a character."""
+    for start in range(0, len(text), _PIECE):
+        piece = text[start : start + _PIECE].encode("utf-32-le", "surrogatepass")
+        yield start, np.frombuffer(piece, "<u4")

@@ -75,7 +75,13 @@ def local_root(root: filenames.PathLike, name: str) -> Path:
             "Pass the URL as mirror=, with download=True."
         )
     path = Path(text).absolute()
-    if path.is_file():
+    try:
+        is_file = path.is_file()
+    except OSError as error:
+        if error.errno not in filenames.NO_FILE:
+            raise
+        raise filenames.missing(str(path), error) from None
+    if is_file:
         raise OptionError(f"{str(path)!r} is a file. Give {name} the folder that holds it.")
     return path
 

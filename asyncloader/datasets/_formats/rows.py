@@ -13,6 +13,7 @@ from asyncloader._util import dtypes, trees
 from asyncloader._util.columns import ArrayColumn, Column, by_part
 from asyncloader._util.dtypes import Array, DType, native
 from asyncloader._util.layout import Field
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError
@@ -87,12 +88,19 @@ def dense_strides(shape: Sequence[int], itemsize: int, *, fortran: bool = False)
 def map_files(function: Callable[[File], _T], files: Sequence[File]) -> list[_T]:
     """Call `function` on each file, concurrently if some are remote. No connection stays open."""
     remote = next((file for file in files if file.remote), None)
-    if remote is None:
-        return [function(file) for file in files]
+
+    def call(file: File) -> _T:
+        bar.advance(file.path, 0)
+        result = function(file)
+        bar.advance(file.path)
+        return result
+
     try:
-        return remote._map(function, files)
+        with Progress("Opening", len(files)) as bar:
+            return list(map(call, files)) if remote is None else remote._map(call, files)
     finally:
-        remote.release()
+        if remote is not None:
+            remote.release()
 
 
 class FileRows(Column):

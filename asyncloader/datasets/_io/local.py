@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from asyncloader._kernels.gather import catch_bus_errors, take
+from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import readahead, whole
 from asyncloader.datasets._io.file import Bytes, File
@@ -141,7 +142,9 @@ class LocalFile(File):
         """Raise if the file has changed, or if its path leads elsewhere than to the open inode."""
         try:
             status = os.stat(self.path)
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            if error.errno not in filenames.NO_FILE:
+                raise
             raise self._removed() from None
         size = status.st_size
         if size != self.size or status.st_mtime_ns != self._mtime or status.st_ino != inode:

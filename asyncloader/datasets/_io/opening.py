@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from asyncloader._util import filenames
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._io.remote import objects
@@ -47,10 +48,18 @@ def find_files(
 ) -> tuple[list[File], list[str]]:
     """The files with content, of which there must be one, and the paths of the empty ones."""
     store = open_store(storage_options, cache, cache_bytes)
+
+    def opened(entry: tuple[str, objects.ObjectVersion | None]) -> File:
+        file = RemoteFile(store, *entry) if filenames.is_url(entry[0]) else LocalFile(entry[0])
+        bar.advance(file.path)
+        return file
+
     try:
-        found = list(objects.find(store, filenames.expand(paths)))
-        urls = [entry for entry in found if filenames.is_url(entry[0])]
-        remote = iter(store.each_file(lambda entry: RemoteFile(store, *entry), urls))
+        with Progress("Finding files") as bar:
+            found = list(objects.find(store, filenames.expand(paths)))
+            urls = [entry for entry in found if filenames.is_url(entry[0])]
+            remote = iter(store.each_file(opened, urls))
+            every = [next(remote) if filenames.is_url(e[0]) else opened(e) for e in found]
     except MissingFileError:
         # Spark and pyarrow name a folder in a bucket without the final slash.
         if isinstance(paths, str) and filenames.is_url(paths):
@@ -61,9 +70,8 @@ def find_files(
         raise
     finally:
         store.release()
-    opened = [next(remote) if filenames.is_url(name) else LocalFile(name) for name, _ in found]
-    files: list[File] = [file for file in opened if file.size]
-    empty = [file.path for file in opened if not file.size]
+    files = [file for file in every if file.size]
+    empty = [file.path for file in every if not file.size]
     if not files:
         raise empty_error(empty[0])
     return files, empty

@@ -18,8 +18,10 @@ def open_regular(path: str) -> tuple[int, os.stat_result]:
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would wait for ever.
     except BlockingIOError:  # Another process, such as a file server, must first give up a lease.
         fd = os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, NotADirectoryError):
-        raise filenames.missing(path) from None
+    except OSError as error:
+        if error.errno not in filenames.NO_FILE:
+            raise
+        raise filenames.missing(path, error) from None
     status = os.fstat(fd)
     if not stat.S_ISREG(status.st_mode):
         os.close(fd)

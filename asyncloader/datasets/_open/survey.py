@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncloader._util import filenames, folders
+from asyncloader._util.progress import Progress
 from asyncloader.datasets import _image_search
 from asyncloader.datasets._formats import cifar, mnist
 from asyncloader.datasets._io.local import LocalFile
@@ -28,8 +29,9 @@ def named_datasets(root: str) -> dict[type, dict[str, Any]]:
 def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
     """The files at any depth, in natural order, apart from hidden ones and the system's own."""
     found: dict[Kind | None, list[str]] = {}
-    for path in folders.files_below(root):
-        found.setdefault(_kind(path), []).append(path)
+    with Progress("Finding files") as bar:
+        for path in bar.each(folders.files_below(root)):
+            found.setdefault(_kind(path), []).append(path)
     if shards := _json_shards(found):
         found.setdefault("JSONL", []).extend(shards)
     return {
@@ -54,7 +56,7 @@ def _without_numbers(path: str) -> str:
 
 
 def _kind(path: str) -> Kind | None:
-    extension = os.path.splitext(path)[1].lower()
+    extension = path[path.rfind(".") :].lower()
     if extension in _image_search.EXTENSIONS:
         return "image"
     if extension in NOTES or not os.path.isfile(path) or not os.path.getsize(path):

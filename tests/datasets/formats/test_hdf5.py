@@ -583,3 +583,21 @@ def test_a_file_that_is_open_for_writing_gives_its_latest_rows(tmp_path, layout)
         second = HDF5Dataset(tmp_path / "a.h5")
         assert read_all(first) == read_all(second) == stored[:].tolist()
         assert first[3].min() == 100
+
+
+@pytest.mark.parametrize("at_once", [2, 99])
+@pytest.mark.parametrize(("shift", "value"), [(0, 4), (0, 400), (16, 2**64 - 9)])
+def test_a_chunk_listed_twice_or_outside_the_data_is_refused(
+    path, monkeypatch, at_once, shift, value
+):
+    monkeypatch.setattr("asyncloader.datasets._formats.hdf5.parts._LISTED_AT_ONCE", at_once)
+    with h5py.File(path, "w", libver="earliest") as file:
+        dataset = file.create_dataset("x", data=np.arange(20), chunks=(4,), **GZIP)
+        offset = dataset.id.get_chunk_info(2).byte_offset
+    assert read_all(HDF5Dataset(path)) == list(range(20))
+    data = bytearray(path.read_bytes())
+    at = data.index(np.array([8, 0, offset], "<u8").tobytes()) + shift  # its first row, and offset
+    data[at : at + 8] = value.to_bytes(8, "little")
+    path.write_bytes(data)
+    with pytest.raises(DataError, match="impossible chunk"):
+        HDF5Dataset(path)

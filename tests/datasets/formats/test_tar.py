@@ -1,4 +1,5 @@
 import gzip
+import io
 import os
 import pickle
 import random
@@ -339,3 +340,58 @@ def test_an_error_in_a_transform_names_the_shard_and_the_key(path):
         pytest.raises(ValueError, match=r"shard\.tar, key .*b"),
     ):
         list(loader)
+
+
+def random_archive(rng):
+    """Samples in any order, among links, folders and files of no sample."""
+    format = rng.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+    folders = ["", "./", "v1.0/", "_a/", "é\udce9/", "d" * 90 + "/"]
+    folders += ["long/" * 70] * (format != tarfile.USTAR_FORMAT)
+    keys = [f"{rng.choice(folders)}{number:09}" for number in range(rng.randint(1, 12))]
+    names = [f"{key}.{field}" for key in keys for field in ("JPG", "seg.png")] + ["README", "v1.0"]
+    rng.shuffle(names)
+    buffer, targets = io.BytesIO(), []
+    with tarfile.open(fileobj=buffer, mode="w", format=format, encoding="utf-8") as archive:
+        for name in names:
+            info = entry(name, tarfile.DIRTYPE if name == "v1.0" else tarfile.REGTYPE)
+            if info.isreg() and targets and rng.random() < 0.2:
+                info.type, info.linkname = tarfile.LNKTYPE, rng.choice(targets)
+            elif info.isreg():
+                info.size = rng.choice([0, 1, 511, 512, 513, 9000])
+                targets += [name] * (format != tarfile.USTAR_FORMAT or len(name) < 90)
+            info.mtime = rng.choice([1, rng.random() * 1e9])
+            extras = [("atime", "1.5"), ("size", str(info.size)), ("comment", "\n12 size=999")]
+            info.pax_headers = dict(rng.sample(extras, rng.randint(0, 2)))
+            archive.addfile(info, io.BytesIO(rng.randbytes(info.size)))
+    return buffer.getvalue()
+
+
+def by_tarfile(data):
+    samples = {}
+    with tarfile.open(fileobj=io.BytesIO(data), encoding="utf-8") as archive:
+        for info in archive.getmembers():
+            folder, slash, name = info.name.rpartition("/")
+            if "." in name and not info.isdir():
+                stem, field = name.split(".", 1)
+                sample = samples.setdefault(key := folder + slash + stem, {"__key__": key})
+                sample[field.lower()] = archive.extractfile(info).read()
+        return list(samples.values()), archive.getmembers()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_archives_give_what_tarfile_gives_and_damage_is_refused(path, seed):
+    rng = random.Random(seed)
+    data, compress = random_archive(rng), COMPRESS[rng.choice(["plain", "gzip"])]
+    samples, infos = by_tarfile(data)
+    path.write_bytes(compress(data))
+    assert read_all(TarDataset(path)) == samples
+    header = rng.choice([info.offset_data - 512 for info in infos if info.offset_data > 512])
+    place = header + rng.choice([*range(148), *range(156, 512)])
+    flipped = data[:place] + bytes([data[place] ^ 1 << rng.randrange(8)]) + data[place + 1 :]
+    for damaged, cause in [
+        (flipped, f"byte {header} has the wrong"),
+        (data[:place], "ends before"),
+    ]:
+        path.write_bytes(compress(damaged))
+        with pytest.raises(DataError, match=cause):
+            TarDataset(path)

@@ -1,13 +1,21 @@
 """Arguments that could be taken for something else."""
 
+import errno
 import functools
+import glob
 import io
+import itertools
+import os
+import re
 
 import h5py
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import asyncloader as al
+from asyncloader._util import filenames
 from asyncloader.errors import MissingFileError, OptionError, OptionTypeError
 
 NAMES = "Npy IDX HDF5 Calibration Tar File CSV JSONL Parquet"
@@ -26,9 +34,9 @@ def test_a_file_object_or_its_content_is_refused_for_what_it_is(tmp_path, name):
         np.load(tmp_path / "a.npz") as archive,
         h5py.File(tmp_path / "a.h5", "w") as hdf5,
     ):
-        for given in (text, io.BytesIO(b"a\nb"), archive, hdf5):
+        for stream in (text, io.BytesIO(b"a\nb"), archive, hdf5):
             with pytest.raises(OptionTypeError, match="is a file object"):
-                OPENERS[name](given)
+                OPENERS[name](stream)
         assert text.tell() == 0
     with pytest.raises(OptionError, match="a file's content"):
         OPENERS[name]((tmp_path / "a.npz").read_bytes())
@@ -70,3 +78,46 @@ def test_a_file_missing_from_a_folder_with_brackets_is_not_taken_from_another(ma
 def test_a_path_is_not_taken_for_a_text(path):
     with pytest.raises(OptionError, match="takes the text itself"):
         al.datasets.TextDataset(path, 5)
+
+
+@given(st.lists(st.text("0019a./-é", max_size=8), max_size=12))
+def test_natural_order_compares_text_and_numbers_in_turn(names):
+    def pieces(name):
+        return [int(p) if p.isdigit() else p for p in re.split("([0-9]+)", name)], name
+
+    assert sorted(names, key=filenames.natural) == sorted(names, key=pieces)
+
+
+def test_a_glob_finds_the_files_that_pythons_finds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ["a.x", ".b.x", "d.x/c.x", "d.x/.e/f.x", "d.x/g/h.y", "d.x/g/a.x"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    for name, target in {"file.x": "a.x", "gone.x": "no", "loop.x": "loop.x", "l": "d.x/g"}.items():
+        os.symlink(target, name)
+    os.mkfifo("pipe.x")
+    parts = ["*", "**", ".*", "*.x", "d.x", "a.x", "[a-d].?", "a**", ".", ""]
+    for start, *rest in itertools.product(["", f"{tmp_path}/"], parts[:-1], parts, parts):
+        for pattern in {start + "/".join(rest[:count]) for count in (1, 2, 3)}:
+            expected = set(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+            assert filenames._files_matching(pattern) == expected, pattern
+
+
+@pytest.mark.parametrize(("name", "code"), [("loop", errno.ELOOP), ("n" * 300, errno.ENAMETOOLONG)])
+def test_a_path_that_cannot_be_followed_is_a_missing_file(tmp_path, name, code):
+    os.symlink("loop", tmp_path / "loop")
+    path = tmp_path / name
+    for attempt in (
+        lambda: al.datasets.open_files(path),
+        lambda: al.datasets.open_files([path]),
+        lambda: al.datasets.FileDataset([path])[0],
+    ):
+        with pytest.raises(MissingFileError, match=f"{name}': {os.strerror(code)}"):
+            attempt()
+    with pytest.raises(MissingFileError, match=name):
+        al.datasets.MNIST(path)
+
+
+def test_an_array_without_axes_is_no_list_of_paths():
+    with pytest.raises(OptionTypeError, match="must be a str or a Path"):
+        al.datasets.open_files(np.array("a.npy"))

@@ -7,6 +7,7 @@ from typing import Any
 from asyncloader._util import filenames, trees
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable
 from asyncloader.datasets._formats.rows import check_joinable
@@ -42,10 +43,11 @@ class HDF5Dataset(RowDataset):
         try:
             names, structure = _names(default_keys(resolver.given[0]) if keys is None else keys)
             by_file = []
-            for file in resolver.given:
-                by_file.append([resolver.parts(file, name) for name in names])
-                _check_lengths(file.path, names, by_file[-1])
-                file.close()
+            with Progress("Opening", len(resolver.given)) as bar:
+                for file in bar.each(resolver.given, lambda file: file.path):
+                    by_file.append([resolver.parts(file, name) for name in names])
+                    _check_lengths(file.path, names, by_file[-1])
+                    file.close()
         finally:
             resolver.close()
         columns = []

@@ -19,6 +19,7 @@ from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.errors import DataError
 
 MAX_CHUNKS = 1 << 26  # One dataset's table of chunks takes 20 bytes for each.
+_LISTED_AT_ONCE = 4096
 _USE_H5PY = -1  # A chunk with this offset is left to h5py.
 
 # The first of some consecutive rows that lie within the same chunks, and the array that they fill.
@@ -213,29 +214,38 @@ def _can_list_chunks(dataset: Any) -> bool:
 
 def _chunk_table(file: _h5.H5File, dataset: Any, *, is_filtered: bool) -> Array:
     """Where each chunk lies, with a row for each band of chunks that hold the same rows."""
-    grid, sides, shape = _grid(dataset), dataset.chunks, dataset.shape
-    table = np.full(grid, _USE_H5PY, [("offset", "i8"), ("size", "i8"), ("mask", "i4")])
-    plain = math.prod(sides) * dataset.dtype.itemsize
-    place = file.place(dataset)
+    grid, plain = _grid(dataset), math.prod(dataset.chunks) * dataset.dtype.itemsize
+    sides, shape = np.array([dataset.chunks, dataset.shape], np.uint64)
+    table = np.full(math.prod(grid), _USE_H5PY, [("offset", "i8"), ("size", "i8"), ("mask", "i4")])
+    place, end = file.place(dataset), file.data.size
+    listed: list[Any] = []
 
-    def enter(chunk: Any) -> None:
-        corner, mask, offset, size = chunk
-        at = tuple(start // side for start, side in zip(corner, sides, strict=True))
-        is_outside = any(map(int.__ge__, corner, shape)) or offset + size > file.data.size
-        if is_outside or table[at]["size"] != _USE_H5PY or not (is_filtered or size == plain):
+    def note(chunk: Any) -> None:
+        if len(listed) == _LISTED_AT_ONCE:
+            enter()
+        listed.append(chunk)
+
+    def enter() -> None:
+        corners, masks, offsets, sizes = (np.array(c, np.uint64) for c in zip(*listed, strict=True))
+        at = np.ravel_multi_index(tuple((corners // sides).T.astype(np.intp)), grid, "clip")
+        is_bad = np.ones(len(at), bool)
+        is_bad[np.unique(at, return_index=True)[1]] = False
+        is_bad |= (table["size"][at] != _USE_H5PY) | (corners >= shape).any(1)
+        is_bad |= (offsets > end) | (sizes > end - offsets) | ((sizes != plain) & (not is_filtered))
+        if is_bad.any():
+            corner = listed[is_bad.argmax()][0]
             raise DataError(f"{place} is damaged: its index has an impossible chunk at {corner}.")
+        table["offset"][at], table["size"][at], table["mask"][at] = offsets, sizes, masks & 0xFF
         # A writer may leave chunks at the edge unfiltered, by an option that h5py cannot see.
-        if is_filtered and size == plain and any(map(_overhangs, corner, sides, shape)):
-            offset = _USE_H5PY
-        table[at] = offset, size, mask & 0xFF
+        if is_filtered:
+            table["offset"][at[(sizes == plain) & (corners + sides > shape).any(1)]] = _USE_H5PY
+        listed.clear()
 
     with _h5.small_cache(dataset.file):
-        dataset.id.chunk_iter(enter)
+        dataset.id.chunk_iter(note)
+    if listed:
+        enter()
     return table.reshape(grid[0], -1)
-
-
-def _overhangs(start: int, side: int, extent: int) -> bool:
-    return start + side > extent
 
 
 def _grid(dataset: Any) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from asyncloader._util import checks, filenames
 from asyncloader._util.cores import usable_cores
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
+from asyncloader._util.progress import Progress
 from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, Shard, scan
 from asyncloader.datasets._io.file import File
@@ -66,7 +67,8 @@ class TarDataset(RowDataset):
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            with contextlib.closing(_scan_all(files, wanted)) as shards:
+            bar = Progress("Opening", sum(file.size for file in files))
+            with bar, contextlib.closing(_scan_all(files, wanted, bar)) as shards:
                 self._al_members = Index(files, shards)
         finally:
             for file in files:
@@ -151,18 +153,20 @@ def _parse_fields(fields: Any) -> dict[str, tuple[str, ...]]:
     return parsed
 
 
-def _scan_all(files: list[File], wanted: MemberFilter) -> Generator[Shard, None, None]:
+def _scan_all(
+    files: list[File], wanted: MemberFilter, bar: Progress
+) -> Generator[Shard, None, None]:
     """Threads pay while they wait or decompress. On plain local files they only contend."""
     if any(file.remote for file in files):
         threads = _REMOTE_THREADS
     else:
         threads = min(_SCAN_THREADS, usable_cores()) if files[0]._codec else 1
     if threads == 1:
-        yield from (scan(file, wanted) for file in files)
+        yield from (scan(file, wanted, bar) for file in files)
         return
     pool = ThreadPool("tar", threads)
     try:
-        yield from pool.map(scan, files, itertools.repeat(wanted))
+        yield from pool.map(scan, files, itertools.repeat(wanted), itertools.repeat(bar))
         pool.shutdown()
     finally:
         pool.dismiss()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from asyncloader._util.dtypes import Array
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats.tar.members import (
     BLOCK,
     FILE,
@@ -65,18 +66,27 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
     return None if dot < 0 else (name[:dot], name[dot + 1 :])
 
 
-def scan(file: File, selection: MemberFilter) -> Shard:
+def scan(file: File, selection: MemberFilter, bar: Progress) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
+    counted = 0
+
+    def count(position: int) -> None:
+        nonlocal counted
+        bar.advance(file.path, position - counted)
+        counted = position
+
+    count(0)
     with file._scan() as stream:
         # The first member's name may begin like compressed data.
         codec = None if is_header(stream.read(BLOCK)) else file._codec
         if codec is None:
             stream.seek(0)
-            groups = _Groups(members(stream, file.path, None), file.path, selection)
+            groups = _Groups(members(stream, file.path, None, count), file.path, selection)
     if codec is not None:
         with file.open(decompress=True) as stream:
-            found = members(stream, file.path, selection.max_unpacked_bytes)
+            found = members(stream, file.path, selection.max_unpacked_bytes, lambda _: None)
             groups = _Groups(found, file.path, selection)
+    count(file.size)
     fields = selection.fields or {name: (name,) for name in groups.usual_fields()}
     keys = list(groups.keys)
     chosen = np.full((len(keys), len(fields)), -1)
@@ -84,7 +94,8 @@ def scan(file: File, selection: MemberFilter) -> Shard:
         for column in filter(None, map(groups.columns.get, reversed(extensions))):
             has = np.fromiter(map(column.get, keys, itertools.repeat(-1)), np.int64, len(keys))
             np.copyto(numbers, has, where=has >= 0)
-    if not (is_whole := (chosen >= 0).all(1)).all():
+    is_whole = chosen.min(1, initial=0) >= 0
+    if not is_whole.all():
         if not selection.skip_incomplete:
             row = is_whole.argmin()
             lacks = map(";".join, itertools.compress(fields.values(), chosen[row] < 0))

@@ -7,7 +7,7 @@ on owners and dates. This reads names and positions only, and accounts for every
 import functools
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from asyncloader.datasets._formats import headers
@@ -19,6 +19,7 @@ Member = tuple[bytes, int, int, int, bytes]  # It is (name, kind, offset, size, 
 
 _MAX_EXTENSION = 1 << 20  # A pax header or a long name may have this many bytes.
 _MAX_PADDING = 1 << 20  # By default, tar pads to 10 KiB.
+_REPORT_BYTES = 1 << 22
 _END = bytes(BLOCK)
 _FILES = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")
@@ -55,11 +56,16 @@ def _as_adler(checksum: bytes) -> int | None:
         return None
 
 
-def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]:
-    """The files and links in stored order. With a `limit`, no more bytes than that are passed."""
+def members(
+    stream: IO[bytes], path: str, limit: int | None, report: Callable[[int], None]
+) -> Iterator[Member]:
+    """The files and links in stored order. With a `limit`, no more bytes than that are passed.
+
+    `report` is told the position now and then.
+    """
     name: bytes | None = None
     extended: dict[bytes, bytes] = {}
-    position = 0
+    position, report_at = 0, _REPORT_BYTES
     try:
         while is_header(header := _read(stream, BLOCK)):
             kind, offset = header[156], position + BLOCK
@@ -97,6 +103,9 @@ def members(stream: IO[bytes], path: str, limit: int | None) -> Iterator[Member]
                     target = extended.get(b"linkpath") or _field(header[157:257])
                     yield name, kind, offset, size, target
                 extended.clear()
+                if offset > report_at:
+                    report(offset)
+                    report_at = offset + _REPORT_BYTES
             stream.seek(position)
         if header != _END:
             if position == 0:
