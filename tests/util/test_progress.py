@@ -10,7 +10,7 @@ import pytest
 import asyncloader as al
 from asyncloader._util import progress
 from asyncloader._util.progress import Progress
-from tests.datasets.formats.tar_files import pairs, write
+from tests.datasets.formats.tar_files import COMPRESS, pairs, write
 
 
 @contextlib.contextmanager
@@ -94,8 +94,9 @@ def test_opening_shards_takes_the_bar_to_its_end(tmp_path, monkeypatch):
     ended = []
     monkeypatch.setattr(Progress, "__exit__", lambda bar, *_: ended.append(bar._status(0)))
     for number, codec in enumerate(["plain", "gzip"]):
-        write(tmp_path / f"{number}.tar", [("a.jpg", bytes(5 << 20)), "a.cls", *pairs("b")], codec)
+        write(tmp_path / f"{number}.tar", pairs(range(40)), codec)
         np.save(tmp_path / f"{number}.npy", np.arange(3))
-    for pattern in ("*.tar", "*.npy"):
+        (tmp_path / f"{number}.csv").write_bytes(COMPRESS[codec](b"a,b\n1,2\n"))
+    for pattern in ("*.tar", "*.npy", "*.csv"):
         al.datasets.open(tmp_path / pattern)
         assert ended[-1] == f"Opening [{'#' * 20}] 100% (0 s) "

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from asyncloader._util.exceptions import warn
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats.tables import csv_syntax, records
 from asyncloader.datasets._formats.tables.cells import CellOptions, CellParser, TypeInference
 from asyncloader.datasets._formats.tables.csv_quotes import StrayQuotes
@@ -46,7 +47,8 @@ class CSVBlocks(records.TableFormat):
         self._trimmed: dict[str, tuple[int, int]] = {}  # Here only some cells lose spaces.
         self._names: dict[str, None] = {}  # These are the names in all headers.
         inferences: dict[str, TypeInference] = {}
-        with_totals = [self._index(file, layout, inferences) for file in range(len(texts.files))]
+        with texts.progress() as bar:
+            with_totals = [self._index(n, layout, inferences, bar) for n in range(len(texts.files))]
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
         records.check_known("types", stated, list(inferences))
@@ -74,7 +76,7 @@ class CSVBlocks(records.TableFormat):
             warn("\n".join(shown) + f"\nThere are {more} more." * bool(more))
 
     def _index(
-        self, file: int, layout: Layout, inferences: dict[str, TypeInference]
+        self, file: int, layout: Layout, inferences: dict[str, TypeInference], bar: Progress
     ) -> range | None:
         """Read one file. Returns its blocks if its last row is labelled as a total."""
         where = functools.partial(self._texts.where, file)
@@ -91,7 +93,7 @@ class CSVBlocks(records.TableFormat):
 
         header, quotes, first, label = None, None, len(self._blocks), ""
         empty_line = 0
-        for span, data in self._texts.blocks(file, cut):
+        for span, data in self._texts.blocks(file, cut, bar):
             if header is None or quotes is None:
                 assert opening is not None
                 header = csv_syntax.header(data, *opening, layout, where)

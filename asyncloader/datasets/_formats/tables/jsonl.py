@@ -28,9 +28,10 @@ class JSONLBlocks(records.TableFormat):
         self._spans: list[Span] = []
         self._keys: dict[str, KeyType] = {}  # These are the chosen keys that were found.
         found: dict[str, None] = {}
-        for file in range(len(texts.files)):
-            for span, data in texts.blocks(file, lambda data, _: whole_lines(data)):
-                self._index(span, data, found)
+        with texts.progress() as bar:
+            for file in range(len(texts.files)):
+                for span, data in texts.blocks(file, lambda data, _: whole_lines(data), bar):
+                    self._index(span, data, found)
         first = texts.files[0].path
         if not found:
             raise DataError(f"{first!r} has no object with a key.")

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats import headers
 from asyncloader.datasets._formats.spool import Spool, check_unchanged
 from asyncloader.datasets._io.file import File
@@ -51,15 +52,21 @@ class TextFiles:
     def where(self, file: int, line: int) -> str:
         return f"line {line} of {self.files[file].path!r}"
 
-    def blocks(self, file: int, cut: Callable[[bytes, int], int]) -> Iterator[tuple[Span, bytes]]:
+    def progress(self) -> Progress:
+        """A bar for reading every file through with `blocks`."""
+        return Progress("Opening", sum(file.size for file in self.files))
+
+    def blocks(
+        self, file: int, cut: Callable[[bytes, int], int], bar: Progress
+    ) -> Iterator[tuple[Span, bytes]]:
         """Read a file through. `cut(text, line)` is how many bytes its complete rows take.
 
         Only the thread that makes the dataset calls this.
         """
         pending, start, line, retry_at = b"", 0, 1, 0
-        pieces = self._decoded(file)
+        pieces, stored = self._decoded(file), self.files[file]
         if not self._in_place[file]:
-            pieces = self._spool.write(self.files[file], pieces)
+            pieces = self._spool.write(stored, pieces)
         while True:
             piece = next(pieces, None)
             pending += piece or b""
@@ -77,6 +84,7 @@ class TextFiles:
                 )
             if data:
                 yield Span(file, start, len(data), line), data
+            bar.advance(stored.path, len(data) * self._in_place[file])
             start, line = start + len(data), line + count_lines(data)
             retry_at = 0 if data else min(2 * len(pending), MAX_ROW_BYTES)
             if piece is None:
@@ -86,8 +94,9 @@ class TextFiles:
                 f"The row that starts in {self.where(file, line)} has a quote that is never "
                 "closed. If quotes are ordinary characters in this file, pass quoted=False."
             )
-        check_unchanged(self.files[file])
-        self.files[file].release()
+        bar.advance(stored.path, stored.size * (not self._in_place[file]))
+        check_unchanged(stored)
+        stored.release()
 
     def read(self, span: Span) -> bytes:
         """A block's text again. Thread-safe."""

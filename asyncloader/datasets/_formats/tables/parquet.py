@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats.spool import Spool
 from asyncloader.datasets._formats.tables import arrow
 from asyncloader.datasets._formats.tables.parquet_file import ParquetFile
@@ -22,7 +23,9 @@ class RowGroups(TableFormat):
         super().__init__(files)
         self._groups: list[tuple[ParquetFile, int]] = []
         self._budget, spool = _SCAN_BYTES, Spool()
-        self._parts = parts = [ParquetFile(file, spool) for file in files]
+        with Progress("Opening", len(files)) as bar:
+            parts = [ParquetFile(file, spool) for file in bar.each(files, lambda file: file.path)]
+        self._parts = parts
         known = _all_columns([part.spellings for part in parts])
         for part in parts:
             part.choose(columns or known)

@@ -14,6 +14,7 @@ from asyncloader.datasets._formats.tar.members import (
     BLOCK,
     FILE,
     HARD_LINK,
+    REPORTED_EVERY,
     Member,
     is_header,
     members,
@@ -25,6 +26,8 @@ from asyncloader.errors import DataError
 KEY = "__key__"
 
 _MOST_LISTED = 12
+_SMALL_MEMBER = 1 << 15  # Up to this size, a disk reads through a member sooner than it skips it.
+_AHEAD = 1 << 21
 _SLASH, _UNDERSCORE = b"/_"
 
 
@@ -68,25 +71,29 @@ def split_name(name: bytes) -> tuple[bytes, bytes] | None:
 
 def scan(file: File, selection: MemberFilter, bar: Progress) -> Shard:
     """Read every header of one archive, and check that its samples are whole."""
-    counted = 0
+    counted = advised = 0
 
-    def count(position: int) -> None:
-        nonlocal counted
+    def reach(position: int) -> None:
+        """The kernel does not read ahead of a reader that skips, so it is asked to."""
+        nonlocal counted, advised
+        if position - counted <= REPORTED_EVERY * _SMALL_MEMBER and advised < position + _AHEAD:
+            start, advised = max(advised, position), position + 2 * _AHEAD
+            file._advise(np.zeros(1, np.int64), start, 1, advised - start)
         bar.advance(file.path, position - counted)
         counted = position
 
-    count(0)
+    bar.advance(file.path, 0)
     with file._scan() as stream:
         # The first member's name may begin like compressed data.
         codec = None if is_header(stream.read(BLOCK)) else file._codec
         if codec is None:
             stream.seek(0)
-            groups = _Groups(members(stream, file.path, None, count), file.path, selection)
+            groups = _Groups(members(stream, file.path, None, reach), file.path, selection)
     if codec is not None:
         with file.open(decompress=True) as stream:
             found = members(stream, file.path, selection.max_unpacked_bytes, lambda _: None)
             groups = _Groups(found, file.path, selection)
-    count(file.size)
+    bar.advance(file.path, file.size - counted)
     fields = selection.fields or {name: (name,) for name in groups.usual_fields()}
     keys = list(groups.keys)
     chosen = np.full((len(keys), len(fields)), -1)

@@ -14,12 +14,12 @@ from asyncloader.datasets._formats import headers
 from asyncloader.errors import DataError
 
 BLOCK = 512
+REPORTED_EVERY = 64
 FILE, HARD_LINK, SYMLINK = b"012"
 Member = tuple[bytes, int, int, int, bytes]  # It is (name, kind, offset, size, link target).
 
 _MAX_EXTENSION = 1 << 20  # A pax header or a long name may have this many bytes.
 _MAX_PADDING = 1 << 20  # By default, tar pads to 10 KiB.
-_REPORT_BYTES = 1 << 22
 _END = bytes(BLOCK)
 _FILES = frozenset(b"0\x007")
 _WITHOUT_DATA = frozenset(b"123456")
@@ -61,11 +61,11 @@ def members(
 ) -> Iterator[Member]:
     """The files and links in stored order. With a `limit`, no more bytes than that are passed.
 
-    `report` is told the position now and then.
+    `report` is told the position after every `REPORTED_EVERY` members.
     """
     name: bytes | None = None
     extended: dict[bytes, bytes] = {}
-    position, report_at = 0, _REPORT_BYTES
+    position = count = 0
     try:
         while is_header(header := _read(stream, BLOCK)):
             kind, offset = header[156], position + BLOCK
@@ -103,9 +103,8 @@ def members(
                     target = extended.get(b"linkpath") or _field(header[157:257])
                     yield name, kind, offset, size, target
                 extended.clear()
-                if offset > report_at:
+                if (count := count + 1) % REPORTED_EVERY == 0:
                     report(offset)
-                    report_at = offset + _REPORT_BYTES
             stream.seek(position)
         if header != _END:
             if position == 0:
