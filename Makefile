@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo serve test test-floors soak lint bench check-install test-gpu bench-gpu
+.PHONY: demo serve test test-floors soak lint bench check-install test-gpu bench-gpu gpu-report
 .NOTPARALLEL:
 
 demo: .venv/.group-demo
@@ -45,8 +45,20 @@ check-install: .venv/.group-test
 test-gpu: .venv/.group-test
 	$(BIN)/python -m pytest tests/gpu $(ARGS)
 
-bench-gpu: .venv/.group-test
-	@$(BIN)/python -m benchmarks.h2d $(ARGS)
+bench-gpu:
+	@$(MAKE) --no-print-directory gpu-report ARGS="$(ARGS) --no-tests"
+
+# GPU machines often have no network, so any Python that has the packages serves, and the C
+# extension is then built in place. Only if none has them are they installed.
+GPU_REPORT = -m benchmarks.gpu $(ARGS)
+
+gpu-report:
+	@if $(BIN)/python $(GPU_REPORT) --check 2>/dev/null; then python=$(BIN)/python; \
+	elif $(PYTHON) $(GPU_REPORT) --check; then python=$(PYTHON); \
+	elif [ $$? = 1 ]; then $(MAKE) .venv/.group-test || exit; python=$(BIN)/python; \
+	else exit 2; fi; \
+	$$python -c 'import setuptools; setuptools.setup()' --quiet build_ext --inplace 2>/dev/null; \
+	$$python $(GPU_REPORT)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

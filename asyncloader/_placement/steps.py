@@ -86,8 +86,12 @@ def transfer_step(placement: Placement, *, brief: bool = False, together: int = 
         return Step("transfer", copy, "threads", 1)
     # A thread wakes some time after its copy has ended. The others keep the bus busy meanwhile.
     bounded = placement.device_is_bounded
-    gpus = ", ".join(f"cuda:{index}" for index in placement.gpus)
+    gpus = gpu_names(placement.gpus)
     return Step("transfer", copy, "copy", 1 if bounded else 3, awaits_memory=bounded, label=gpus)
+
+
+def gpu_names(gpus: list[int]) -> str:
+    return ", ".join(f"cuda:{index}" for index in gpus)
 
 
 def bundle_transfer_step(

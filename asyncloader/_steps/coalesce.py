@@ -21,7 +21,7 @@ from asyncloader._engine.plan import Segment
 from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import OrderIterator, Request
-from asyncloader._placement.steps import bundle_transfer_step
+from asyncloader._placement.steps import bundle_transfer_step, gpu_names
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._steps.user_calls import blaming
 from asyncloader._util.cores import own_cores
@@ -94,8 +94,8 @@ class Bundling:
         )
 
     def __str__(self) -> str:
-        if self.builder.placement.gpus:
-            return f"delivery (from bundles of {self.size})"
+        if gpus := self.builder.placement.gpus:
+            return f"delivery (to {gpu_names(gpus)}, from bundles of {self.size})"
         return f"collate+transfer (on delivery, from bundles of {self.size})"
 
 

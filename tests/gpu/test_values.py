@@ -146,4 +146,4 @@ def test_the_training_example_learns(card):
         runpy.run_path("examples/train_gpu.py", run_name="__main__")
     """)
     assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 94, done.stderr
-    assert "transfer (cuda:0)" in done.stdout
+    assert "cuda:0" in done.stdout
