@@ -32,7 +32,9 @@ class _Event:
         self._spare = spare
 
     def __del__(self) -> None:
-        self._spare.append(self.event)
+        # Another finalizer of the same garbage collection may still wait for this. See `wait`.
+        event, self.event = self.event, None
+        self._spare.append(event)
 
 
 class Driver:
@@ -53,6 +55,7 @@ class Driver:
         self._cupy = cupy
         self._runtime = cupy.cuda.runtime
         self._kernels: dict[tuple[int, str], Any] = {}
+        self._events: list[Any] = []  # held, or a garbage collection would destroy those in use
         self._spare_events: defaultdict[int, list[Any]] = defaultdict(list)  # by device
         self._exchange_capture_mode: Any = None
         with contextlib.suppress(OSError):  # CuPy does not wrap this call
@@ -180,15 +183,18 @@ class Driver:
             event = spare.pop()
         except IndexError:
             event = self._cupy.cuda.Event(block=True, disable_timing=True)  # waiting must not spin
+            self._events.append(event)
         self._runtime.eventRecord(event.ptr, stream_handle)
         return _Event(event, spare)
 
     def is_done(self, event: Any) -> bool:
         """A CUDA error reads as False, so never loop on this. `wait` raises it."""
-        return bool(event.event.done)
+        return event.event is not None and bool(event.event.done)
 
     def wait(self, event: Any) -> None:
-        if not event.event.done:  # asking keeps the GIL
+        if event.event is None:
+            self.synchronize()
+        elif not event.event.done:  # asking keeps the GIL
             event.event.synchronize()
 
     def synchronize(self) -> None:

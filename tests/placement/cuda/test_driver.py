@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import inspect
 import re
 from types import SimpleNamespace
@@ -217,6 +218,24 @@ def test_an_event_is_used_again_only_when_dropped_and_on_its_own_gpu(timed):
     assert driver.record(0).event is not event
     timed.cupy.cuda.runtime.getDevice = lambda: 0
     assert driver.record(0).event is event
+
+
+def test_an_event_in_a_dead_cycle_stays_usable_and_is_still_waited_for(timed):
+    driver = cuda()
+
+    class Waiter:
+        def __init__(self, event):
+            self.event, self.cycle = event, self
+
+        def __del__(self):
+            driver.wait(self.event)
+
+    gc.collect()
+    Waiter(driver.record(0))  # the event is the older, so it is finalized first
+    gc.collect()
+    assert timed.calls["deviceSynchronize"] == 1
+    assert driver.record(0).event is not None
+    assert (timed.calls["eventCreate"], timed.calls["eventDestroy"]) == (1, 0)
 
 
 def test_a_batch_takes_at_most_four_calls_that_release_the_gil(timed):
