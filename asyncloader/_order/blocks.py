@@ -11,7 +11,7 @@ from asyncloader._util.forks import cached_property
 from asyncloader.errors import StateError
 from asyncloader.samplers._block_shuffle import BlockShuffle
 
-_CACHED = 8192  # positions computed at a time
+_CACHED = 16384  # positions computed at a time
 
 
 class BlockOrder(IndexOrder):

@@ -1,6 +1,8 @@
 """Data that is stored in blocks which must be decoded whole, and a bounded cache of them."""
 
+import functools
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +81,7 @@ class BlockCache:
     def _start(self) -> None:
         """Set up what belongs to the threads of this process."""
         self._changed = threading.Condition(threading.Lock())
-        self._loading = np.zeros(len(self._sizes), bool)  # A load may outlive its ring.
+        self._loading: set[int] = set()  # A load may outlive its ring.
         if self._ring is not None and not self._ring.complete:
             self._ring = None
 
@@ -132,12 +134,11 @@ class BlockCache:
             return
         blocks = self._find(indices)
         places = None  # These rows of `outs` are still to be filled. None means all.
-        while len(blocks):
+        while True:
             wanted = self._distinct(blocks)
             held = np.zeros(len(wanted), bool)
             try:
-                self._hold(ring, wanted, held, load)
-                if held.all():
+                if self._hold(ring, wanted, held, load):
                     ring.copy(indices + ring.shifts.take(blocks), outs, places)
                     return
                 served = np.isin(blocks, wanted[held])
@@ -154,55 +155,69 @@ class BlockCache:
     def _distinct(self, blocks: Array) -> Array:
         """Each of these blocks once, in rising order."""
         if len(self._sizes) > _MARKS_PER_ROW * len(blocks):
-            return np.array(sorted(set(blocks.tolist())))
+            return np.array(sorted(set(blocks.tolist())), np.int64)
         marks = np.zeros(len(self._sizes), bool)
         marks[blocks] = True
         return marks.nonzero()[0]
 
-    def _hold(self, ring: RingBuffer, wanted: Array, held: Array, load: Load) -> None:
-        """Pin at least one of the wanted blocks, and mark in `held` each that is pinned.
+    def _hold(self, ring: RingBuffer, wanted: Array, held: Array, load: Load) -> bool:
+        """Pin as many of the wanted blocks as there is room for, and say whether that was all.
 
-        Those that are ready come first. If none is, decode for as long as there is room. A thread
-        never waits while it holds a block, so reads of any size cannot deadlock.
+        It pins at least one, and marks each in `held`. A thread that holds a block waits only for
+        a load, which ends by itself, and never for room. So reads of any size cannot deadlock.
         """
-        decoding = False
-        while True:
+        with self._changed:
+            ready = ring.ready[wanted]
+            ring.pins[wanted[ready]] += 1
+            held[:] = ready
+        missing = deque((~held).nonzero()[0].tolist())
+        while missing:
             with self._changed:
-                ready = ring.ready[wanted] & ~held
-                ring.pins[wanted[ready]] += 1
-                held |= ready
-                if not decoding and held.any():
-                    return
-                claimed = self._claim(ring, wanted[~held])
-                held[wanted.searchsorted(claimed)] = True
-                if not claimed:
-                    if decoding:
-                        return
+                claimed = self._claim(ring, wanted, held, missing)
+                if missing and not claimed:
+                    if wanted.item(missing[0]) not in self._loading and held.any():
+                        return False
                     self._changed.wait()
-                    continue
-            decoding = True
-            self._decode(ring, claimed, load)
+            if claimed:
+                self._decode(ring, claimed, load)
+        return True
 
-    def _claim(self, ring: RingBuffer, blocks: Array) -> list[int]:
-        """Reserve and pin room for a few of these blocks that no other thread is decoding."""
-        free = blocks[~self._loading[blocks]]
-        count = max(1, int(self._sizes[free].cumsum().searchsorted(self._claim_rows, "right")))
-        claimed = []
-        for block in free[:count].tolist():
-            if not ring.place(block):
-                break
-            claimed.append(block)
-        self._loading[claimed] = True
+    def _claim(
+        self, ring: RingBuffer, wanted: Array, held: Array, missing: deque[int]
+    ) -> list[int]:
+        """Pin some `missing` places of `wanted`, and return the few blocks to decode for that.
+
+        A block that another thread is decoding goes to the back. One without room stays in front.
+        """
+        claimed: list[int] = []
+        rows = 0
+        for _ in range(len(missing)):
+            block = wanted.item(missing[0])
+            if block in self._loading:
+                missing.rotate(-1)
+                continue
+            if not ring.ready[block]:
+                rows += self._sizes.item(block)
+                if (claimed and rows > self._claim_rows) or not ring.place(block):
+                    break
+                claimed.append(block)
+            ring.pins[block] += 1
+            held[missing.popleft()] = True
+        self._loading.update(claimed)
         return claimed
 
     def _decode(self, ring: RingBuffer, blocks: list[int], load: Load) -> None:
         decoded = False
         try:
-            load(list(blocks), [self._packing.views(ring.rows_of(block)) for block in blocks])
+            stored = list(map(ring.rows_of, blocks))
+            if self._packing.is_used:
+                self._packing.fill(stored, functools.partial(load, list(blocks)))
+            else:
+                load(list(blocks), stored)
             decoded = True
         finally:
             with self._changed:
-                self._loading[blocks] = False
+                self._loading.difference_update(blocks)
                 if decoded:
                     ring.filled(blocks)
                     self.loads += len(blocks)

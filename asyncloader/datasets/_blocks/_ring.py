@@ -32,7 +32,7 @@ class RingBuffer:
         self._ahead: deque[tuple[int, int, int]] = deque()
 
     def place(self, block: int) -> bool:
-        """Make room for a block and pin it. False if pinned blocks leave no room for now."""
+        """Make room for a block, which the caller then pins. False if pinned blocks leave none."""
         if not self._holds_all:
             first = self._bounds.item(block)
             size = self._bounds.item(block + 1) - first
@@ -43,7 +43,6 @@ class RingBuffer:
                 self._evict(*self._ahead.popleft())
             self._behind.append((block, start, self._head))
             self.shifts[block] = start - first
-        self.pins[block] += 1
         return True
 
     def _seek(self, size: int) -> bool:

@@ -8,10 +8,13 @@ from asyncloader.datasets._blocks._finder import BlockFinder
 SIZES = {
     "one row": [1],
     "equal": [1024] * 9,
+    "equal but for a short last": [1000, 1000, 3],
+    "equal but for a long last": [1000, 1000, 2500],
+    "equal but for an empty last": [7, 7, 0],
     "a short one among them": [1000, 1000, 3, 1000],
     "empty ones": [0, 0, 500, 0, 0, 77, 1, 0],
     "many in one cell": [50_000, *[1] * 40, 50_000],
-    "too many for a table": [3] * 5000,
+    "too many for a table": [3, 2] * 2500,
 }
 
 

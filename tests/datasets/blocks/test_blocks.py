@@ -135,6 +135,27 @@ def test_threads_that_miss_the_same_blocks_share_the_decoding(rows, count):
     assert cache.loads == count
 
 
+def test_a_read_that_waits_for_a_load_that_fails_decodes_the_block_itself():
+    cache, decoder = cache_of([2] * 3, row_bytes=1 << 20)
+    started, go = threading.Event(), threading.Event()
+
+    def fail_once(blocks):
+        if not started.is_set():
+            started.set()
+            assert go.wait(WAIT)
+            raise OSError("block 0")
+        go.set()
+
+    decoder.before = fail_once
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(read, cache, [0])
+        assert started.wait(WAIT)
+        assert read(cache, [5, 1, 2]) == [5, 1, 2]
+        with pytest.raises(OSError, match="block 0"):
+            failing.result()
+    assert decoder.log == [1, 2, 0]
+
+
 def test_a_block_in_use_is_not_replaced():
     started, go = threading.Event(), threading.Event()
 

@@ -280,7 +280,9 @@ def test_damage_to_any_byte_of_the_footer_is_survived(save):
     assert refused > 100
 
 
-def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch):
+@pytest.mark.parametrize("staged_bytes", [0, 1 << 20])
+def test_many_small_columns_of_mixed_types_keep_their_rows(save, monkeypatch, staged_bytes):
+    monkeypatch.setattr(_packing, "_STAGED_BYTES", staged_bytes)
     monkeypatch.setattr(_packing, "_TILE_BYTES", 1)
     rng = np.random.default_rng(0)
     kinds = ["i1", "f8", "?", "f2", "u4", "M8[ms]"]

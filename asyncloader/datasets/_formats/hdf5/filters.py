@@ -1,5 +1,6 @@
 """Undoing HDF5's gzip, shuffle and fletcher32 filters, without h5py and so without its lock."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ class DamagedError(Exception):
     """What is wrong with a chunk. The caller knows which chunk it is."""
 
 
+@functools.cache
 def inflater() -> Any:
     return require("deflate", purpose="Reading gzip chunks", install="h5py deflate")
 
