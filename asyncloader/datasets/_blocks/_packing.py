@@ -53,7 +53,7 @@ class PackedScalars:
             for dtype, span, members in self._groups:
                 columns = target = records[:, span].view(dtype).T
                 if len(members) > 1 and records.nbytes <= _STAGED_BYTES:
-                    staged.append((target, columns := _staging(*target.shape, dtype)))
+                    staged.append((target, columns := _staging(len(members), len(records), dtype)))
                 for i, column in zip(members, columns, strict=True):
                     arrays[i] = column.view(self._dtypes[i])
             outs.append([arrays[i] for i in range(len(arrays))])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from asyncloader._kernels.gather import take
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 
@@ -95,6 +96,6 @@ class RingBuffer:
         """Copy these rows to `places` in `outs`, or to the whole of them."""
         for column, out in zip(self._columns, outs, strict=True):
             if places is None:
-                column.take(rows, 0, out, "clip")  # The default mode would buffer `out`.
+                take(column, rows, out)
             else:
                 out[places] = column.take(rows, 0)

@@ -226,7 +226,7 @@ class Converter:
 
     def _write(self, chunk: Any, out: Array) -> Array | None:
         gaps = None
-        if self.is_numeric:
+        if self.is_numeric and (chunk.null_count or chunk.type.num_fields or self.is_widened):
             out[...], gaps = self._numbers(chunk)
         elif self.field is not None:
             out[...] = chunk.to_numpy(zero_copy_only=False)
