@@ -13,7 +13,7 @@ import asyncloader as al
 from asyncloader.datasets import ParquetDataset
 from asyncloader.datasets._blocks import _cache as _blocks
 from asyncloader.datasets._blocks import _packing
-from asyncloader.datasets._formats.tables import parquet
+from asyncloader.datasets._formats.tables import parquet, thrift
 from asyncloader.datasets._io.local import LocalFile
 from tests.datasets.support import open_under, plain, read_all
 
@@ -278,6 +278,17 @@ def test_damage_to_any_byte_of_the_footer_is_survived(save):
         except al.LoaderError:
             refused += 1
     assert refused > 100
+
+
+def test_a_footer_with_two_lists_of_row_groups_is_refused(save):
+    path = save({"x": range(6)})
+    sound = path.read_bytes()
+    start = len(sound) - 8 - pq.read_metadata(path).serialized_size
+    header, *_, end = thrift.list_bounds(sound, start, 4)
+    footer = sound[start:end] + b"\x09\x08" + sound[header:-8]  # Field 4, a list, comes again.
+    path.write_bytes(sound[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    with pytest.raises(al.LoaderError, match="lists its row groups twice"):
+        ParquetDataset(path)
 
 
 @pytest.mark.parametrize("staged_bytes", [0, 1 << 20])

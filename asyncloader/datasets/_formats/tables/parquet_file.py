@@ -1,5 +1,6 @@
 """One Parquet file. pyarrow never sees a URL: it decodes bytes that we fetch."""
 
+import array
 import contextlib
 import io
 import os
@@ -25,11 +26,14 @@ class ParquetFile:
 
     def __init__(self, stored: File, spool: Spool) -> None:
         self.file, end = _content(stored, spool)
-        self._footer = parquet_footer.footer(self.file, end)
+        data = parquet_footer.footer(self.file, end)
         self.file.release()
         with self._reporting_damage():
-            reader = _reader(pa.BufferReader(self._footer))
-            self._metadata, self.spellings = reader.metadata, reader.schema_arrow.names
+            self._footer = parquet_footer.Footer(data)
+            reader = _reader(pa.BufferReader(self._footer.as_file()))
+            if reader.num_row_groups:
+                raise ValueError("it lists its row groups twice")
+            self.spellings = reader.schema_arrow.names
         if not self.spellings:
             raise DataError(f"{self.file.path!r} has no columns.")
         self.sizes: list[int] = []  # It holds the number of rows in each row group.
@@ -58,14 +62,13 @@ class ParquetFile:
     def choose(self, columns: list[str]) -> None:
         """Index those of the columns that the file has."""
         with self._reporting_damage():
-            reader = _reader(pa.BufferReader(self._footer), self._metadata)
+            reader = _reader(empty := pa.BufferReader(self._footer.as_file()))
             schema = reader.schema_arrow
             self._find(columns, schema, [path[0] for path in reader.column_paths])
-            self._index()
+            self._index(reader.metadata)
             if self.int96:
-                coarse = _reader(pa.BufferReader(self._footer), self._metadata, "us").schema_arrow
+                coarse = _reader(empty, reader.metadata, "us").schema_arrow
                 self.int96 = {name: coarse.field(self._names[name]).type for name in self.int96}
-        del self._footer
         for name in set(columns) - set(self.types):
             if index := _range_index(schema, name, sum(self.sizes)):
                 self._ranges[name], self.types[name] = index, pa.int64()
@@ -89,10 +92,10 @@ class ParquetFile:
             self._leaves += leaves.get(field.name, ())
             self._spans[name] = slice(first, len(self._leaves))
 
-    def _index(self) -> None:
+    def _index(self, metadata: Any) -> None:
         """Check each chosen chunk, and keep the few numbers that reading it needs."""
         owners = [name for name, span in self._spans.items() for _ in self._leaves[span]]
-        stored = list(map(self._metadata.schema.column, self._leaves))
+        stored = list(map(metadata.schema.column, self._leaves))
         kinds = [column.physical_type for column in stored]
         is_required = [not column.max_definition_level for column in stored]
         numbers = {name: arrow.number_type(kind) for name, kind in self.types.items()}
@@ -102,8 +105,8 @@ class ParquetFile:
         self.int96 = {
             name: None for name, kind in zip(owners, kinds, strict=True) if kind == "INT96"
         }
-        kept = []
-        for rows, chunks in parquet_footer.row_groups(self._footer, self._leaves):
+        kept = array.array("q")
+        for rows, chunks in self._footer.row_groups(self._leaves):
             for name, kind, required, chunk in zip(owners, kinds, is_required, chunks, strict=True):
                 if chunk is None:
                     raise DataError(
@@ -119,11 +122,11 @@ class ParquetFile:
                     if abs(int.from_bytes(end, "little", signed=is_signed[name])) > arrow.EXACT:
                         self.large_integers.add(name)
                 nulls = 0 if required else chunk.nulls
-                kept.append((chunk.start, chunk.length, chunk.decoded_bytes * (rows > 0), nulls))
+                kept.extend((chunk.start, chunk.length, chunk.decoded_bytes * (rows > 0), nulls))
             self.sizes.append(rows)
-        self._chunks = np.array(kept, _CHUNK).reshape(len(self.sizes), len(self._leaves))
+        self._chunks = np.frombuffer(kept, _CHUNK).reshape(len(self.sizes), len(self._leaves))
         # Some old writers left the file's own count at zero.
-        counted, rows = self._metadata.num_rows, sum(self.sizes)
+        counted, rows = metadata.num_rows, sum(self.sizes)
         if counted not in (0, rows) or min(self.sizes, default=0) < 0:
             raise ValueError(f"it counts {counted} rows, but its row groups {rows}")
 
@@ -170,8 +173,9 @@ class ParquetFile:
     def _decode(self, source: Any, group: int, names: list[str], unit: str) -> dict[str, Any]:
         leaves = sorted({leaf for name in names for leaf in self._leaves[self._spans[name]]})
         try:
-            reader = _reader(source, self._metadata, unit)
-            table = reader.read_row_group(group, column_indices=leaves, use_threads=False)
+            metadata = _reader(pa.BufferReader(self._footer.as_file(group))).metadata
+            reader = _reader(source, metadata, unit)
+            table = reader.read_row_group(0, column_indices=leaves, use_threads=False)
         except OSError as error:
             if type(error) is not OSError or error.errno:  # A read failed, which is no damage.
                 raise

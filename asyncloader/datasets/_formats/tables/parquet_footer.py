@@ -4,6 +4,7 @@ pyarrow's `RowGroupMetaData.column` and `statistics` abort the process on an enc
 some damage, so this part of the footer is read here. The field numbers are those of parquet.thrift.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ def tail(file: File) -> bytes:
 
 
 def footer(file: File, end: bytes) -> bytes:
-    """The metadata of a file whose last bytes are `end`, as a Parquet file of its own."""
+    """The metadata of a file whose last bytes are `end`."""
     if end.endswith(b"PARE"):
         raise DataError(f"{file.path!r} uses Parquet's encryption, so it cannot be read.")
     needed = int.from_bytes(end[-8:-4], "little") + 8
@@ -49,18 +50,40 @@ def footer(file: File, end: bytes) -> bytes:
         raise DataError(f"{file.path!r} is truncated or still being written: it has no footer.")
     if needed > len(end):
         end = bytes(file.read_ranges([file.size - needed], [needed])[0])
-    return MAGIC + end[-needed:]
+    return end[-needed:-8]
 
 
-def row_groups(data: bytes, leaves: list[int]) -> Iterator[tuple[int, list[Chunk | None]]]:
-    """Each group's number of rows and its chunks of these leaves, or None for an encrypted one.
+class Footer:
+    """It stays as bytes, which take a tenth of the memory that pyarrow's parsed form would.
 
-    Raises `ValueError` for a damaged footer.
+    Damage raises `ValueError`.
     """
-    chunks: thrift.Wanted = {leaf: {3: {12: {}}} for leaf in leaves}
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with _complete():
+            self._list, *self._bounds = thrift.list_bounds(data, 0, 4)
+
+    def as_file(self, group: int | None = None) -> bytes:
+        """A Parquet file without pages, whose footer lists only this row group, or none."""
+        data, bounds = self._data, self._bounds
+        groups = [] if group is None else [data[bounds[group] : bounds[group + 1]]]
+        data = data[: self._list] + thrift.short_list(groups) + data[bounds[-1] :]
+        return MAGIC + data + len(data).to_bytes(4, "little") + MAGIC
+
+    def row_groups(self, leaves: list[int]) -> Iterator[tuple[int, list[Chunk | None]]]:
+        """Each group's number of rows and its chunks of these leaves, or None if encrypted."""
+        chunks: thrift.Wanted = {leaf: {3: {12: {}}} for leaf in leaves}
+        with _complete():
+            for start in self._bounds[:-1]:
+                group = thrift.read(self._data, start, {1: chunks})
+                yield int(group[3]), [_chunk(group[1][leaf]) for leaf in leaves]
+
+
+@contextlib.contextmanager
+def _complete() -> Iterator[None]:
     try:
-        for group in thrift.read(data, len(MAGIC), {4: {None: {1: chunks}}})[4].values():
-            yield int(group[3]), [_chunk(group[1][leaf]) for leaf in leaves]
+        yield
     except (LookupError, TypeError, AttributeError):
         raise ValueError("a row group's description is incomplete") from None
 

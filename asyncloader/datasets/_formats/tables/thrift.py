@@ -21,6 +21,30 @@ def read(data: bytes, at: int, wanted: Wanted) -> dict[int, Any]:
     return _struct(data, at, wanted, _MAX_DEPTH)[0]
 
 
+def list_bounds(data: bytes, at: int, field: int) -> list[int]:
+    """Where a list of structs in the struct at this offset begins, each item does, and it ends."""
+    number = 0
+    while kind := (head := data[at]) & 15:
+        if head > 15:
+            number, at = number + (head >> 4), at + 1
+        else:
+            number, at = _value(data, at + 1, _I16, None, _MAX_DEPTH)
+        if (number, kind) == (field, _LIST):
+            size, _, first = _list_header(data, at)
+            bounds = [at, first]
+            for _ in range(size):
+                bounds.append(_value(data, bounds[-1], _STRUCT, None, _MAX_DEPTH)[1])
+            return bounds
+        if kind > _FALSE:
+            at = _value(data, at, kind, None, _MAX_DEPTH)[1]
+    raise KeyError(field)
+
+
+def short_list(structs: list[bytes]) -> bytes:
+    """A list of fewer than 15 encoded structs."""
+    return bytes([len(structs) << 4 | _STRUCT]) + b"".join(structs)
+
+
 def _struct(data: bytes, at: int, wanted: Wanted, depth: int) -> tuple[dict[int, Any], int]:
     fields: dict[int, Any] = {}
     number = 0
@@ -54,17 +78,23 @@ def _value(data: bytes, at: int, kind: int, wanted: Wanted | None, depth: int) -
         raise ValueError("it is nested too deeply")
     if kind == _STRUCT:
         return _struct(data, at, wanted or {}, depth - 1)
-    (size, kind), at, items, wanted = divmod(data[at], 16), at + 1, {}, wanted or {}
-    if size == 15:
-        size, at = _varint(data, at)
-    if size > len(data) - at:
-        raise ValueError("a list is longer than the footer")
+    (size, kind, at), items, wanted = _list_header(data, at), {}, wanted or {}
     for position in range(size):
         inner = wanted.get(position) or wanted.get(None)
         item, at = _value(data, at, kind, inner, depth - 1)
         if inner:
             items[position] = item
     return items, at
+
+
+def _list_header(data: bytes, at: int) -> tuple[int, int, int]:
+    """The number of items, their kind, and where the first begins."""
+    (size, kind), at = divmod(data[at], 16), at + 1
+    if size == 15:
+        size, at = _varint(data, at)
+    if size > len(data) - at:
+        raise ValueError("a list is longer than the footer")
+    return size, kind, at
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
