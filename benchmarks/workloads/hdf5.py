@@ -11,11 +11,12 @@ import asyncloader as al
 
 from .. import data, peers
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
-from .scale import scaled
+from .scale import scaled, with_index
 
 ROWS = 60_000
 GZIP_ROWS = 600_000  # 470 MB once decoded, which is well beyond the cache of blocks
 CHUNK_ROWS = 64
+INDEX_BYTES = 100  # for each chunk, with the shuffle's own
 BATCH = 256
 DRAWS = 8192  # of a full shuffle of gzip chunks, whose whole epoch would take minutes
 IN_ORDER = f"{BOUND}, h5py in file order"
@@ -158,7 +159,7 @@ def gzip_cases(settings):
             Contestant(IN_ORDER, lambda d: peers.Epochs(lambda: in_order(d)), shuffled=False),
             ours("blocks"),
         ],
-        [faster("at least 2.5 times h5py in file order", 2.5, [IN_ORDER])],
+        [faster("at least 3 times h5py in file order", 3, [IN_ORDER])],
     )
     full = Case(
         "hdf5-gzip, full shuffle",
@@ -182,4 +183,5 @@ def scale_cases(settings):
     # The smaller gzip file must fill the cache of blocks, or memory would rightly grow. Most of it
     # would then stay there, so each epoch is in a new process.
     cold = replace(blocks, chill=lambda rows: None)
-    return [scaled(contiguous, contiguous.samples), scaled(cold, cold.samples // 3, [OURS])]
+    grown = with_index(scaled(cold, cold.samples // 3, [OURS]), INDEX_BYTES, "a chunk", CHUNK_ROWS)
+    return [scaled(contiguous, contiguous.samples), grown]

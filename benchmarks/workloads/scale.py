@@ -39,6 +39,14 @@ def scaled(case, small, names=(BOUND, OURS)):
     )
 
 
+def with_index(case, nbytes, unit, samples):
+    """Let a scaled case's memory grow by `nbytes` for each `unit`, which holds `samples`."""
+    time, memory = case.targets
+    limit = memory.limit + 9 * case.samples / samples * nbytes / 1e6
+    text = f"{memory.text} and {nbytes} bytes {unit}"
+    return replace(case, targets=[time, replace(memory, text=text, limit=limit)])
+
+
 def cases(settings):
     (in_ram,), (by_sample,) = arrays.cases(settings), per_sample.cases(settings)
     cold, warm = disk.cases(settings)

@@ -8,11 +8,12 @@ import asyncloader as al
 
 from .. import peers
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
-from .scale import scaled
+from .scale import scaled, with_index
 
 BATCH = 1024
 GROUP_ROWS = 16_384
 GROUPS = 256  # 340 MB decoded, which is more than the block cache holds
+INDEX_BYTES = 150  # for each column of a row group
 NAMES = ["label", *(f"x{number}" for number in range(19))]
 
 
@@ -102,7 +103,7 @@ def cases(settings):
             Contestant(f"{OURS}, plain for", lambda data: Decoding(data[0])),
             Contestant(serial, lambda data: in_file_order(data[0], False), shuffled=False),
         ],
-        [faster("at least 0.7 of pyarrow in file order", 0.7, [BOUND, serial])],
+        [faster("as fast as pyarrow in file order", 1, [BOUND, serial])],
     )
 
     return [case]
@@ -111,4 +112,5 @@ def cases(settings):
 def scale_cases(settings):
     """The smaller size must fill the cache, or memory would grow for that reason alone."""
     (case,) = cases(settings)
-    return [scaled(case, GROUPS * GROUP_ROWS // 2, [OURS])]
+    grown = scaled(case, GROUPS * GROUP_ROWS // 2, [OURS])
+    return [with_index(grown, INDEX_BYTES * len(NAMES), "a row group", GROUP_ROWS)]
