@@ -23,6 +23,7 @@ _DAYS = (
 _TIMES = ("", " %H:%M", " %H:%M:%S")
 _ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 _SMALL_INTEGER = r"^-?(0|[1-9]\d{0,14})$"
+_PLAIN_DECIMAL = r"^-?(0|[1-9]\d{0,14})(\.\d+)?$"
 _CODE = re.compile("0[0-9]+")  # A code, such as a postcode, makes its column text.
 # These are pandas' markers of a missing value, without "nan", which is a float.
 _MISSING = (
@@ -194,7 +195,9 @@ class TypeInference:
         if not filled:
             return
         settled = self._candidates and all(parser.is_number for parser in self._candidates)
-        if settled and self._stated is None and _all_match(cells, _SMALL_INTEGER):
+        has_points = self._example and self._candidates == [CellParser(pa.float64(), ".")]
+        nothing_new = _PLAIN_DECIMAL if has_points else _SMALL_INTEGER
+        if settled and self._stated is None and _all_match(cells, nothing_new):
             self._typed += filled
             return
         self._typed += _matches(cells, _LOOKS_TYPED)
