@@ -13,7 +13,7 @@ from asyncloader._engine.job_queue import JobQueue
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.run_steps import run_steps_async
 from asyncloader._engine.runners import Runner
-from asyncloader._engine.wakeup import Wakeup, is_being_destroyed
+from asyncloader._engine.wakeup import Wakeup, is_being_destroyed, resolve
 
 
 class _PendingCalls:
@@ -49,6 +49,7 @@ class CoroutineRunner(Runner):
         self._each = segment.steps[0].each
         self._calls: deque[tuple[_PendingCalls, int]] = deque()
         self._workers: set[asyncio.Task[None]] = set()
+        self._idle: list[asyncio.Future[None]] = []  # each wakes a worker that has no call
         self._running: dict[asyncio.Task[Any], tuple[_PendingCalls, int]] = {}  # not cancelled
 
     def put(self, job: Job[Any]) -> None:
@@ -74,20 +75,28 @@ class CoroutineRunner(Runner):
         count = min(len(self._calls), self.width - self._active)
         for _ in range(count):
             self._active += 1
-            worker = asyncio.create_task(
-                self._serve(), name=f"asyncloader.{self.segment.name}.worker"
-            )
-            self._workers.add(worker)
-            worker.add_done_callback(self._workers.discard)
+            self._start_worker()
         return count > 0
 
     async def finish(self) -> None:
         self._calls.clear()
         self._cancel_unwanted()
+        while self._idle:
+            resolve(self._idle.pop())
         if self._workers:
             await asyncio.wait(self._workers)
         while self._closers:
             await self._closers.pop()()
+
+    def _start_worker(self) -> None:
+        """Waking an idle worker costs far less than a new task."""
+        while self._idle:
+            if not (idle := self._idle.pop()).cancelled():
+                idle.set_result(None)
+                return
+        worker = asyncio.create_task(self._serve(), name=f"asyncloader.{self.segment.name}.worker")
+        self._workers.add(worker)
+        worker.add_done_callback(self._workers.discard)
 
     def _take(self) -> Job[Any] | None:
         with self._lock:
@@ -107,15 +116,21 @@ class CoroutineRunner(Runner):
                 worker.cancel()
 
     async def _serve(self) -> None:
-        try:
-            await self._context.counters.watching(self._work())
-        except Exception as error:
-            self._context.abort(error)
-
-    async def _work(self) -> None:
-        context, calls, steps = self._context, self._calls, self.segment.steps
-        worker, cancelled = asyncio.current_task(), False
+        context, worker = self._context, asyncio.current_task()
         assert worker is not None
+        try:
+            while True:
+                await context.counters.watching(self._work(worker))
+                if context.stopped or worker.cancelling():
+                    return
+                self._idle.append(idle := worker.get_loop().create_future())
+                await idle
+        except Exception as error:
+            context.abort(error)
+
+    async def _work(self, worker: asyncio.Task[None]) -> None:
+        context, calls, steps = self._context, self._calls, self.segment.steps
+        cancelled = False
         while calls and self._active <= self.width and not (cancelled or context.stopped):
             pending, offset = self._running[worker] = calls.popleft()
             job = pending.job
