@@ -7,6 +7,7 @@ only compete for the GIL. If none is full, a slow job is holding up the rest, an
 doubled. Each change is a trial: unless the rate rises it is undone, and then rests for longer
 each time. More coroutines are also kept if their calls are hardly slower than before: that shows
 room at the other end even where slow calls, or the end of an epoch, blur the rate.
+Coroutines have far to go, so on a quiet loop they grow fourfold until that gains too little.
 """
 
 import math
@@ -24,12 +25,14 @@ MAX_CREDITS = 128
 
 _FULL = 0.7  # the occupancy from which a segment counts as the limit
 _FULL_ASYNC = 0.5  # an idle coroutine costs nothing, so they are added sooner
+_LOOP_BUSY = 0.85  # the share of a core from which an event loop can do no more
 _WINDOW = 0.06  # seconds over which a rate is taken, at least
 _LUMPY_WINDOW = 2.0
 _WINDOW_JOBS = 8
 _STARVED = 0.04  # share of its time that the consumer must wait for anything to be tried
 _GAIN, _CREDIT_GAIN, _CAPACITY_GAIN = 1.1, 1.05, 1.3
 _FIRST_REST, _LONGEST_REST = 8, 512  # windows
+_LEAP = 4
 _CREDITS = -1  # as a knob; the others are segments, by their first step
 
 
@@ -69,6 +72,7 @@ class _Trial(NamedTuple):
     move: tuple[int, bool]  # the knob, and whether it went up
     before: Setting
     pace: _Throughput
+    leapt: bool  # the width more than doubled
 
     def helped(self, now: _Throughput) -> bool:
         knob, then = self.move[0], self.pace
@@ -76,7 +80,7 @@ class _Trial(NamedTuple):
             # Credits only help by keeping workers busier, and the rate alone also moves with noise.
             return now.rate >= _CREDIT_GAIN * then.rate and now.fill >= _CREDIT_GAIN * then.fill
         roomy = now.capacity.get(knob, 0) >= _CAPACITY_GAIN * then.capacity.get(knob, math.inf)
-        return roomy or now.rate >= _GAIN * then.rate
+        return roomy or now.rate >= (_CAPACITY_GAIN if self.leapt else _GAIN) * then.rate
 
 
 class Tuner:
@@ -99,6 +103,7 @@ class Tuner:
         self._windows = 0
         self._rests: dict[tuple[int, bool], tuple[int, int]] = {}  # until which window; how long
         self._heaviest: int | None = 1
+        self._leaping = {s.first for s in segments if s.runs_on == "async"}
 
     def segments(self, setting: Setting | None = None) -> list[Segment]:
         """The plan as it is tuned."""
@@ -156,18 +161,28 @@ class Tuner:
         if trial := self._trial:
             self._trial = None
             if not trial.helped(pace):
-                _, rest = self._rests.get(trial.move, (0, _FIRST_REST))
-                self._rests[trial.move] = self._windows + rest, min(_LONGEST_REST, 4 * rest)
-                self.setting = trial.before
+                self._undo(trial)
                 return
         if now.starved - opened.starved < _STARVED * seconds:
             return
         cores = (now.cpu - opened.cpu) / max(now.wall - opened.wall, _WINDOW)
         for move in self._moves(fills, cores):
-            rested = self._rests.get(move, (0, 0))[0] <= self._windows
-            if rested and (setting := self._after(move, job)):
-                self._trial, self.setting = _Trial(move, self.setting, pace), setting
+            if self._rests.get(move, (0, 0))[0] > self._windows:
+                continue
+            knob, old = move[0], self.setting
+            may_leap = knob in self._leaping and 2 * cores < _LOOP_BUSY
+            leap = self._after(move, job, _LEAP) if may_leap else None
+            if new := leap or self._after(move, job, 2):
+                leapt = new.widths.get(knob, 0) > 2 * old.widths.get(knob, 0)
+                self._trial, self.setting = _Trial(move, old, pace, leapt), new
                 return
+
+    def _undo(self, trial: _Trial) -> None:
+        self.setting = trial.before
+        self._leaping.discard(trial.move[0])
+        if not trial.leapt:
+            _, rest = self._rests.get(trial.move, (0, _FIRST_REST))
+            self._rests[trial.move] = self._windows + rest, min(_LONGEST_REST, 4 * rest)
 
     def _moves(self, fills: list[float], cores: float) -> list[tuple[int, bool]]:
         """What might help, given each segment's occupancy and the cores in use. Likeliest first."""
@@ -177,23 +192,23 @@ class Tuner:
         idle_core = cores < min(0.85 * total, max(total - 0.75, 0.5))
         credits = [(_CREDITS, True)] * (idle_core and max(fills) < 0.95)
         wider, narrower = (fullest.first, True), (fullest.first, False)
-        tunable, full = fullest.first in self.setting.widths, max(fills) >= _FULL
+        tunable = fullest.first in self.setting.widths
         if tunable and fullest.runs_on == "async":
-            more = [wider] * (cores < 0.85 and max(fills) >= _FULL_ASYNC)
-            return more + credits if full else credits + more
-        if not full:
+            return [wider] * (cores < _LOOP_BUSY and max(fills) >= _FULL_ASYNC) + credits
+        if max(fills) < _FULL:
             return credits
         if not tunable:
             return []
         return [wider] * idle_core + [narrower] * (0.6 < cores < 1.4) + credits
 
-    def _after(self, move: tuple[int, bool], job: Job[Any]) -> Setting | None:
+    def _after(self, move: tuple[int, bool], job: Job[Any], growth: int) -> Setting | None:
         """The setting after a move, or None if a limit forbids it."""
         (knob, up), old, limits = move, self.setting, self._limits
         if knob == _CREDITS:
             new = replace(old, spare=old.spare + old.credits)
         else:
-            width = min(2 * old.widths[knob], limits.widths[knob]) if up else old.widths[knob] // 2
+            width = old.widths[knob]
+            width = min(growth * width, limits.widths[knob]) if up else width // 2
             if width in (0, old.widths[knob]):
                 return None
             # A slow job is overtaken by as many more as there are more workers.

@@ -63,6 +63,21 @@ def test_widening_stops_where_the_server_is_full(runs_on):
     assert usual(settings(lambda width, _: waits(min(width, 8), _), runs_on=runs_on)) == (8, 9)
 
 
+def test_coroutines_grow_fourfold_until_that_gains_too_little():
+    history = settings(lambda width, _: waits(min(width, 10), _), runs_on="async", jobs=1000)
+    widths = [width for width, _ in itertools.groupby(width for width, _ in history)]
+    assert widths[:7] == [2, 8, 32, 8, 16, 32, 16]
+
+
+def test_coroutines_only_double_on_a_loop_that_is_half_busy():
+    history = settings(lambda width, _: (0.1 / width, 1.0, 0.5), runs_on="async", jobs=1000)
+    assert sorted({width for width, _ in history}) == [2, 4, 8, 16, 32, 64]
+
+
+def test_coroutines_still_double_where_memory_forbids_more():
+    assert usual(settings(waits, runs_on="async", weight=tuning.MAX_BYTES // 20)) == (16, 17)
+
+
 def overtaken(width, credits):
     """Calls take 0.1 s, and it takes six credits a worker to get past the slow ones."""
     busy = min(width, credits / 6)
@@ -129,7 +144,7 @@ def test_the_users_prefetch_is_kept(model):
     assert {credits for _, credits in settings(model, fixed=True)} == {3}
 
 
-@pytest.mark.parametrize(("runs_on", "width"), [("threads", 8), ("async", 16)])
+@pytest.mark.parametrize(("runs_on", "width"), [("threads", 8), ("async", 32)])
 def test_only_coroutines_are_kept_for_calls_that_got_no_slower(runs_on, width):
     def six_at_a_time(width, _):
         return 0.1 / min(width, 6), min(1, 6 / width), 0.01
