@@ -26,6 +26,7 @@ def parse(argv):
     add("workloads", nargs="*", metavar="workload", help=f"{', '.join(workloads)}; all by default")
     add("--quick", action="store_true", help="a quarter of the samples and one round")
     add("--only", action="append", metavar="NAMES", help=f"some of {','.join(libraries)}")
+    add("--cases", default="", metavar="TEXT", help="only the cases whose names contain this")
     add("--rounds", type=int, metavar="N", help="timed rounds, instead of each workload's own")
     add("--json", type=Path, metavar="FILE", help="also write every measurement here")
     add("--cache", type=Path, metavar="FOLDER", default=cache / "asyncloader-benchmarks",
@@ -56,6 +57,9 @@ def run(options):
     # Declaring the cases first reports missing data before any time is spent.
     makers = [WORKLOADS[name] for name in options.workloads if name != HTTP]
     plan = [(make_cases, case) for make_cases in makers for case in make_cases(settings)]
+    plan = [(make_cases, case) for make_cases, case in plan if options.cases in case.name]
+    if makers and not plan:
+        raise SetupError(f"no case of these workloads has {options.cases!r} in its name")
     rounds.preload([f"{__package__}.workloads", *peers.values()])
 
     record = {"machine": report.machine(["numpy", *packages]), "quick": options.quick, "cases": []}
@@ -78,7 +82,7 @@ def run(options):
         print(f"({case.name} took {time.monotonic() - started:.0f} s)\n", file=sys.stderr)
         correct &= not any(result.error for result in results.values())
         save(report.case_json(case, results))
-    if HTTP in options.workloads and OURS in options.only:
+    if HTTP in options.workloads and OURS in options.only and options.cases in HTTP:
         from .http_server import workload  # the others run without its packages
 
         started = time.monotonic()

@@ -118,6 +118,8 @@ class Case:
     step_computes: bool = False  # it holds the GIL for that much CPU time, instead of sleeping
     chill: Callable[[int], None] | None = None
     tolerance: float = 0.0  # of the checksums, relative, where contestants round differently
+    # A rival gets no more rounds once its fastest is below this share of the leader's rate.
+    drop_below: float = 0.0
 
     def size_for(self, contestant: Contestant) -> int:
         return contestant.samples or self.samples

@@ -9,7 +9,7 @@ import time
 import psutil
 
 from . import memory, worker
-from .case import Result
+from .case import OURS, Result
 from .consumer import Tally
 
 ROUND_SECONDS = 0.25
@@ -50,18 +50,29 @@ def run_case(make_cases, settings, case, contestants, rounds):
             result.busy_shares.append(busy)
         # The pages that a live process has mapped cannot be dropped from the page cache.
         if case.chill or len(result.rates) == rounds:
-            remote.call("close")
-            remotes.pop(name).end(grace=1)
+            close(name)
+
+    def close(name):
+        remotes[name].call("close")
+        remotes.pop(name).end(grace=1)
+
+    def is_outrun(name):
+        leader = max(result.rate for result in results.values() if result.rates)
+        return name != OURS and max(results[name].rates) < case.drop_below * leader
 
     try:
         for number in range(rounds + 1):
             for contestant in contestants[:: -1 if number % 2 else 1]:
-                if results[contestant.name].error:
+                result = results[contestant.name]
+                if result.error or len(result.rates) < number - 1:
                     continue
                 try:
-                    take_turn(contestant, probing=number == 0)
+                    if not (result.rates and is_outrun(contestant.name)):
+                        take_turn(contestant, probing=number == 0)
+                    elif contestant.name in remotes:
+                        close(contestant.name)
                 except ContestantFailed as failure:
-                    results[contestant.name].error = str(failure)
+                    result.error = str(failure)
                     remotes.pop(contestant.name).end()
     finally:
         for remote in remotes.values():

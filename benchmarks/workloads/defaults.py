@@ -11,6 +11,7 @@ UNSET = {"num_workers": None, "concurrency": None, "prefetch": None}
 THREADS = [{"num_workers": n} for n in (0, 1, 2, 4, 16)] + [{"num_workers": 2, "prefetch": 16}]
 COROUTINES = [{"concurrency": n, "prefetch": 128} for n in (64, 256, 1024, 4096)]
 PROCESSES = [{"num_workers": n} for n in (1, 2, 4)] + [{"num_workers": 2, "prefetch": 16}]
+CONTENDING = 0.6  # of the leader: a setting that is slower cannot be the best, despite the noise
 _LOADER = al.DataLoader
 
 
@@ -37,6 +38,7 @@ def against(case, choices):
         contestants=[with_options(ours, OURS, {}), *by_hand],
         targets=[faster("at least 0.9 of the best setting", 0.9, [c.name for c in by_hand])],
         rounds=5,
+        drop_below=CONTENDING,
     )
 
 

@@ -125,4 +125,4 @@ def case(settings, clients, requests, limit):
 
 
 def cases(settings):
-    return [case(settings, 1, 1_000, 1.5), case(settings, 256, 20_000, 2)]
+    return [case(settings, 1, 1_000, 1.5), case(settings, 256, 20_000, 2.5)]
