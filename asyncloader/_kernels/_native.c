@@ -1,6 +1,6 @@
 /* Gathers rows, and casts and normalises them, in one pass and without the GIL.
  *
- * gather.py is the only caller. It has the NumPy code that gives the same bits.
+ * Its callers, gather.py and _util/permutation.py, have NumPy code that gives the same bits.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -25,7 +25,7 @@
 #define LINE 64                 /* bytes in a cache line */
 #define PIECE 256               /* values that are converted between two prefetches */
 #define PREFETCHED 2048         /* bytes that are asked for ahead of the copy */
-#define STREAMED_FROM (1 << 21) /* a larger result is written past the cache, which it would flush */
+#define STREAMED_FROM (1 << 22) /* a larger result is written past the cache, which it would flush */
 #define RELEASED_FROM (1 << 14) /* for fewer bytes, giving up the GIL costs more than the work */
 
 /* Rounding to 16 bits, to the nearest even. NaNs come out as in NumPy and ml_dtypes. */
@@ -284,6 +284,73 @@ static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return result;
 }
 
+/* The head of NumPy's array, which its ABI fixes. A buffer for each sample would cost more than the copy. */
+typedef struct {
+    PyObject_HEAD
+    char *data;
+    int rank;
+    Py_ssize_t *shape, *strides;
+    PyObject *base, *dtype;
+    int flags;
+} Array;
+
+#define C_CONTIGUOUS 1
+
+/* stack(samples, size, out), for a tuple that starts with a plain array of `size` bytes. It returns
+ * whether all are contiguous arrays of that dtype and shape. If so, and if there is an `out`, it fills that. */
+static PyObject *stack(PyObject *module, PyObject *args) {
+    PyObject *samples, *target;
+    Py_buffer out;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "O!nO", &PyTuple_Type, &samples, &size, &target)) return NULL;
+    Py_ssize_t count = PyTuple_Size(samples);
+    Array *first = (Array *)PyTuple_GetItem(samples, 0);
+    if (!first) return NULL;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        Array *one = (Array *)PyTuple_GetItem(samples, i);
+        if (Py_TYPE((PyObject *)one) != Py_TYPE((PyObject *)first) || one->dtype != first->dtype ||
+            one->rank != first->rank || !(one->flags & C_CONTIGUOUS) ||
+            (one->rank && memcmp(one->shape, first->shape, one->rank * sizeof *one->shape)))
+            Py_RETURN_FALSE;
+    }
+    if (target == Py_None) Py_RETURN_TRUE;
+    if (PyObject_GetBuffer(target, &out, PyBUF_WRITABLE)) return NULL;
+    int fits = out.len == count * size;
+    for (Py_ssize_t i = 0; fits && i < count; i++) {
+        const char *from = ((Array *)PyTuple_GetItem(samples, i))->data;
+        PyThreadState *state = size >= RELEASED_FROM ? PyEval_SaveThread() : NULL;
+        memcpy((char *)out.buf + i * size, from, size);
+        if (state) PyEval_RestoreThread(state);
+    }
+    PyBuffer_Release(&out);
+    return PyBool_FromLong(fits);
+}
+
+/* shuffle(tables, bits, high_base, size, start, out) is the tabulated Feistel network of
+ * _util/permutation.py. Each row of `tables` has a round's moves of the high digit, then of the low. */
+static PyObject *shuffle(PyObject *module, PyObject *args) {
+    Py_buffer tables, out;
+    int bits;
+    unsigned int high_base, size, start;
+    if (!PyArg_ParseTuple(args, "y*iIIIw*", &tables, &bits, &high_base, &size, &start, &out)) return NULL;
+    const uint64_t *first = tables.buf, *end = first + tables.len / 8, low_base = (uint64_t)1 << bits;
+    for (Py_ssize_t i = 0; i < out.len / 8; i++) {
+        uint64_t value = start + i;
+        do {
+            uint64_t low = value & (low_base - 1), high = value >> bits;
+            for (const uint64_t *round = first; round < end; round += low_base + high_base) {
+                high += round[low];
+                high = Py_MIN(high, high - high_base);
+                low = (low + round[low_base + high]) & (low_base - 1);
+            }
+            value = high << bits | low;
+        } while (value >= size);
+        ((int64_t *)out.buf)[i] = value;
+    }
+    PyBuffer_Release(&tables), PyBuffer_Release(&out);
+    Py_RETURN_NONE;
+}
+
 static int fill_module(PyObject *module) {
     PyObject *listed = PyList_New(PAIR_COUNT);
     for (Py_ssize_t i = 0; listed && i < PAIR_COUNT; i++) {
@@ -297,6 +364,8 @@ static int fill_module(PyObject *module) {
 
 static PyMethodDef methods[] = {
     {"gather", (PyCFunction)(void (*)(void))gather, METH_FASTCALL, NULL},
+    {"stack", stack, METH_VARARGS, NULL},
+    {"shuffle", shuffle, METH_VARARGS, NULL},
     {"catch_bus_errors", catch_bus_errors, METH_NOARGS, NULL},
     {NULL},
 };

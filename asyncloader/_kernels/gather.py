@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,17 @@ def take(source: Array, indices: Array, out: Array) -> None:
         source.take(indices, 0, out, "clip")  # the default mode would buffer `out`
     else:
         out[...] = source[indices]
+
+
+def stacker(samples: Sequence[Any]) -> Callable[[Array], object] | None:
+    """A function that stacks the samples into its argument, if they are plain arrays and alike."""
+    first = samples[0]
+    if not (native and type(first) is np.ndarray and first.dtype.kind in "biufc"):
+        return None
+    samples, size = tuple(samples), first.nbytes
+    if not (first.dtype.isnative and native.stack(samples, size, None)):
+        return None
+    return lambda out: native.stack(samples, size, out) or np.stack(samples, out=out)
 
 
 def cast_kernel(source: np.dtype[Any], out: np.dtype[Any]) -> Kernel | None:

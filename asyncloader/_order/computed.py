@@ -106,6 +106,7 @@ class _IndexIterator(OrderIterator):
         self._start = start
         self._share = order.splitter.share
         self._per_step = order.splitter.per_step
+        self._whole = self._share(self._per_step)
         self._total = len(order.sampler)
         # With many ranks, nearly all cached positions would belong to the others.
         self._cache_size = _CACHED if order.splitter.shard.world_size <= 8 else 0
@@ -119,7 +120,8 @@ class _IndexIterator(OrderIterator):
     def get(self, step: int) -> BatchItems | None:
         begin = self._start.position + step * self._per_step
         left = self._total - begin
-        share = self._share(left)
+        is_inner = left >= 2 * self._per_step  # it is whole, and so is the next step
+        share = self._whole if is_inner else self._share(left)
         if share is None:
             return None
         first, stop = begin + share[0], begin + share[1]
@@ -132,7 +134,7 @@ class _IndexIterator(OrderIterator):
                 self._cache_at = first
                 self._cache = self._take(first, max(stop, first + self._cache_size))
             indices = self._cache[first - self._cache_at : stop - self._cache_at]
-        last = self._share(left - self._per_step) is None
+        last = not is_inner and self._share(left - self._per_step) is None
         return BatchItems(indices, first, 1, begin + self._per_step, last)
 
 

@@ -17,6 +17,7 @@ from asyncloader._pipeline.checkpoint import Checkpoint
 from asyncloader._util.buffers import unshared
 
 _END: Any = object()
+_WALKERS = {type(iter(items)) for items in ([0], (0,), range(0), "", "é", {0: 0}, {0: 0}.values())}
 
 
 def is_ours(source: Any) -> bool:
@@ -47,6 +48,16 @@ def _state_of(source: Any) -> Any:
     if is_ours(source):
         return getattr(source, "_present_state", source.state_dict)()
     return copy.deepcopy(source.state_dict()) if is_stateful(source) else None
+
+
+def _only_walks(iterator: Any) -> bool:
+    """Whether it goes over items that exist already, with no code that could overwrite them."""
+    kind = type(iterator)
+    if kind in (zip, enumerate):
+        return all(_only_walks(part) for part in iterator.__reduce__()[1] if type(part) is not int)
+    if kind.__name__ == "iterator":  # Python's own, which indexes any object
+        return all(hasattr(indexed, "__dlpack__") for indexed in iterator.__reduce__()[1])
+    return kind in _WALKERS
 
 
 class SourceReader(ABC):
@@ -132,8 +143,10 @@ class _IteratorReader(SourceReader):
         if self._iterator is None:
             self._prepare()
             self._iterator = iter(self._source)
+            self._is_passive = _only_walks(self._iterator)
         while not self._ended:
-            item = unshared([next(self._iterator, _END)])
+            box = [next(self._iterator, _END)]
+            item = box.pop() if self._is_passive else unshared(box)
             if (number := self._enter(item)) is not None:
                 job.request, job.size = [number], 1
                 return item

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._kernels.gather import Kernel, cast_kernel
+from asyncloader._kernels.gather import Kernel, cast_kernel, take
 from asyncloader._placement import backends
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.slab_copy import SlabCopy
@@ -62,6 +62,14 @@ class FieldPlan:
             if self._checked:
                 dtypes.check_fits(source, self.dtype, self.name, self._advice())
         np.copyto(out, source, casting="unsafe")
+
+    def gather(self, array: Array, rows: Array, out: Array) -> None:
+        """`convert(array[rows], out)`, in one pass if there is a kernel for it."""
+        if not self.on_host:
+            take(array, rows, out)
+        elif not (self.kernel and self.kernel(array, rows, out)):
+            take(array, rows, stored := np.empty(self.source.shape, self.source.dtype))
+            self.convert(stored, out)
 
     def _advice(self) -> str:
         if self.backend == "jax" and self.dtype.itemsize == 4:
@@ -194,8 +202,8 @@ class BatchPlan:
         wrappers, build = self._wrappers, self.structure.builder()
 
         def finish(leaves: list[Any]) -> Any:
-            for leaf, convert, take in work:
-                convert(leaves[leaf], out := take())
+            for leaf, convert, allocate in work:
+                convert(leaves[leaf], out := allocate())
                 leaves[leaf] = out
             for leaf, wrap in wrappers:
                 leaves[leaf] = wrap(leaves[leaf])

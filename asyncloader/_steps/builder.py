@@ -276,6 +276,15 @@ class StepBuilder:
             batch.plan.convert(inputs, batch)
             return batch
 
+        def gather(work: tuple[Array, HostBatch]) -> HostBatch:
+            rows, batch = self.readers.rows(work[0]), work[1]
+            for plan in batch.plan.field_plans:
+                plan.gather(self.readers.arrays[plan.leaf], rows, batch.leaves[plan.leaf])
+            return batch
+
+        if self.readers.arrays:  # the read and the conversion are one pass
+            done = Step("collate", lambda job: job.value, self.runs_on("threads"))
+            return [self._allocating(allocate, "fetch"), self._read(calls, gather), done]
         return [
             self._allocating(allocate, "fetch"),
             self._read(calls, read),

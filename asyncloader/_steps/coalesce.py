@@ -9,6 +9,7 @@ own cache.
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,6 @@ from asyncloader._engine.job import ExecutorKind, Job, Step
 from asyncloader._engine.job_source import JobSource
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.prefetcher import Prefetcher
-from asyncloader._engine.run_steps import run_steps
 from asyncloader._order.base import OrderIterator, Request
 from asyncloader._placement.steps import bundle_transfer_step, gpu_names
 from asyncloader._steps.builder import StepBuilder
@@ -31,6 +31,7 @@ from asyncloader.datasets._combine import item_reader
 
 # A batch that is kept keeps its bundle, so these also bound what that can waste.
 _MAX_BYTES = 2 << 20
+_MAX_STORED_BYTES = 4 << 20  # of batches that are converted, and so do not keep it
 _MAX_BATCHES = 64
 _MAX_LARGE_BYTES = 8 << 20
 _MAX_LARGE_BATCHES = 4
@@ -63,6 +64,12 @@ class Bundling:
 
         def read(job: Job[Bundle]) -> Bundle:
             try:
+                views = builder.readers.read_views
+                # Views that overlap will do where no batch is delivered as it was read.
+                if views and all(
+                    p.on_host for p in builder.batch_plan(job.value[0].size).field_plans
+                ):
+                    return _cut(views(job.request.batch.items), job.value)
                 return _cut(builder.read_stored(job.request.batch.items), job.value)
             except Exception as error:
                 unlink(error)
@@ -115,7 +122,7 @@ def choose_bundling(builder: StepBuilder) -> Bundling | None:
     if blocks and blocks.nbytes:  # the reads in flight must not span more blocks than are cached
         share = builder.source.order.typical_size / max(1, int(blocks.bounds[-1]))
         nbytes = max(nbytes, int(share * blocks.nbytes))
-    size = min(_MAX_BATCHES, _MAX_BYTES // nbytes)
+    size = min(_MAX_BATCHES, (_MAX_STORED_BYTES if converted else _MAX_BYTES) // nbytes)
     if not converted:
         size = max(size, min(_MAX_LARGE_BATCHES, _MAX_LARGE_BYTES // nbytes))
     if options.prefetch:  # each thread's bundle, two that are ready, and the one being delivered
@@ -136,7 +143,7 @@ class Coalescer(JobSource):
         self.at_hand = self._batches = deque[Job[Any]]()
         self._left = 0  # unlike the length of `_batches`, it is not cleared when the run stops
         self._bundles = bundles
-        self._delivery = delivery
+        (self._step,), self._first = delivery.steps, delivery.first
         self._counter = SegmentCounter(self.context.counters, delivery)
         hooks = [self._batches.clear, *(step.close for step in delivery.steps if step.close)]
         self.context.stop_hooks.update(dict.fromkeys(hooks))
@@ -164,14 +171,15 @@ class Coalescer(JobSource):
             job = self._batches.popleft()
         except IndexError:
             return None  # another thread has just stopped the run
-        steps = self._delivery.steps
-        job.at = first = self._delivery.first
-        try:
-            run_steps(steps, job, self.context, self._counter)
-        except Exception as error:
-            self.context.fail(job, steps[0], error)
-        if job.at == first and job.error is None:
-            return None  # likewise, so the batch was not converted
+        if job.error is None:
+            if self.context.stopped:
+                return None  # likewise
+            job.at, began = self._first, perf_counter()
+            try:
+                job.value = self._step.run(job)
+                self._counter.step_done(job, began)
+            except Exception as error:
+                self.context.fail(job, self._step, error)
         self._left -= 1
         return job
 
@@ -182,7 +190,9 @@ def _drawing(order: OrderIterator, size: int, limit: int | None) -> Callable[[Jo
     def draw(job: Job[None]) -> Bundle:
         nonlocal step
         batches: Bundle = []
-        while len(batches) < size and step != limit:
+        # The first bundles are smaller, since the consumer is waiting for them.
+        most = min(size, 4 << min(job.number, 4))
+        while len(batches) < most and step != limit:
             batch = order.get(step)
             if batch is None or not len(batch.items):
                 break

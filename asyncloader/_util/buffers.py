@@ -119,14 +119,25 @@ def _is_buffer(node: Any) -> bool:
 
 
 def _has_own_memory(buffer: Any) -> bool:
-    """Whether it can only be written through this object. Torch has no public way to tell."""
+    """Whether it can only be written through this object."""
     if not isinstance(buffer, np.ndarray):
-        return isinstance(buffer, bytearray)
+        return isinstance(buffer, bytearray) or _has_own_storage(buffer)
     if buffer.base is None:
         return buffer.flags.owndata
     if isinstance(buffer.base, np.ndarray):
         return sys.getrefcount(buffer.base) < _SOLE and _has_own_memory(buffer.base)
     return buffer.flags.owndata or isinstance(buffer.base, bytes)
+
+
+def _has_own_storage(tensor: Any) -> bool:
+    """Torch has no public way to count the users of a storage, so a release may lack this one."""
+    storage, count = (
+        tensor.untyped_storage(),
+        getattr(sys.modules["torch"]._C, "_storage_Use_Count", None),
+    )
+    if count is None or count(storage._cdata) > 2:  # the tensor, and `storage`
+        return False
+    return bool(storage.resizable() or storage.is_shared() or tensor.is_pinned())  # not borrowed
 
 
 def _address(node: Any) -> int:

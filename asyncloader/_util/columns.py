@@ -3,6 +3,7 @@
 import itertools
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -100,6 +101,12 @@ class ArrayColumn(Column):
         if self.field.shape:
             return self.array[index].astype(self.field.dtype, order="C")
         return self.array[index]
+
+
+def arrays_of(columns: Sequence[Column]) -> list[Array]:
+    """The columns as arrays in RAM that hold their rows as they are read, or else nothing."""
+    arrays = [c.array for c in columns if isinstance(c, ArrayColumn) and c.in_memory]
+    return arrays if len(arrays) == len(columns) and all(a.dtype.isnative for a in arrays) else []
 
 
 def _is_mapped(array: Any) -> bool:

@@ -12,8 +12,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncloader._kernels import gather
+
 Indices = NDArray[np.int64]
 Words = NDArray[np.uint64]
+_Round = Callable[[Indices], Words]
 
 MAX_SIZE = 2**63 - 1
 
@@ -87,35 +90,35 @@ class _Feistel:
         low_base = 1 << self._bits
         high_base = -(-size // low_base)
         self._mask, self._high_base = np.uint64(low_base - 1), np.uint64(high_base)
-        tabulate = size <= _TABLES_UP_TO
-
-        def rounds(keys: Words, inputs: int, modulus: int) -> list[Callable[[Indices], Words]]:
-            if not tabulate:
-                return [partial(_offsets, key, modulus) for key in keys]
-            tables = _offsets(keys[:, None], modulus, np.arange(inputs, dtype=np.int64))
-            return [table.take for table in tables]
-
-        self._rounds = list(
-            zip(
-                rounds(keys[0::2], low_base, high_base),
-                rounds(keys[1::2], high_base, low_base),
-                strict=True,
+        self._tables: Words | None = None  # a row for each pair of rounds
+        if size <= _TABLES_UP_TO:
+            lows, highs = np.arange(low_base, dtype=np.int64), np.arange(high_base, dtype=np.int64)
+            moves = (
+                _offsets(keys[0::2, None], high_base, lows),
+                _offsets(keys[1::2, None], low_base, highs),
             )
+            self._tables = np.concatenate(moves, axis=1)
+        self._rounds: list[tuple[_Round, _Round]] = (
+            [
+                (partial(_offsets, high, high_base), partial(_offsets, low, low_base))
+                for high, low in keys.reshape(-1, 2)
+            ]
+            if self._tables is None
+            else [(row[:low_base].take, row[low_base:].take) for row in self._tables]
         )
-        self._beyond: Words | None = None  # where each value from `size` up goes next
-        if tabulate:
-            self._beyond = self._scramble(np.arange(size, low_base * high_base, dtype=np.uint64))
 
-    def __call__(self, positions: Words) -> Indices:
+    def take(self, start: int, stop: int) -> Indices:
+        """The values at these positions, which lie within the size."""
+        if gather.native and self._tables is not None:
+            out = np.empty(stop - start, np.int64)
+            gather.native.shuffle(self._tables, self._bits, self._high_base, self._size, start, out)
+            return out
+        positions = np.arange(start, stop, dtype=np.uint64)
         values = self._scramble(positions)
         # Cycle walking: the few values beyond the size are scrambled until they fall inside it.
         outside = (values >= self._size).nonzero()[0]
         while outside.size:
-            if self._beyond is None:
-                moved = self._scramble(values[outside])
-            else:
-                moved = self._beyond[values[outside] - self._size]
-            values[outside] = moved
+            values[outside] = moved = self._scramble(values[outside])
             outside = outside[moved >= self._size]
         return values.view(np.int64)
 
@@ -160,4 +163,4 @@ class Permutation:
         if stop - start > _BLOCK:
             firsts = range(start, stop, _BLOCK)
             return np.concatenate([self.take(at, min(at + _BLOCK, stop)) for at in firsts])
-        return self._order(np.arange(start, max(start, stop), dtype=np.uint64))
+        return self._order.take(start, max(start, stop))

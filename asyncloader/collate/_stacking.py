@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._kernels import gather
 from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
@@ -157,6 +158,8 @@ def _describe(value: Any) -> str:
 
 def column(values: Sequence[Any], path: Path, name_of: NameOf) -> Any:
     """A `Column` that stacks the values, or a list of them if they are not numeric."""
+    if write := gather.stacker(values):
+        return Column(Field((len(values), *values[0].shape), values[0].dtype), write, False)
     kinds = set(map(type, values))
     made = _column(values, kinds, path, name_of)
     if isinstance(made, Column):

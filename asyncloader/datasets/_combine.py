@@ -117,9 +117,12 @@ def computed(base: Readers, one: Callable[[int], int]) -> Readers:
 
 def _reindexed(base: Readers, one: Callable[[int], int], many: Callable[[Array], Array]) -> Readers:
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
+    views = base.read_views
     return dataclasses.replace(
         base,
         read_into=into and (lambda indices, out: into(many(indices), out)),
+        rows=lambda indices: base.rows(many(indices)),
+        read_views=views and (lambda indices: views(many(indices))),
         get_batch=batch and (lambda indices: batch(many(indices))),
         get_items=items and (lambda indices: items(list(map(one, indices)))),
         get_item=item and (lambda index: item(one(index))),
@@ -146,6 +149,8 @@ def enumerated(base: Readers) -> Readers:
     return dataclasses.replace(
         base,
         read_into=into and read_into,
+        arrays=(),
+        read_views=None,
         schema=into and (Field((), np.int64), base.schema),
         get_batch=batch and _then(base, batch, number_batch),
         get_items=items and _then(base, items, number_items),

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from threading import Thread
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util import dtypes, trees
-from asyncloader._util.columns import ArrayColumn, is_dense
+from asyncloader._util.columns import ArrayColumn, arrays_of, is_dense
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets import _methods
@@ -58,6 +58,11 @@ class Readers:
     in_memory: bool = False  # `read_into` only copies memory, so it may run on the event loop.
     # A row of `read_into` depends only on its index, so several batches may be read in one call.
     rowwise: bool = False
+    # The arrays in RAM, one for each field, whose `rows(indices)` are all that `read_into` copies.
+    arrays: Sequence[Array] = ()
+    rows: Callable[[Array], Array] = np.asarray
+    # It reads the same as `read_into`, with less copying, as fields that overlap in memory.
+    read_views: Callable[[Array], list[Array]] | None = None
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
     optional_keys: bool = False  # A key that one sample's dict lacks is None in the batch.
     tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
@@ -191,6 +196,7 @@ def _array_readers(column: ArrayColumn) -> Readers:
         get_item=column.row,
         rowwise=True,
         in_memory=column.in_memory,
+        arrays=arrays_of([column]),
         tensors=column.tensor,
     )
 

@@ -1,9 +1,7 @@
 """Slabs leased to batches: the memory is freed when the last view of it is dropped."""
 
-import ctypes
 import gc
 import sys
-import weakref
 from collections import deque
 from threading import get_ident
 from typing import Any
@@ -98,7 +96,7 @@ def lease(resource: MemoryResource, nbytes: int) -> Array:
 class SlabRing:
     """Gives one thread arrays of one shape, each at a fifth of the cost of a lease.
 
-    It keeps a few slabs, and reuses one once the array that was last made on it has been dropped.
+    It keeps a few slabs, and reuses one once every view of it has been dropped.
     """
 
     _SLABS = 3
@@ -106,21 +104,17 @@ class SlabRing:
     def __init__(self, resource: MemoryResource, field: Field) -> None:
         self._resource = resource
         self._field = field
-        self._entries: deque[list[Any]] = deque(maxlen=self._SLABS)  # memory, weak reference
+        self._arrays: deque[Array] = deque(maxlen=self._SLABS)
 
     def take(self) -> Array:
+        for array in self._arrays:
+            # Any view has the slab as its base, as do this array and the argument.
+            if sys.getrefcount(array.base) == 2:
+                return array[...]
         field = self._field
-        for entry in self._entries:
-            if entry[1]() is None:
-                break
-        else:
-            # NumPy makes our array the base of its views only if its own base is not an array.
-            slab = lease(self._resource, field.nbytes)
-            entry = [(ctypes.c_char * field.nbytes).from_buffer(slab.data), None]
-            self._entries.append(entry)
-        array: Array = np.ndarray(field.shape, field.dtype, entry[0])
-        entry[1] = weakref.ref(array)
-        return array
+        array = np.ndarray(field.shape, field.dtype, lease(self._resource, field.nbytes))
+        self._arrays.append(array)
+        return array[...]
 
 
 def is_leased(array: Array, resource: MemoryResource) -> bool:

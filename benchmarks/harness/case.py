@@ -71,7 +71,7 @@ class Target:
 
     text: str
     needs: Sequence[str]
-    measure: Callable[..., float]
+    measure: Callable[..., float | None]
     limit: float
     at_most: bool = False
     form: str = "{:.2f}"
@@ -82,6 +82,8 @@ class Target:
         if any(results[name].error for name in self.needs):
             return None, "FAILED"
         value = self.measure(*(results[name] for name in self.needs))
+        if value is None:  # a program that it needs is not installed
+            return None, "not run"
         met = value <= self.limit if self.at_most else value >= self.limit
         return value, "met" if met else "MISSED"
 

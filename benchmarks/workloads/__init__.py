@@ -2,6 +2,7 @@
 
 from . import (
     arrays,
+    colour,
     defaults,
     disk,
     formats,
@@ -22,6 +23,7 @@ from . import (
 
 WORKLOADS = {
     "arrays": arrays.cases,
+    "colour": colour.cases,
     "per-sample": per_sample.cases,
     "disk": disk.cases,
     "tokens": tokens.cases,

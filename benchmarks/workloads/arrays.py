@@ -90,7 +90,7 @@ def cases(settings):
                 *others,
             ],
             [
-                faster("at least 0.9 of the bound", 0.9, [BOUND]),
+                faster("at least 1.5 times the bound", 1.5, [BOUND]),
                 faster("no peer ahead", 1, [c.name for c in others]),
                 faster(
                     "at least 15 times usual torch", 15, ["torch usual", "torch usual, 2 workers"]

@@ -1,13 +1,18 @@
 """Shuffled rows of a large `.npy` file, from the disk and from the page cache."""
 
+import json
 import os
+import shutil
+import subprocess
+from functools import cache
+from statistics import median
 
 import numpy as np
 
 import asyncloader as al
 
 from .. import data, peers
-from ..harness.case import BOUND, OURS, Case, Contestant, faster
+from ..harness.case import BOUND, OURS, Case, Contestant, Target, faster
 
 ROWS = 65_536
 WIDTH = 4096
@@ -91,6 +96,15 @@ def bare_read_ahead(dataset):
     return peers.Epochs(epoch)
 
 
+@cache
+def fio_rate(path):
+    """Rows a second in a random order, with the settings that suited `fio` best."""
+    command = "fio --name=rows --readonly --rw=randread --ioengine=io_uring --direct=1 --iodepth=64"
+    command = [*command.split(), f"--bs={WIDTH * 4}", f"--filename={path}", "--output-format=json"]
+    runs = (subprocess.run(command, capture_output=True, check=True).stdout for _ in range(3))
+    return median(json.loads(run)["jobs"][0]["read"]["iops"] for run in runs)
+
+
 def _fill(array):
     rng = np.random.default_rng(0)
     for start in range(0, len(array), 1024):
@@ -147,6 +161,12 @@ def cases(settings):
                     "at least 3 times usual torch", 3, ["torch usual", "torch usual, 2 workers"]
                 ),
                 faster("at least 3 times torch at its best", 3, ["torch best"]),
+                Target(
+                    "at least 0.85 of `fio` on the same reads",
+                    [OURS],
+                    lambda ours: ours.rate / fio_rate(path(size)) if shutil.which("fio") else None,
+                    0.85,
+                ),
             ],
             chill=lambda rows: data.drop_from_page_cache(path(rows)),
         ),
@@ -158,6 +178,6 @@ def cases(settings):
             load,
             reference,
             [Contestant(BOUND, bare_gather), us, *_peers(size, threads=0)],
-            [faster("at least 1.0 of the bound", 1, [BOUND])],
+            [faster("at least 1.2 times the bound", 1.2, [BOUND])],
         ),
     ]

@@ -40,10 +40,11 @@ def cases(settings):
             ],
             [
                 faster(
-                    "at least 1.3 times torch's own collation, at its best worker count",
-                    1.3,
+                    "at least 1.5 times torch's own collation, at its best worker count",
+                    1.5,
                     ["torch usual", "torch usual, 2 workers"],
-                )
+                ),
+                faster("no peer ahead", 1, [c.name for c in best_peers(batch_function)]),
             ],
         )
     ]

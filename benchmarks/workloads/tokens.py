@@ -91,7 +91,7 @@ def cases(settings):
                 Contestant(f"{OURS}, plain for", ours),
                 Contestant("torch usual", lambda d: Labelled(peers.torch_samples(d, BATCH))),
             ],
-            [faster("at least 0.9 of the bound", 0.9, [BOUND])],
+            [faster("at least 1.2 times the bound", 1.2, [BOUND])],
             rounds=5,
         )
     ]

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import asyncloader as al
 from asyncloader._kernels import gather
-from asyncloader.datasets._io import local
+from asyncloader._util.permutation import Permutation
 from tests import ROOT
 
 PAIRS = [pair[:2] for pair in pytest.importorskip("asyncloader._kernels._native").PAIRS[1:]]
@@ -148,6 +148,33 @@ def test_a_loader_gives_the_same_bits_on_both_paths(array, data):
     assert epoch() == expected
 
 
+@given(st.integers(4097, 2**28) | st.integers(4097, 70_000), st.integers(0, 2**32), st.data())
+def test_the_shuffle_is_the_same_on_both_paths(size, seed, data):
+    start = data.draw(st.sampled_from([0, size // 2, size - 1000]))
+    with without_the_extension():
+        expected = Permutation(size, seed, 1).take(start, start + 3000)
+    assert np.array_equal(Permutation(size, seed, 1).take(start, start + 3000), expected)
+
+
+@settings(max_examples=200)
+@given(arrays(st.sampled_from([*STORED, "bool", "c16", ">i4"]), min_rank=1), st.data())
+def test_samples_stack_the_same_on_both_paths(array, data):
+    odd = [array[0].astype("int8", order="F") if array.dtype == bool else array[0].tolist()]
+    samples = [*array, *data.draw(st.sampled_from([[], odd, [array[0].T], [array[0, :1]]]))]
+
+    def collated():
+        try:
+            with overflowing(), al.DataLoader(samples, 20, num_workers=0) as loader:
+                (batch,) = loader
+        except al.errors.CollateError as error:
+            return str(error)
+        return batch.dtype, batch.shape, batch.tobytes()
+
+    with without_the_extension():
+        expected = collated()
+    assert collated() == expected
+
+
 def test_stats_say_which_kernel_ran():
     def kernel(dtype):
         with al.DataLoader(np.ones((4, 2), np.uint8), 2, dtype=dtype) as loader:
@@ -173,7 +200,8 @@ def test_a_mapped_array_whose_file_is_shortened_is_an_error(sync, tmp_path):
 def test_a_file_that_is_shortened_during_a_gather_is_an_error(tmp_path, monkeypatch):
     np.save(path := tmp_path / "rows.npy", np.zeros((64, mmap.PAGESIZE), np.uint8))
     dataset = al.datasets.NpyDataset(path)
-    monkeypatch.setattr(local, "take", lambda *work: (path.write_bytes(b""), gather.take(*work)))
+    take = gather.take
+    monkeypatch.setattr(gather, "take", lambda *work: (path.write_bytes(b""), take(*work)))
     with pytest.raises(al.errors.DataError, match=r"rows\.npy' went from \d+ to 0 bytes"):
         dataset.get_batch([60, 61, 62])
 

@@ -213,6 +213,25 @@ def test_an_item_that_a_function_fills_in_stays_the_same_object():
     assert [frame.pixels.item() for frame in frames] == [10, 11, 12]
 
 
+@pytest.mark.parametrize("walk", [iter, enumerate, lambda rows: zip("abc", rows, strict=True)])
+def test_a_step_may_fill_in_the_rows_of_an_array(walk):
+    rows = np.zeros((3, 2))
+    with al.Pipeline(walk(rows)).map(
+        lambda item: item[1].fill(1) if type(item) is tuple else item.fill(1)
+    ) as pipeline:
+        list(pipeline)
+    assert rows.all()
+
+
+def test_a_new_tensor_is_not_copied_but_a_view_of_a_kept_one_is():
+    kept = torch.zeros(2)
+    with al.Pipeline([1]).map(
+        lambda n: (torch.ones(n).share_memory_(), kept[:1], kept.detach())
+    ) as pipeline:
+        ((new, *views),) = pipeline
+    assert new.is_shared() and kept.data_ptr() not in [view.data_ptr() for view in views]
+
+
 def test_an_item_that_holds_itself_passes_through():
     item = {"x": np.arange(2)}
     item["previous"] = item["next"] = item

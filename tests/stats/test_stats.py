@@ -49,7 +49,8 @@ def test_the_table_has_the_plan_and_every_stage_and_ends_with_the_verdict(sync):
     stats = loader.stats()
     lines = str(stats).splitlines()
     assert lines[0] == f"plan: {stats.plan}; prefetch {stats.prefetch}"
-    assert [line.split()[0] for line in lines[2:7]] == [*stats.stages, "consumer"]
+    assert lines[1] == f"kernel: {stats.kernel}"
+    assert [line.split()[0] for line in lines[3:8]] == [*stats.stages, "consumer"]
     assert lines[-1] == f"bottleneck: {stats.bottleneck}; {stats.advice}"
 
 

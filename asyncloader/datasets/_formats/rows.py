@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncloader._util import dtypes, trees
-from asyncloader._util.columns import ArrayColumn, Column, by_part
+from asyncloader._util.columns import ArrayColumn, Column, arrays_of, by_part
 from asyncloader._util.dtypes import Array, DType, native
 from asyncloader._util.layout import Field
 from asyncloader._util.progress import Progress
@@ -60,9 +60,10 @@ class ColumnDataset(RowDataset):
         if type(self).read_rows is not ColumnDataset.read_rows:
             changes.update(in_memory=False)  # A subclass's code might block the event loop.
         elif readers.read_into is not None:
-            changes.update(read_into=self.read_rows)  # Our own code needs no check of `out`.
+            # Our own code needs no check of `out`.
+            changes.update(read_into=self.read_rows, arrays=arrays_of(self._al_columns))
         if self._al_mixed:
-            changes.update(read_into=None, schema=None, rowwise=False, in_memory=False)
+            changes.update(read_into=None, schema=None, rowwise=False, in_memory=False, arrays=())
         return dataclasses.replace(readers, **changes)
 
     def _al_batch(self, indices: Array) -> Any:

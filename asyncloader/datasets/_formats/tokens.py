@@ -1,5 +1,6 @@
 """Windows over files of token ids."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.columns import Column
-from asyncloader._util.dtypes import DType, native
+from asyncloader._util.dtypes import Array, DType, native
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.rows import (
     ColumnDataset,
@@ -57,6 +58,7 @@ class TokenDataset(ColumnDataset):
         found = map_files(lambda file: find_ids(file, dtype, offset), files)
         inputs: list[Column] = []
         targets: list[Column] = []
+        wholes: list[Column] = []  # A row of these holds both.
         counts, shards = [], []
         for file, (ids, data) in zip(files, found, strict=True):
             width = ids.dtype.itemsize
@@ -72,6 +74,7 @@ class TokenDataset(ColumnDataset):
                 rows = functools.partial(LoadedRows, file.path, data)
             inputs.append(rows(ids.offset, shape, ids.dtype, strides))
             targets.append(rows(ids.offset + width, shape, ids.dtype, strides))
+            wholes.append(rows(ids.offset, (shape[0], seq_len + 1), ids.dtype, strides))
         if not inputs:
             others = ", and no other file has more" * (len(files) > 1)
             raise DataError(
@@ -81,7 +84,17 @@ class TokenDataset(ColumnDataset):
         check_joinable("Ids", shards)
         self.num_tokens = sum(counts)
         super().__init__((concatenate(inputs), concatenate(targets)))
+        self._wholes = concatenate(wholes)
         self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+
+    def _al_readers(self, plain: bool) -> Any:
+        def read_views(indices: Array) -> list[Array]:
+            rows = self._wholes.read(indices)
+            return [rows[:, :-1], rows[:, 1:]]
+
+        readers = super()._al_readers(plain)
+        is_ours = type(self).read_rows is ColumnDataset.read_rows
+        return dataclasses.replace(readers, read_views=read_views if is_ours else None)
 
     def _al_details(self) -> list[str]:
         return [*super()._al_details(), f"{self.num_tokens} tokens in {self._where}"]

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from asyncloader._kernels.gather import catch_bus_errors, take
+from asyncloader._kernels import gather
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import readahead, whole
@@ -129,9 +129,8 @@ class LocalFile(File):
 
     def _mapped(self, handle: Handle) -> mmap.mmap:
         """The whole file, mapped for as long as the handle or a view of it lives."""
-        self._verify(handle.inode)  # Touching a map beyond the file's end is a SIGBUS.
         if handle.map is None:
-            catch_bus_errors()
+            gather.catch_bus_errors()
             try:
                 handle.map = mmap.mmap(handle.fd, self.size, access=mmap.ACCESS_READ)
             except ValueError:
@@ -211,6 +210,8 @@ class LocalFile(File):
             for index, row in zip(indices.tolist(), as_bytes, strict=True):
                 self._fill(handle, row.data, offset + index * stride)
         else:
+            if inner is not None or not gather.native:  # Only the kernel survives a SIGBUS.
+                self._verify(handle.inode)
             memory, faults = self._mapped(handle), readahead.major_faults()
             shape: tuple[int, ...]
             strides: tuple[int, ...]
@@ -219,7 +220,7 @@ class LocalFile(File):
             else:
                 shape, into, strides = (length, *out.shape[1:]), out, (stride, *inner)
             try:
-                take(np.ndarray(shape, into.dtype, memory, offset, strides), indices, into)
+                gather.take(np.ndarray(shape, into.dtype, memory, offset, strides), indices, into)
             except EOFError:
                 self._verify(handle.inode)
                 raise OSError(errno.EIO, os.strerror(errno.EIO), self.path) from None

@@ -237,3 +237,17 @@ def test_overlapping_windows_in_memory_pickle_as_their_ids(file):
     content = raw("u2", np.tile(IDS, 100))
     dataset = TokenDataset(file(gzip.compress(content)), 128, "uint16", stride=1)
     assert len(pickle.dumps(dataset)) < 1.1 * len(content)
+
+
+@pytest.mark.parametrize("dtype", [None, "int64", ("int64", None), ("float64",) * 2])
+@pytest.mark.parametrize("stored", ["<u2", ">u2"])
+def test_bundles_of_windows_are_right_and_share_no_memory(sync, tmp_path, stored, dtype):
+    for number in (0, 1):
+        np.save(tmp_path / f"{number}.npy", (np.arange(801) + 1000 * number).astype(stored))
+    windows = TokenDataset(tmp_path / "*.npy", 4)[1:]
+    batches = list(sync.loader(windows, 6, shuffle=True, dtype=dtype))
+    for inputs, targets in batches:
+        assert np.array_equal(inputs, inputs[:, :1] + np.arange(4))
+        assert np.array_equal(inputs + 1, targets) and not np.shares_memory(inputs, targets)
+    firsts = sorted(first for inputs, _ in batches for first in inputs[:, 0].tolist())
+    assert firsts == [*range(4, 800, 4), *range(1000, 1800, 4)]
