@@ -2,6 +2,7 @@ import base64
 import datetime
 import decimal
 import pickle
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ import asyncloader as al
 from asyncloader.datasets import ParquetDataset
 from asyncloader.datasets._blocks import _cache as _blocks
 from asyncloader.datasets._blocks import _packing
-from asyncloader.datasets._formats.tables import parquet, thrift
+from asyncloader.datasets._formats.tables import parquet, parquet_footer
 from asyncloader.datasets._io.local import LocalFile
 from tests.datasets.support import open_under, plain, read_all
 
@@ -284,7 +285,8 @@ def test_a_footer_with_two_lists_of_row_groups_is_refused(save):
     path = save({"x": range(6)})
     sound = path.read_bytes()
     start = len(sound) - 8 - pq.read_metadata(path).serialized_size
-    header, *_, end = thrift.list_bounds(sound, start, 4)
+    parsed = parquet_footer.parse(sound[start:-8], None)[0]
+    header, end = start + parsed.list_start, start + parsed.bounds[-1]
     footer = sound[start:end] + b"\x09\x08" + sound[header:-8]  # Field 4, a list, comes again.
     path.write_bytes(sound[:start] + footer + len(footer).to_bytes(4, "little") + b"PAR1")
     with pytest.raises(al.LoaderError, match="lists its row groups twice"):
@@ -315,3 +317,39 @@ def test_columns_are_found_behind_long_statistics_and_deep_names(save):
     with pytest.warns(UserWarning, match="Numbers are missing"):
         data = ParquetDataset(save(columns, rows=1, write_page_index=True), ["x" * 200])
     assert repr(plain(data.get_batch([0, 1]))) == repr({"x" * 200: [1.0, np.nan]})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"write_statistics": False}, {"use_dictionary": False, "write_page_index": True}],
+)
+def test_both_ways_to_read_a_chunk_agree_with_pyarrow(save, monkeypatch, options):
+    columns = {"i": [-(2**60), None, 5, 7], "ids": [[1], [], [2], None], "t": ["a" * 99, *"bcd"]}
+    path = save(columns, **options)
+    metadata = pq.read_metadata(path)
+    data = path.read_bytes()[-8 - metadata.serialized_size : -8]
+    _, sizes, chunks = parquet_footer.parse(data, None)
+    expected = [metadata.row_group(group).column(i) for group in range(2) for i in range(3)]
+    assert sizes == [3, 1]
+    assert chunks[["start", "length", "values", "nulls"]].tolist() == [
+        (
+            chunk.dictionary_page_offset or chunk.data_page_offset,
+            chunk.total_compressed_size,
+            chunk.num_values,
+            chunk.statistics.null_count if chunk.is_stats_set else -1,
+        )
+        for chunk in expected
+    ]
+    assert chunks["bounds"][0].tolist() == ([5, -(2**60)] if expected[0].is_stats_set else [0, 0])
+    monkeypatch.setattr(parquet_footer, "_usual_chunk", lambda: re.compile(b"(?!)"))
+    np.testing.assert_array_equal(parquet_footer.parse(data, None)[2], chunks)
+
+
+def test_shards_with_one_stored_schema_keep_their_own_types_and_nulls(save, tmp_path):
+    save({"x": [1], "t": pa.array([0], pa.duration("s"))}, "0.parquet")
+    save({"x": [None, 2], "t": pa.array([1, 2], pa.duration("s"))}, "1.parquet")
+    save({"x": [3], "t": pa.array([3000], pa.duration("ms"))}, "2.parquet")
+    with pytest.warns(UserWarning, match="'x'"):
+        batch = ParquetDataset(tmp_path / "*.parquet").get_batch(range(4))
+    np.testing.assert_array_equal(batch["x"], [1, np.nan, 2, 3], strict=True)
+    np.testing.assert_array_equal(batch["t"], np.arange(4).astype("m8[s]"))

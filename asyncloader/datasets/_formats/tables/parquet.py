@@ -23,10 +23,12 @@ class RowGroups(TableFormat):
         super().__init__(files)
         self._groups: list[tuple[ParquetFile, int]] = []
         self._budget, spool = _SCAN_BYTES, Spool()
+        parts: list[ParquetFile] = []
         with Progress("Opening", len(files)) as bar:
-            parts = [ParquetFile(file, spool) for file in bar.each(files, lambda file: file.path)]
+            for file in bar.each(files, lambda file: file.path):
+                parts.append(ParquetFile(file, spool, parts[-1] if parts else None))
         self._parts = parts
-        known = _all_columns([part.spellings for part in parts])
+        known = _all_columns([part.columns.spellings for part in parts])
         for part in parts:
             part.choose(columns or known)
             for group, rows in enumerate(part.sizes):

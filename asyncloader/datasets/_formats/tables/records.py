@@ -35,7 +35,7 @@ class TableFormat(ABC):
     def merge_type(self, name: str, kind: Any, path: str) -> None:
         """Add a column to `types`, or widen its type so that it also holds this file's."""
         known = self.types.get(name)
-        both = kind if known is None else arrow.merged(known, kind)
+        both = kind if known is None or known is kind else arrow.merged(known, kind)
         if both is None:
             raise DataError(
                 f"Column {name!r} is {known} in {self._origins[name]!r} but {kind} in {path!r}. "
