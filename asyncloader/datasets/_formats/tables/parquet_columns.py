@@ -53,6 +53,7 @@ class Columns:
         if old := [name for name, kind in zip(self.owners, kinds, strict=True) if kind == "INT96"]:
             coarse = open_reader(empty, reader.metadata, "us").schema_arrow
             self.int96 = {name: coarse.field(self.names[name]).type for name in old}
+        # These are indexes that pandas stored as three numbers.
         absent = [name for name in columns if name not in self.types]
         self.ranges = {name: index for name in absent if (index := _range_index(schema, name))}
         self._is_chosen = True

@@ -22,17 +22,19 @@ _KEPT = np.dtype([(name, np.int64) for name in ("start", "length", "decoded_byte
 class ParquetFile:
     """It is made from the footer alone. `choose` must be called before the other methods."""
 
+    columns: Columns
+    _footer: parquet_footer.Footer
+
     def __init__(self, stored: File, spool: Spool, previous: "ParquetFile | None") -> None:
         self.file, end = _content(stored, spool)
         data = parquet_footer.footer(self.file, end)
         self.file.release()
+        last = previous._footer if previous else None
         with self._reporting_damage():
             # `sizes` holds the number of rows in each row group.
-            parsed = parquet_footer.parse(data, previous._footer if previous else None)
-            self._footer: parquet_footer.Footer = parsed[0]
-            self.sizes, self._chunks = parsed[1:]
+            self._footer, self.sizes, self._chunks = parquet_footer.parse(data, last)
             if previous and self._footer.has_columns_of(previous._footer):
-                self.columns: Columns = previous.columns
+                self.columns = previous.columns
             else:
                 self.columns = Columns(self._footer, self.file.path)
         self.large_integers: set[str] = set()
@@ -57,6 +59,7 @@ class ParquetFile:
             rows = sum(self.sizes)
             self._ranges = {n: r for n, r in self.columns.ranges.items() if len(r) == rows}
         self.int96 = self.columns.int96
+        # It holds the type of each chosen column that the file has.
         self.types = self.columns.types | dict.fromkeys(self._ranges, pa.int64())
 
     def _index(self, columns: Columns) -> None:
@@ -126,8 +129,10 @@ class ParquetFile:
             check_unchanged(self.file)
 
     def _decode(self, source: Any, group: int, names: list[str], unit: str) -> dict[str, Any]:
-        columns = self.columns
-        leaves = sorted({leaf for name in names for leaf in columns.leaves[columns.spans[name]]})
+        columns, leaves = self.columns, self.columns.leaves
+        if len(names) < len(columns.names):
+            leaves = [leaf for name in names for leaf in leaves[columns.spans[name]]]
+        leaves = sorted(set(leaves))
         try:
             metadata = open_reader(pa.BufferReader(self._footer.as_file(group))).metadata
             reader = open_reader(source, metadata, unit)

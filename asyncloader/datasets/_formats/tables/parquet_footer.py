@@ -171,6 +171,7 @@ def _usual_chunk() -> re.Pattern[bytes]:
 
 
 def _integers(encoded: Array) -> Array:
+    """`thrift.integer` of each item."""
     digits = encoded[..., None].view(np.uint8)
     total = np.zeros(encoded.shape, np.uint64)
     for place in range(_ENCODED.itemsize):
@@ -182,6 +183,7 @@ def _integers(encoded: Array) -> Array:
 
 
 def _decoded(fields: Array) -> Array:
+    """Chunks from rows of `_fields`."""
     numbers = _integers(fields.take([0, 1, 2, 3, 4, 5, 8], 1))
     kind, values, size, length, start, dictionary, nulls = numbers.T
     chunks = np.empty(len(fields), _CHUNK)

@@ -172,8 +172,10 @@ class Records:
             tile = slice(first, min(first + step, rows))
             for converter, column, out in zip(self.converters, columns, outs, strict=True):
                 name = converter.name
+                if rows > step:
+                    column, out = column[tile], out[tile]
                 try:
-                    for lacking in converter.write(column[tile], out[tile]):
+                    for lacking in converter.write(column, out):
                         if name not in gaps:
                             gaps[name] = np.zeros(rows, bool)
                         gaps[name][first + lacking] = True
