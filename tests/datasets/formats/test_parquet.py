@@ -1,6 +1,7 @@
 import base64
 import datetime
 import decimal
+import json
 import pickle
 import re
 
@@ -353,3 +354,12 @@ def test_shards_with_one_stored_schema_keep_their_own_types_and_nulls(save, tmp_
         batch = ParquetDataset(tmp_path / "*.parquet").get_batch(range(4))
     np.testing.assert_array_equal(batch["x"], [1, np.nan, 2, 3], strict=True)
     np.testing.assert_array_equal(batch["t"], np.arange(4).astype("m8[s]"))
+
+
+def test_each_shard_has_its_own_range_index(tmp_path):
+    for start in (0, 10):
+        index = {"kind": "range", "name": "id", "start": start, "stop": start + 2, "step": 1}
+        table = pa.table({"x": [1, 2]}, metadata={"pandas": json.dumps({"index_columns": [index]})})
+        pq.write_table(table, tmp_path / f"{start}.parquet")
+    data = ParquetDataset(tmp_path / "*.parquet", ["id", "x"])
+    assert data.get_batch(range(4))["id"].tolist() == [0, 1, 10, 11]

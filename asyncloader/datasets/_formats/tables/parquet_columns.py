@@ -21,7 +21,8 @@ class Columns:
         reader = open_reader(pa.BufferReader(footer.as_file()))
         if reader.num_row_groups:
             raise ValueError("it lists its row groups twice")
-        self.spellings: list[str] = reader.schema_arrow.names
+        self._schema = reader.schema_arrow.remove_metadata()
+        self.spellings: list[str] = self._schema.names
         self.leaf_count: int = reader.metadata.num_columns
         if not self.spellings:
             raise DataError(f"{path!r} has no columns.")
@@ -31,13 +32,15 @@ class Columns:
         self.spans: dict[str, slice] = {}  # These parts of `leaves` make up each of them.
         self.leaves: list[int] = []
 
+    def equals(self, other: "Columns") -> bool:
+        return self._footer.schema() == other._footer.schema() and self._schema == other._schema
+
     def choose(self, columns: list[str]) -> None:
         """Look up those of the columns that the file has. Only the first call counts."""
         if self._is_chosen:
             return
         reader = open_reader(empty := pa.BufferReader(self._footer.as_file()))
-        schema = reader.schema_arrow
-        self._find(columns, schema, [path[0] for path in reader.column_paths])
+        self._find(columns, [path[0] for path in reader.column_paths])
         stored = list(map(reader.metadata.schema.column, self.leaves))
         kinds = [column.physical_type for column in stored]
         # These three have an item for each of `leaves`.
@@ -53,12 +56,9 @@ class Columns:
         if old := [name for name, kind in zip(self.owners, kinds, strict=True) if kind == "INT96"]:
             coarse = open_reader(empty, reader.metadata, "us").schema_arrow
             self.int96 = {name: coarse.field(self.names[name]).type for name in old}
-        # These are indexes that pandas stored as three numbers.
-        absent = [name for name in columns if name not in self.types]
-        self.ranges = {name: index for name in absent if (index := _range_index(schema, name))}
         self._is_chosen = True
 
-    def _find(self, columns: list[str], schema: Any, tops: list[str]) -> None:
+    def _find(self, columns: list[str], tops: list[str]) -> None:
         leaves: dict[str, list[int]] = {}
         for leaf, top in enumerate(tops):
             leaves.setdefault(top, []).append(leaf)
@@ -67,7 +67,7 @@ class Columns:
         for name in columns:
             if name not in leaves and folded(name) not in others:
                 continue
-            field = schema[find_column(name, self.spellings, repr(self._path))]
+            field = self._schema[find_column(name, self.spellings, repr(self._path))]
             if _is_deeper(field.type, arrow.MAX_DEPTH):
                 raise DataError(
                     f"Column {name!r} of {self._path!r} is nested more than {arrow.MAX_DEPTH} "
@@ -90,13 +90,16 @@ def open_reader(source: Any, metadata: Any = None, int96_unit: str = "ns") -> An
     return reader
 
 
-def _range_index(schema: Any, name: str) -> range | None:
-    """The values of a named index that pandas described in the metadata and did not store."""
-    with contextlib.suppress(ValueError, TypeError, LookupError):
+def range_indexes(footer: Footer, rows: int) -> dict[str, range]:
+    """The values of each named index that pandas described in the metadata and did not store."""
+    schema, found = open_reader(pa.BufferReader(footer.as_file())).schema_arrow, {}
+    with contextlib.suppress(ValueError, TypeError, LookupError, OverflowError):
         for index in schema.pandas_metadata["index_columns"]:
-            if isinstance(index, dict) and index["name"] == name:
-                return range(index["start"], index["stop"], index["step"])
-    return None
+            if isinstance(index, dict):
+                values = range(index["start"], index["stop"], index["step"])
+                if len(values) == rows:
+                    found[index["name"]] = values
+    return found
 
 
 def _is_deeper(kind: Any, levels: int) -> bool:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from asyncloader.datasets._formats.spool import DecompressedFile, Spool, check_unchanged, is_on_disk
 from asyncloader.datasets._formats.tables import arrow, parquet_footer
-from asyncloader.datasets._formats.tables.parquet_columns import Columns, open_reader
+from asyncloader.datasets._formats.tables.parquet_columns import Columns, open_reader, range_indexes
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
@@ -37,6 +37,8 @@ class ParquetFile:
                 self.columns = previous.columns
             else:
                 self.columns = Columns(self._footer, self.file.path)
+                if previous and self.columns.equals(previous.columns):  # Only metadata differs.
+                    self.columns = previous.columns
         self.large_integers: set[str] = set()
 
     @contextlib.contextmanager
@@ -56,8 +58,9 @@ class ParquetFile:
         with self._reporting_damage():
             self.columns.choose(names)
             self._index(self.columns)
-            rows = sum(self.sizes)
-            self._ranges = {n: r for n, r in self.columns.ranges.items() if len(r) == rows}
+            absent = [name for name in names if name not in self.columns.types]
+            indexes = range_indexes(self._footer, sum(self.sizes)) if absent else {}
+        self._ranges = {name: indexes[name] for name in absent if indexes.get(name)}
         self.int96 = self.columns.int96
         # It holds the type of each chosen column that the file has.
         self.types = self.columns.types | dict.fromkeys(self._ranges, pa.int64())
