@@ -1,6 +1,7 @@
 /* Gathers rows, and casts and normalises them, in one pass and without the GIL.
  *
- * Its callers, gather.py and _util/permutation.py, have NumPy code that gives the same bits.
+ * It also stacks samples, computes the shuffle, and reads many ranges of files in one call. The
+ * caller of each function has Python code that gives the same bits.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -9,6 +10,8 @@
 #include <signal.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 /* The loops are plain C. They are compiled twice, and the loader picks one for the CPU. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
@@ -25,7 +28,7 @@
 #define LINE 64                 /* bytes in a cache line */
 #define PIECE 256               /* values that are converted between two prefetches */
 #define PREFETCHED 2048         /* bytes that are asked for ahead of the copy */
-#define STREAMED_FROM (1 << 22) /* a larger result is written past the cache, which it would flush */
+#define STREAMED_FROM (1 << 22) /* a larger result bypasses the cache, which it would flush */
 #define RELEASED_FROM (1 << 14) /* for fewer bytes, giving up the GIL costs more than the work */
 
 /* Rounding to 16 bits, to the nearest even. NaNs come out as in NumPy and ml_dtypes. */
@@ -120,7 +123,7 @@ typedef struct {
     const char *source;
     const char *indices; /* int64s, or NULL for the rows in order */
     char *out;
-    Py_ssize_t length, stride, width; /* of the source: its rows, their distance, and their values */
+    Py_ssize_t length, stride, width; /* the source's rows, their distance and their values */
     Py_ssize_t rows, index_stride;
     const float *shift, *scale;
     Py_ssize_t channels, run; /* each of these constants serves `run` values, in a cycle */
@@ -162,7 +165,8 @@ static void convert_row(const Task *task, const char *from, char *to, uintptr_t 
         prefetch(next, done * pair->from_size, (done + count) * pair->from_size);
         pair->loop(from + done * pair->from_size, to + done * pair->to_size, count,
                    shift ? shift + at : NULL, shift ? scale + at : NULL, step);
-        if ((within += count) == span) within = 0, channel = channel + 1 < task->channels ? channel + 1 : 0;
+        if ((within += count) < span) continue;
+        within = 0, channel = channel + 1 < task->channels ? channel + 1 : 0;
     }
 }
 
@@ -210,7 +214,8 @@ static void on_bus_error(int number, siginfo_t *info, void *context) {
 static PyObject *catch_bus_errors(PyObject *module, PyObject *unused) {
     static int installed;
     struct sigaction action = {.sa_sigaction = on_bus_error, .sa_flags = SA_SIGINFO | SA_NODEFER};
-    if (!installed && sigaction(SIGBUS, &action, &earlier)) return PyErr_SetFromErrno(PyExc_OSError);
+    if (!installed && sigaction(SIGBUS, &action, &earlier))
+        return PyErr_SetFromErrno(PyExc_OSError);
     installed = 1;
     Py_RETURN_NONE;
 }
@@ -275,7 +280,8 @@ static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t coun
     if (pair < 0 || pair >= PAIR_COUNT || task.run < 1 || (size && !pairs[pair].normalises))
         return PyErr_Format(PyExc_ValueError, "There is no such conversion.");
     task.pair = &pairs[pair], task.channels = size / (2 * sizeof(float));
-    if (task.channels) task.shift = (const float *)constants, task.scale = task.shift + task.channels;
+    if (task.channels)
+        task.shift = (const float *)constants, task.scale = task.shift + task.channels;
     if (!PyObject_GetBuffer(args[3], &source, PyBUF_STRIDES) &&
         (args[4] == Py_None || !PyObject_GetBuffer(args[4], &indices, PyBUF_STRIDES)) &&
         !PyObject_GetBuffer(args[5], &out, PyBUF_STRIDES | PyBUF_WRITABLE))
@@ -284,7 +290,7 @@ static PyObject *gather(PyObject *module, PyObject *const *args, Py_ssize_t coun
     return result;
 }
 
-/* The head of NumPy's array, which its ABI fixes. A buffer for each sample would cost more than the copy. */
+/* The head of NumPy's array, which its ABI fixes. A buffer would cost more than a sample's copy. */
 typedef struct {
     PyObject_HEAD
     char *data;
@@ -297,7 +303,7 @@ typedef struct {
 #define C_CONTIGUOUS 1
 
 /* stack(samples, size, out), for a tuple that starts with a plain array of `size` bytes. It returns
- * whether all are contiguous arrays of that dtype and shape. If so, and if there is an `out`, it fills that. */
+ * whether all are contiguous arrays of that dtype and shape. If so, it fills `out`, if any. */
 static PyObject *stack(PyObject *module, PyObject *args) {
     PyObject *samples, *target;
     Py_buffer out;
@@ -327,13 +333,15 @@ static PyObject *stack(PyObject *module, PyObject *args) {
 }
 
 /* shuffle(tables, bits, high_base, size, start, out) is the tabulated Feistel network of
- * _util/permutation.py. Each row of `tables` has a round's moves of the high digit, then of the low. */
+ * _util/permutation.py. Each row of `tables` has the high digit's moves, then the low one's. */
 static PyObject *shuffle(PyObject *module, PyObject *args) {
     Py_buffer tables, out;
     int bits;
     unsigned int high_base, size, start;
-    if (!PyArg_ParseTuple(args, "y*iIIIw*", &tables, &bits, &high_base, &size, &start, &out)) return NULL;
-    const uint64_t *first = tables.buf, *end = first + tables.len / 8, low_base = (uint64_t)1 << bits;
+    if (!PyArg_ParseTuple(args, "y*iIIIw*", &tables, &bits, &high_base, &size, &start, &out))
+        return NULL;
+    const uint64_t *first = tables.buf, *end = first + tables.len / 8;
+    const uint64_t low_base = (uint64_t)1 << bits;
     for (Py_ssize_t i = 0; i < out.len / 8; i++) {
         uint64_t value = start + i;
         do {
@@ -351,6 +359,54 @@ static PyObject *shuffle(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+#ifdef __APPLE__
+#define st_mtim st_mtimespec
+#endif
+
+typedef struct {
+    int fd;
+    Py_ssize_t length;
+    long long start, size, mtime;
+    unsigned long long inode;
+    const char *path;
+    char *into;
+} Read;
+
+static int succeeds(const Read *one) {
+    struct stat now;
+    if (pread(one->fd, one->into, one->length, one->start) != one->length) return 0;
+    return !one->path || (!stat(one->path, &now) && now.st_size == one->size &&
+                          now.st_ino == one->inode &&
+                          now.st_mtim.tv_sec * 1000000000LL + now.st_mtim.tv_nsec == one->mtime);
+}
+
+/* read(requests), for a tuple of (fd, start, length), which may go on with the (path, size, mtime,
+ * inode) that the file must have afterwards. It returns a list of bytes, or None if any fails. */
+static PyObject *read_ranges(PyObject *module, PyObject *requests) {
+    Py_ssize_t count = PyTuple_Size(requests), done = 0;
+    if (count < 0) return NULL;
+    Read *reads = PyMem_Calloc(count + 1, sizeof *reads);
+    PyObject *pieces = reads ? PyList_New(count) : PyErr_NoMemory();
+    for (Py_ssize_t i = 0; pieces && i < count; i++) {
+        Read *one = &reads[i];
+        PyObject *piece = NULL;
+        if (PyArg_ParseTuple(PyTuple_GetItem(requests, i), "iLn|yLLK", &one->fd, &one->start,
+                             &one->length, &one->path, &one->size, &one->mtime, &one->inode))
+            piece = PyBytes_FromStringAndSize(NULL, one->length);
+        if (piece) one->into = PyBytes_AsString(piece);
+        if (!piece || PyList_SetItem(pieces, i, piece)) Py_CLEAR(pieces);
+    }
+    if (pieces) {
+        Py_BEGIN_ALLOW_THREADS
+        while (done < count && succeeds(&reads[done])) done++;
+        Py_END_ALLOW_THREADS
+    }
+    PyMem_Free(reads);
+    if (!pieces || done == count) return pieces;
+    Py_DECREF(pieces);
+    Py_RETURN_NONE;
+}
+
 static int fill_module(PyObject *module) {
     PyObject *listed = PyList_New(PAIR_COUNT);
     for (Py_ssize_t i = 0; listed && i < PAIR_COUNT; i++) {
@@ -365,11 +421,13 @@ static int fill_module(PyObject *module) {
 static PyMethodDef methods[] = {
     {"gather", (PyCFunction)(void (*)(void))gather, METH_FASTCALL, NULL},
     {"stack", stack, METH_VARARGS, NULL},
+    {"read", read_ranges, METH_O, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},
     {"catch_bus_errors", catch_bus_errors, METH_NOARGS, NULL},
     {NULL},
 };
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, fill_module}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_methods = methods, .m_slots = slots};
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_native", .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModuleDef_Init(&definition); }

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+import os
 import signal
 import subprocess
 import sys
@@ -173,6 +174,21 @@ def test_samples_stack_the_same_on_both_paths(array, data):
     with without_the_extension():
         expected = collated()
     assert collated() == expected
+
+
+@pytest.mark.parametrize("path", [contextlib.nullcontext, without_the_extension])
+def test_ranges_of_several_files_are_read_and_checked_together(tmp_path, path):
+    for name in "ab":
+        (tmp_path / name).write_bytes(name.encode() + b"0123456789")
+    first, second = al.datasets.open_files(tmp_path / "*")
+    requests = [(first, [3, 0, 11], [4, 2, 0]), (second, [0], [11])]
+    with path():
+        assert first._read_together(requests) == [b"2345", b"a0", b"", b"b0123456789"]
+        with pytest.raises(al.errors.DataError, match="bytes 9 to 14 are needed"):
+            first._read_together([(first, [9], [5])])
+        os.utime(second.path, ns=(1, 1))
+        with pytest.raises(al.errors.DataError, match="b' was rewritten"):
+            first._read_together(requests)
 
 
 def test_stats_say_which_kernel_ran():

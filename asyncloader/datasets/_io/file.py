@@ -15,6 +15,7 @@ from asyncloader.datasets._io import compression
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 Bytes = bytes | bytearray | memoryview
+Ranges = tuple["File", list[int], list[int]]  # The starts and the lengths of at least one range.
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 
@@ -116,6 +117,11 @@ class File(ABC):
     def _map(self, function: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
         """Call a function that reads files on each item, concurrently if this file is remote."""
         return [function(item) for item in items]
+
+    def _read_together(self, requests: Sequence[Ranges]) -> list[Bytes]:
+        """All pieces that `read_ranges` gives for several files. They are local if this one is."""
+        groups = self._map(lambda request: request[0].read_ranges(*request[1:]), requests)
+        return [piece for group in groups for piece in group]
 
     def _is_cold(self, position: int) -> bool:
         """Whether the batch that holds this byte would gain from `_advise`."""

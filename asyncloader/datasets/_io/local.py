@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import io
+import itertools
 import mmap
 import os
 import resource
@@ -11,7 +12,7 @@ import sys
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
@@ -21,7 +22,7 @@ from asyncloader._kernels import gather
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._io import readahead, whole
-from asyncloader.datasets._io.file import Bytes, File
+from asyncloader.datasets._io.file import Bytes, File, Ranges
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
 _MAP_ABOVE = 2  # For this many rows or fewer, mapping the file costs more than it saves.
@@ -171,6 +172,22 @@ class LocalFile(File):
                 data += rest
             pieces.append(data)
         self._verify(handle.inode)
+        return pieces
+
+    def _read_together(self, requests: Sequence[Ranges]) -> list[Bytes]:
+        """One native call gives up the GIL once, where `_read_ranges` does at each system call."""
+        if not gather.native:
+            return super()._read_together(requests)
+        pieces, most = list[Bytes](), max(1, most_open() // 4)
+        for first in range(0, len(requests), most):
+            group, handles, reads = requests[first : first + most], [], list[tuple[Any, ...]]()
+            for file, starts, lengths in group:
+                assert isinstance(file, LocalFile)
+                handles.append(handle := file._handle())  # This keeps it open.
+                reads += zip(itertools.repeat(handle.fd), starts, lengths)
+                reads[-1] += (os.fsencode(file.path), file.size, file._mtime, handle.inode)
+            # After a failure, the slow way finds out what went wrong.
+            pieces += gather.native.read(tuple(reads)) or super()._read_together(group)
         return pieces
 
     def _fill(self, handle: Handle, buffer: Bytes, start: int) -> None:

@@ -120,18 +120,14 @@ class TarDataset(RowDataset):
         firsts, lengths = lows.ravel().tolist(), (highs - lows).ravel().tolist()
         begins, ends = (starts - lows).ravel().tolist(), (starts - lows + sizes).ravel().tolist()
 
-        def read(rows: tuple[int, int]) -> list[bytes]:
-            """Cutting each shard's pieces at once lets the next shard reuse their memory."""
-            first, stop = rows[0] * width, rows[1] * width
-            part = slice(first // step, stop // step)
-            pieces = self._al_files[shards.item(rows[0])].read_ranges(firsts[part], lengths[part])
-            return [
-                bytes(pieces[(n - first) // step][begins[n] : ends[n]]) for n in range(first, stop)
-            ]
-
         cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(shards)]
-        runs = (self._al_remote or self._al_files[0])._map(read, list(itertools.pairwise(cuts)))
-        return [member for run in runs for member in run]
+        parts = [slice(a * width // step, b * width // step) for a, b in itertools.pairwise(cuts)]
+        requests = [
+            (self._al_files[shards.item(cut)], firsts[part], lengths[part])
+            for cut, part in zip(cuts, parts, strict=False)
+        ]
+        pieces = (self._al_remote or self._al_files[0])._read_together(requests)
+        return [bytes(pieces[n // step][begins[n] : ends[n]]) for n in range(len(begins))]
 
     def locate(self, index: int) -> str:
         indices = np.array([index])
