@@ -62,7 +62,8 @@ class JobSource(ABC):
 
     async def next(self) -> Job[Any] | None:
         self._held_since = asked = self._asked()
-        if not self.at_hand or self._callbacks or asked > self._turn_due:
+        is_due = not self.at_hand or self._callbacks or asked > self._turn_due
+        if is_due and self.has_news():  # a wait gives the loop its turn too
             await turn()
             self._held_since = perf_counter()
             self._turn_due = self._held_since + _QUANTUM

@@ -73,6 +73,8 @@ def _for_the_work(stage: StageName, segment: Segment, builder: StepBuilder) -> s
         return "it runs on the loop: leave out num_workers=0"
     if segment.runs_on in ("loop", "inline"):
         return "it runs as each small batch is taken: raise batch_size"
+    if builder.only_gathers and builder.readers.in_memory and segment.width == 1:
+        return "it only copies rows in RAM: store them in a smaller dtype, or raise num_workers"
     return None
 
 
