@@ -1,11 +1,9 @@
 """WebDataset shards: plain ones read in place, compressed ones as blocks."""
 
 import contextlib
-import io
 import itertools
-import mmap
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +22,6 @@ from asyncloader.errors import OptionError, OptionTypeError
 _REMOTE_THREADS = 16
 _SCAN_THREADS = 4  # Headers are parsed under the GIL, so more gain nothing.
 _GAP_BYTES = 4096  # Copying this much for each field costs less than another read.
-_SMALL_BYTES = 448  # Python keeps bytes up to this size in memory that all threads share.
 _OBJECT_BYTES = 48  # A bytes object and the pointer to it add this much.
 
 
@@ -172,13 +169,9 @@ def _scan_all(
 
 
 class _UnpackedShards(BlockDataset):
-    """Each shard as a block that holds its samples' fields. Only compressed ones are read so.
+    """Each shard as a block that holds its samples' fields. Only compressed ones are read so."""
 
-    A shard's larger members are views of one map, which goes back to the system as a whole. As
-    bytes they would fill each thread's heap in turn, up to the size of the cache.
-    """
-
-    _al_copies = False  # `read_rows` gives only bytes.
+    _al_copies = False  # It holds only bytes.
 
     def __init__(self, files: list[File], index: Index) -> None:
         self._files, self._index = files, index
@@ -187,30 +180,18 @@ class _UnpackedShards(BlockDataset):
         fields = (Field((), object),) * len(index.fields)
         super().__init__(np.diff(index.bounds), fields, nbytes=nbytes)
 
-    def read_rows(self, indices: Array, out: Any) -> None:
-        super().read_rows(indices, out)
-        for column in out:
-            column[:] = np.fromiter(map(bytes, column), object, len(column))
-
     def read_block(self, block: int, out: Any) -> None:
         index, file = self._index, self._files[block]
         spans = index.spans[index.bounds[block] : index.bounds[block + 1]].reshape(-1, 2)
         # Members are read in stored order, and once however many hard links they have.
         _, firsts, members = np.unique(spans[:, 0], return_index=True, return_inverse=True)
-        sizes = spans[firsts, 1]
-        total = int(sizes[sizes > _SMALL_BYTES].sum())
-        free = memoryview(mmap.mmap(-1, total or 1, mmap.MAP_PRIVATE))
-        contents: list[bytes | memoryview] = []
+        contents = []
         with file.open(decompress=True) as stream:
             for offset, size in spans[firsts].tolist():
                 stream.seek(offset)
-                if size > _SMALL_BYTES:
-                    view, free = free[:size], free[size:]
-                    contents.append(view[: cast(io.BufferedReader, stream).readinto(view)])
-                else:
-                    contents.append(stream.read(size))
+                contents.append(stream.read(size))
             stream.seek(1 << 62)  # The checksum is at the end.
             stream.read(1)
-        rows = np.fromiter(contents, object, len(contents))[members].reshape(-1, len(out))
+        rows = np.array(contents, object)[members].reshape(-1, len(out))
         for number, column in enumerate(out):
             column[:] = rows[:, number]

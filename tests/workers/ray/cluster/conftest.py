@@ -21,7 +21,8 @@ def ray_home():
 
 @pytest.fixture(autouse=True)
 def _patient_closing(monkeypatch):
-    """On a loaded machine, Ray can take longer to answer or to kill than closing waits."""
+    """On a loaded machine, Ray can take longer to start, answer or kill than we expect."""
+    monkeypatch.setattr(group, "_PATIENCE", 100)
     monkeypatch.setattr(executors, "GRACE", 60)
     monkeypatch.setattr(group, "_GRACE", 30)
 
