@@ -72,7 +72,7 @@ class LoaderCore:
             self.order.copy_item = functools.partial(secure, scratch=builder.placement.scratch)
         self.current: Run | None = None
         self.peeks: set[RunContext] = set()
-        self.peeked: BufferedIterator | None = None  # begun by peek, and kept for the next loop
+        self.peeked: BufferedIterator | None = None  # begun by peek or seek, for the next loop
         context = RunContext(self.counters, builder.labels.explain)
         context.stop()  # this plan is only looked at, so it must start no workers
         self._segments = self._epoch_plan(self.order.iterator(Position(0)), Position(0), context)
@@ -148,6 +148,31 @@ class LoaderCore:
         self.current = Run(jobs, order, start)
         self.cursor.begin(start)
         return self.current
+
+    def seek(self, epoch: int, batch: int) -> None:
+        """Close the loop in progress, and make the next one begin at that batch."""
+        order, start = self.order, self.updated_cursor().next_start()
+        there = (start.epoch, start.batches) == (epoch, batch) and not start.done
+        # A state from another batch size counts other batches. A stream has no better count.
+        if there and (isinstance(order, StreamOrder) or not start.position):
+            self.end("seek() was called")
+            self.updated_cursor().move_to(start)
+            return
+        order.check_seekable(batch)
+        if isinstance(order, IterableOrder):
+            order.check_rewindable()
+        self.end("seek() was called")
+        self._close_peeked()
+        if start.epoch != epoch or start.position or start.done:
+            start = Position(epoch, source_state=order.state_at_start(epoch))
+        if batch and isinstance(order, IterableOrder) and self._segments[0].runs_on == "threads":
+            # On the sampler's own thread, this comes after whatever the closed loop still draws.
+            pool = self.executors.pool(self._segments[0])
+            start, begun = pool.submit(order.seek, start, batch).result()
+        else:
+            start, begun = order.seek(start, batch) if batch else (start, None)
+        self.updated_cursor().move_to(start)
+        self.peeked = begun if isinstance(begun, BufferedIterator) else None
 
     def plan(self, first: Step, epoch: int, context: RunContext) -> list[Segment]:
         """The segments that load single batches, of which `first` draws the items."""

@@ -179,6 +179,15 @@ class DataLoader:
         epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
         self._core.updated_cursor().set_epoch(epoch, live=self._core.live is not None)
 
+    def seek(self, epoch: int, batch: int) -> None:
+        """Make the next loop begin at that batch of that epoch. A loop in progress is closed.
+
+        No earlier sample is read, though a sampler of your own draws its earlier indices now.
+        `set_epoch` of the same epoch keeps the position. A stream can only seek to batch 0.
+        """
+        epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
+        self._core.seek(epoch, checks.integer("batch", batch))
+
     def reset(self) -> None:
         """Go back to the start of the present epoch. A loop in progress is closed."""
         self._core.end("reset() was called")

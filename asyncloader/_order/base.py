@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import ExecutorKind, StageName
+from asyncloader.errors import OptionError, UsageError
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
@@ -44,6 +45,11 @@ class Request(NamedTuple):
     step: int
     through: int  # the steps after `step`, up to this one, were delivered before a resume
     rows: Sequence[int] = ()  # if bad samples were left out: the offsets of the others
+
+
+def check_within_epoch(batch: int, steps: int) -> None:
+    if batch > steps:
+        raise OptionError(f"batch is {batch}, but an epoch has only {steps}.")
 
 
 class OrderIterator(ABC):
@@ -94,6 +100,22 @@ class Order(ABC):
     def layout(self) -> dict[str, Any]:
         """What it knows of the job's layout, beyond the loader's options."""
         return {}
+
+    def check_seekable(self, batch: int) -> None:
+        """Raise if `seek` cannot go to that batch of an epoch, as far as is known beforehand."""
+        if batch:
+            raise UsageError(
+                f"The loader cannot seek to batch {batch}, because it cannot find that place in a "
+                "stream without reading what comes before. Seek to batch 0, or resume with "
+                "state_dict() and load_state_dict()."
+            )
+
+    def seek(self, start: Position, batch: int) -> tuple[Position, OrderIterator | None]:
+        """The position `batch` steps after an epoch's start, once `check_seekable` has passed.
+
+        If a pass had to be begun to find it, that comes too, ready to go on from there.
+        """
+        raise NotImplementedError
 
     def check_resumable(self, start: Position) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""

@@ -33,7 +33,8 @@ class BlockOrder(IndexOrder):
 
     def check_resumable(self, start: Position) -> None:
         super().check_resumable(start)
-        if start.position % (ranks := self.splitter.shard.world_size):
+        ranks = self.splitter.shard.world_size
+        if start.position % ranks and start.position != len(self.sampler):
             raise StateError(
                 f"The state is damaged: its position is {start.position}, "
                 f"which {ranks} ranks cannot have reached."

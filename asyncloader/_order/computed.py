@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._order.base import BatchItems, Order, OrderIterator, Position
+from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, check_within_epoch
 from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
@@ -49,6 +49,10 @@ class _ComputedOrder(Order):
                 f"but the dataset has {self.length()} samples."
             )
 
+    def check_seekable(self, batch: int) -> None:
+        self._sync_size()
+        check_within_epoch(batch, self.splitter.steps_of_any_rank(len(self.sampler)))
+
     def user_position(self) -> tuple[int, int] | None:
         position = (self.sampler.epoch, self.sampler.position)
         if position == self._last_seen:
@@ -91,6 +95,10 @@ class IndexOrder(_ComputedOrder):
         self._sync_size()
         self.check_size()
         return _IndexIterator(self, start)
+
+    def seek(self, start: Position, batch: int) -> tuple[Position, None]:
+        position = min(batch * self.splitter.per_step, len(self.sampler))
+        return Position(start.epoch, position, batch), None
 
     def check_resumable(self, start: Position) -> None:
         if start.position > len(self.sampler):
@@ -151,6 +159,11 @@ class BatchOrder(_ComputedOrder):
     def iterator(self, start: Position) -> OrderIterator:
         self.check_size()
         return _BatchSamplerIterator(self, start)
+
+    def seek(self, start: Position, batch: int) -> tuple[Position, None]:
+        _, bounds = self.sampler._batches(self.seed, start.epoch)
+        behind = min(batch * self.splitter.per_step, len(bounds) - 1)
+        return Position(start.epoch, int(bounds[behind]), batch), None
 
     def user_position(self) -> tuple[int, int] | None:
         position = super().user_position()

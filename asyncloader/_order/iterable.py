@@ -15,7 +15,14 @@ from asyncloader._engine import closing
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.stream_task import StreamTask
 from asyncloader._order import restart, third_party
-from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, SourceState
+from asyncloader._order.base import (
+    BatchItems,
+    Order,
+    OrderIterator,
+    Position,
+    SourceState,
+    check_within_epoch,
+)
 from asyncloader._util.exceptions import raisable
 from asyncloader._util.rng import RngScope, current_scope
 from asyncloader.errors import OptionTypeError, StateError, UsageError
@@ -56,6 +63,13 @@ class IterableOrder(Order):
 
     def identity(self) -> dict[str, Any]:
         return {"kind": self.name}
+
+    def check_rewindable(self) -> None:
+        if self.one_shot and self.has_yielded:
+            raise UsageError(
+                f"The loader cannot seek, because its {self.name} is an iterator that has already "
+                "been read from. Pass an object whose __iter__ or __aiter__ starts afresh."
+            )
 
     def fresh_state(self) -> SourceState:
         if not self._fresh:
@@ -167,6 +181,16 @@ class BufferedIterator(OrderIterator):
 
     def forget(self, step: int) -> None:
         self._batches.pop(step, None)
+
+    def pass_over(self, steps: int) -> None:
+        """Draw and drop the first steps of an epoch, so that the pass now starts after them."""
+        for step in range(steps):
+            if self.get(step) is None:
+                check_within_epoch(steps, step)
+            last = self._batches.pop(step)
+        self.start = Position(self.start.epoch, last.after, steps, last.source_state)
+        self._batches = {step - steps: batch for step, batch in self._batches.items()}
+        self._pulled -= steps
 
     def close(self) -> None:
         """Close a generator that we made. For an async one, this does not wait."""

@@ -2,14 +2,20 @@
 
 import operator
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncloader._order import third_party
-from asyncloader._order.base import BatchItems, OrderIterator, Position, SourceState
+from asyncloader._order.base import (
+    BatchItems,
+    OrderIterator,
+    Position,
+    SourceState,
+    check_within_epoch,
+)
 from asyncloader._order.iterable import BufferedIterator, IterableOrder
 from asyncloader._util.dtypes import Array
 from asyncloader.errors import OptionError, OptionTypeError, SampleIndexError, StateError
@@ -86,6 +92,19 @@ class SamplerOrder(IterableOrder):
         if self.stateful or begun != epoch:
             return state
         return {**(state or {"crc": 0}), "first": crc, **self.rank_info}
+
+    def check_seekable(self, batch: int) -> None:
+        if isinstance(self.source, Sized):
+            check_within_epoch(batch, self.splitter.steps_of_any_rank(len(self.source)))
+
+    def seek(self, start: Position, batch: int) -> tuple[Position, OrderIterator]:
+        iterator = _SamplerIterator(self, start)
+        try:
+            iterator.pass_over(batch)
+        except BaseException:
+            iterator.close()
+            raise
+        return iterator.start, iterator
 
     def check_resumable(self, start: Position) -> None:
         state = start.source_state or {}

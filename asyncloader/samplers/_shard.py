@@ -108,6 +108,11 @@ class ShardSplitter:
         each += uneven == "pad" and extra > 0
         return (rank * each, (rank + 1) * each) if each else None
 
+    def steps_of_any_rank(self, total: int) -> int:
+        """How many steps `total` units make. Under "exact", this rank may miss the last."""
+        whole, left = divmod(total, self.per_step)
+        return whole + (self.share(left) is not None)
+
     def steps(self, total: int) -> int:
         """How many batches this rank gets from `total` units."""
         whole, left = divmod(total, self.per_step)

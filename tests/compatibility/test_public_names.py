@@ -150,7 +150,7 @@ MEMBERS = {
         await aclose()""",
     "DataLoader": f"""{LOOPS}; {STATE}; len(); epoch(num_batches=None); await peek(batch_size=None);
         position; set_epoch(epoch); reset(); dataset; batch_size; sampler; options; stats();
-        batch_sampler; trace(path)""",
+        batch_sampler; trace(path); seek(epoch, batch)""",
     "Dataset": DATASET,
     **dict.fromkeys(ERRORS, ""),
     "Pipeline": f"""{LOOPS}; {STATE}; map(function, *, concurrency=1, in_order=True, on_error=None);
