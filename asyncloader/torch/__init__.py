@@ -1,0 +1,9 @@
+"""A `DataLoader` that replaces torch's by a change of one import, and gives the same results."""
+
+from asyncloader._util.exceptions import require as _require
+
+_require("torch", purpose="asyncloader.torch", install="torch")
+
+from asyncloader.torch._loader import DataLoader  # noqa: E402
+
+__all__ = ["DataLoader"]

@@ -1,0 +1,66 @@
+"""What a loader keeps from loop to loop: its latest position, its counters and its GPU memory."""
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from asyncloader._engine.counters import Counters
+from asyncloader._placement.placement import Placement
+from asyncloader.torch import _state
+from asyncloader.torch._position import Position
+from asyncloader.torch._sources import source_of
+from asyncloader.torch._transfer import Transfer, placement_on
+
+if TYPE_CHECKING:
+    from asyncloader.torch._loader import DataLoader
+
+
+class History:
+    """It refers to no iterator, so that dropping one stops its workers."""
+
+    def __init__(self) -> None:
+        self.counters = Counters()
+        self.latest: Position | None = None
+        self.loaded: dict[str, Any] | None = None  # the saved epoch, until a loop takes it up
+        self.held: dict[str, Any] | None = None  # the state while `async for` has a batch under way
+        self._device: Any = None
+        self._placement: Placement | None = None
+
+    def placement(self, device: Any) -> Placement | None:
+        if device is not self._device:
+            self._placement, self._device = placement_on(device), device
+            if self._placement:
+                weakref.finalize(self, self._placement.abandon).atexit = False
+        return self._placement
+
+    def next_position(self, loader: "DataLoader[Any]", before: Position | None) -> Position:
+        """Begin an epoch, or resume the loaded one. `before` is that of workers that persist."""
+        transfer = Transfer(loader, self.placement(loader.device), self.counters)
+        position, loaded = Position(loader, transfer, self.counters), self.loaded
+        if loaded and not loaded["finished"]:
+            position.resume(loaded)
+        elif loaded and loader.persistent_workers:
+            position.begin(loaded)
+        else:
+            position.begin(before and before.persisting())
+        self.latest, self.loaded = position, None
+        return position
+
+    def loaded_between_epochs(self, loader: "DataLoader[Any]") -> bool:
+        """Whether the next loop begins a new epoch from a state, and `set_epoch` bears on it."""
+        finished = self.loaded is not None and self.loaded["finished"]
+        return finished and source_of(loader).randomness.has_epoch
+
+    def hold(self, loader: "DataLoader[Any]") -> None:
+        """Keep the present state as the loader's, until `held` is cleared."""
+        self.held = self._capture(loader)
+
+    def save(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+        return _state.encode(self.held or self._capture(loader))
+
+    def load(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
+        self.loaded = _state.restore(loader, state)
+        self.latest = self.held = None
+
+    def _capture(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+        return _state.capture(loader, self.latest.save() if self.latest else self.loaded)

@@ -1,0 +1,56 @@
+"""Iteration without workers: each batch is read when it is asked for, in the asking thread."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from asyncloader.torch._position import Position
+
+
+class InProcess:
+    """It has the methods of `Workers`."""
+
+    _position: Position
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._dataset: Any = loader.dataset
+        self._collate = loader.collate_fn
+        self._batched = loader.batch_sampler is not None
+        self._stream = isinstance(loader.dataset, IterableDataset)
+        self._gather: Callable[[Any], Any] | None = None
+
+    def begin(self, position: Position) -> None:
+        self._position = position
+        stages = position.counters.stages
+        self._drawing = stages["fetch" if self._stream else "sampler"]
+        self._fetching, self._collating = stages["fetch"], stages["collate"]
+
+    def next(self) -> Any:
+        position, began = self._position, perf_counter()
+        number, keys = position.keys.draw()
+        drawn = perf_counter()
+        self._drawing.busy += drawn - began
+        if self._gather and (batch := self._gather(keys)) is not None:
+            self._fetching.busy += perf_counter() - drawn
+        else:
+            samples = keys if self._stream else self._fetch(keys)
+            fetched = perf_counter()
+            self._fetching.busy += fetched - drawn
+            batch = self._collate(samples)
+            self._collating.busy += perf_counter() - fetched
+        staged = position.transfer.stage(batch)
+        position.deliver(number, len(keys) if self._batched and hasattr(keys, "__len__") else 1)
+        return staged
+
+    def _fetch(self, keys: Any) -> Any:
+        dataset = self._dataset
+        if not self._batched:
+            return dataset[keys]
+        if getitems := getattr(dataset, "__getitems__", None):
+            return getitems(keys)
+        return [dataset[key] for key in keys]
+
+    def close(self) -> None:
+        """There is nothing to stop."""

@@ -1,0 +1,211 @@
+"""One pass over a sampler or a stream, which can be saved and taken up again."""
+
+import copy
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from asyncloader._order import third_party
+from asyncloader._util.exceptions import warn
+from asyncloader.errors import StateError
+from asyncloader.torch._randomness import GLOBALS, States
+from asyncloader.torch._sources import Source, Stream
+
+
+class KeySource:
+    """Draws in the caller's thread, and only when asked, so that the timing is the caller's.
+
+    A source with `state_dict()` is resumed by that. Any other is drawn from again, with the
+    generators as they were when the pass began, and is refused unless it repeats itself.
+    """
+
+    def __init__(self, source: Source, *, ahead: bool) -> None:
+        """`ahead` says that keys are drawn before their batch is asked for."""
+        self.source = source
+        self._ahead = ahead
+        self._holders: list[Any] = []  # the layers that have a state, and perhaps the iterator
+        self._batches: Iterator[Any] = iter(())
+        self._drawn = 0
+        self._last: Any = None
+        self._ended = False
+        self._at_iter: States = {}
+        self._at_first_draw: States = {}
+        # For each batch that is drawn but not delivered, the holders' states before it.
+        self._pending: dict[int, list[Any] | None] = {}
+        self._redrawn: deque[tuple[int, Any]] = deque()
+
+    def open(self) -> None:
+        """Call the source's `__iter__`."""
+        before = self.source.randomness.get()
+        self._open()
+        self._at_iter = self.source.randomness.used_since(before)
+
+    def _open(self) -> Iterator[Any]:
+        iterable = self.source.iterable
+        iterator: Iterator[Any] = iter(iterable)
+        self._batches = self.source.batches(iterator)
+        self._holders = [layer for layer in self.source.layers if third_party.has_state(layer)]
+        if third_party.iterator_has_state(iterable, iterator):
+            self._holders.append(iterator)
+        return iterator
+
+    def draw(self) -> tuple[int, Any]:
+        """The next batch's number and keys, or `StopIteration`.
+
+        After a resume, those that were in flight come first.
+        """
+        if self._redrawn:
+            return self._redrawn.popleft()
+        number = self._drawn
+        states = self._states() if self._ahead and self._holders else None
+        before = None if number else self.source.randomness.get()
+        try:
+            self._last = keys = next(self._batches)
+        except StopIteration:
+            self._ended = True
+            raise
+        if before:
+            self._at_first_draw = self.source.randomness.used_since(before)
+        self._drawn = number + 1
+        if self._ahead:
+            self._pending[number] = states
+        return number, keys
+
+    def done(self, number: int) -> None:
+        """That batch, or its error, has reached the consumer."""
+        self._pending.pop(number, None)
+
+    def close(self) -> None:
+        """Let go of the iterator, unless that could change what a state must say."""
+        if not self._holders:
+            self._batches = iter(())
+
+    def _states(self) -> list[Any]:
+        return [copy.deepcopy(holder.state_dict()) for holder in self._holders]
+
+    def save(self) -> dict[str, Any]:
+        pending, source = sorted(self._pending), self.source
+        saved = {
+            "drawn": self._drawn,
+            "pending": pending,
+            "ended": self._ended,
+            "digest": None if self._last is None else source.digest(self._last),
+        }
+        if self._holders:
+            saved["states"] = self._pending[pending[0]] if pending else self._states()
+            saved["ended"] = self._ended or (
+                self._last is not None and source.ends_with(self._last)
+            )
+            return saved
+        if isinstance(source, Stream):
+            saved["generators"] = _digests(source.randomness.get())
+        return {**saved, "at_iter": self._at_iter, "at_first_draw": self._at_first_draw}
+
+    def resume(self, saved: dict[str, Any], *, same_rank: bool) -> None:
+        """Instead of `open`. The global generators are left as they were."""
+        if "states" in saved:
+            self._load(saved, same_rank)
+        else:
+            with self.source.randomness.preserved():
+                self._replay(saved, same_rank)
+
+    def _load(self, saved: dict[str, Any], same_rank: bool) -> None:
+        source, states, pending = self.source, saved["states"], saved["pending"]
+        if isinstance(source, Stream) and not same_rank:
+            raise StateError(
+                "The state holds the position of another rank's stream. Load each rank's own state."
+            )
+        layers = [layer for layer in source.layers if third_party.has_state(layer)]
+        self._drawn = pending[0] if pending else saved["drawn"]
+        if saved["ended"] and not pending:
+            self._holders, self._ended = layers, True
+            load_between_passes(layers, states)
+            return
+        for layer, state in zip(layers, states, strict=False):
+            layer.load_state_dict(state)
+        iterator = self._open()
+        if len(self._holders) != len(states):
+            raise StateError(
+                f"The state was saved from a {source.name} with other state_dict() methods than "
+                f"{type(source.layers[-1]).__name__} has."
+            )
+        if len(states) > len(layers):
+            iterator.load_state_dict(states[-1])  # type: ignore[attr-defined]
+        self._batches = _forgetting(self._batches, source.iterable)
+        if pending:
+            self._redraw(saved, same_rank)
+
+    def _replay(self, saved: dict[str, Any], same_rank: bool) -> None:
+        randomness, stream = self.source.randomness, isinstance(self.source, Stream)
+        randomness.set(saved["at_iter"])
+        self.open()
+        self._holders = []
+        randomness.set(saved["at_first_draw"])
+        self._redraw({**saved, "drawn": min(1, saved["drawn"]), "digest": None}, same_rank)
+        after_first = _digests(randomness.get())
+        self._redraw(saved, same_rank)
+        if stream and same_rank:
+            for name, now in _digests(randomness.get()).items():
+                if now not in (after_first[name], saved["generators"][name]):
+                    raise self._refusal(f"shares {name}'s global generator with other code")
+        if saved["ended"]:
+            self._batches, self._ended = iter(()), True
+
+    def _redraw(self, saved: dict[str, Any], same_rank: bool) -> None:
+        """Draw as far as the saved pass had, and keep the keys that it had not delivered."""
+        pending, redrawn, self._redrawn = set(saved["pending"]), self._redrawn, deque()
+        while self._drawn < saved["drawn"]:
+            try:
+                number, keys = self.draw()
+            except StopIteration:
+                raise self._refusal(
+                    f"ended after {self._drawn} batches, not {saved['drawn']} or more"
+                ) from None
+            if number in pending:
+                redrawn.append((number, keys))
+            else:
+                self.done(number)
+        self._redrawn = redrawn
+        if saved["digest"] is None:
+            return
+        same = saved["digest"] == self.source.digest(self._last)
+        if same_rank and not same:
+            raise self._refusal("gave other keys than when the state was saved")
+        if same and not same_rank and any(name in GLOBALS for name in self._at_first_draw):
+            warn(
+                "This state is another rank's, and gives this rank that rank's shuffle. Load each "
+                "rank's own state, or use a DistributedSampler."
+            )
+
+    def _refusal(self, fault: str) -> StateError:
+        name = f"{self.source.name} {type(self.source.layers[-1]).__name__}"
+        return StateError(
+            f"The epoch cannot be resumed, because the {name} {fault}. Make it as it was then, "
+            "and give it a generator of its own, or state_dict() and load_state_dict()."
+        )
+
+
+def load_between_passes(holders: list[Any], states: list[Any]) -> None:
+    """Load states that were taken after the end of a pass."""
+    for holder, state in zip(holders, states, strict=False):
+        if not third_party.starts_from_epoch(holder):
+            holder.load_state_dict(state)
+
+
+def _forgetting(batches: Iterator[Any], iterable: Any) -> Iterator[Any]:
+    """The same batches. Once the first is drawn, the loaded state has served."""
+
+    def first() -> Iterator[Any]:
+        try:
+            batch = list(islice(batches, 1))
+        finally:
+            third_party.forget_loaded_state(iterable)
+        yield from batch
+
+    return chain(first(), batches)
+
+
+def _digests(states: States) -> dict[str, int]:
+    return {k: zlib.crc32(v) for k, v in states.items() if k in GLOBALS and isinstance(v, bytes)}
