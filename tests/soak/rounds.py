@@ -37,6 +37,9 @@ class Round:
         weights = {"leave": 2, "resume": 3, "save": 3, "rewind": 3, "peek": 2, "finish": 2}
         weights |= {"cancel_wait": 3, "cancel_task": 3} if not self.plain else {}
         weights |= {"glitch": 3} if scenario.kind != "arrays" else {}
+        # The checker's batches are the order's steps, unless Skip can leave one out whole.
+        if scenario.kind != "stream" and (scenario.replace or not scenario.bad):
+            weights |= {"seek": 2}
         if resident is None:
             weights |= {"close": 0.5, "restart": 0.5}
             if scenario.executor in REMOTE and scenario.kind != "arrays":
@@ -160,6 +163,13 @@ class Round:
     async def _rewind(self, _):
         state, self._checker.epoch, self._checker.owed = self._saved
         self._loader.load_state_dict(state)
+        self._batches = None
+
+    async def _seek(self, dice):
+        self._checker.begin(self._checker.epoch)
+        batch = int(dice * len(self._checker.owed))
+        self._checker.owed = self._checker.owed[batch:]
+        self._loader.seek(self._checker.epoch, batch)
         self._batches = None
 
     async def _close(self, dice):
