@@ -15,6 +15,8 @@ from tests.loader.support import FRONTS, Front, our_threads
 
 pytest.register_assert_rewrite("tests.placement.cuda.contract")
 
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for shardings; JAX reads it when it is imported
+
 if find_spec("hypothesis"):
     from hypothesis import settings
 

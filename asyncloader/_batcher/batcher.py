@@ -90,6 +90,9 @@ class Batcher:
         self._by_signature = collate_fn is None or self._padded
         self._watch_shapes = [True] if collate_fn is None else []
         self._placement = Placement(dtype=dtype, device=device, backend=backend)
+        self._placement.check_rows(
+            max_batch_size, f"max_batch_size is {max_batch_size}", "Choose a multiple of that."
+        )
         self._segments = model_plan(model, collate_fn, self._placement, self._policy.concurrency)
         self._executors = Executors()
         self._counters = BatcherCounters()

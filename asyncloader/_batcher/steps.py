@@ -23,16 +23,25 @@ def model_plan(
 ) -> list[Segment]:
     """The model is the last step. Its result is copied before its thread or task goes on."""
 
+    def filled(size: int) -> int:
+        return size + -size % placement.row_multiple
+
     def call(job: Job[Any]) -> list[Any]:
         result = model(receive(job))
         if type(result) is CoroutineType:
             raise unawaited(model, [result])
-        return split_result(result, job.size)
+        return split_result(result, filled(job.size))[: job.size]
 
     async def call_async(job: Job[Any]) -> list[Any]:
-        return split_result(await model(receive(job)), job.size)
+        return split_result(await model(receive(job)), filled(job.size))[: job.size]
+
+    def fill(job: Job[list[Any]]) -> list[Any]:
+        """Repeat the last request until a JAX sharding can split the rows."""
+        return job.value + job.value[-1:] * (filled(job.size) - job.size)
 
     steps = collate_steps(placement, collate_fn, concurrency, _name)
+    if placement.row_multiple > 1:
+        steps.insert(0, Step("collate", fill, "inline"))
     if collate_fn is None and not placement.has_options:
         steps = [_with_shortcut(*steps)]
     if is_async(model):

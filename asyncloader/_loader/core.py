@@ -59,6 +59,7 @@ class LoaderCore:
         self.options = options
         self.builder = builder = choose_builder(self.source, options, placement)
         plan_checks.check_batch_size(builder, options.batch_size)
+        plan_checks.check_sharded_rows(builder)
         plan_checks.warn_of_unused_getitem(builder)
         self._draws = GlobalDrawCheck()
         self.bundling = bundling = choose_bundling(builder)

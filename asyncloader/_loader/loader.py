@@ -60,7 +60,8 @@ class DataLoader:
         batch_transform: Functions of a collated batch, plain or `async def`.
         dtype: One value, or a tuple or dict shaped like the batch. One floating dtype converts
             floating fields only.
-        device: "cpu", "cuda", "cuda:1" or a framework's device; also per field.
+        device: "cpu", "cuda", "cuda:1", a framework's device or a `jax.sharding.Sharding`; also per
+            field.
         backend: "numpy", "cupy", "torch" or "jax"; also per field.
         memory: The resource in which batches are assembled.
         device_memory: The resource to which they are copied on a GPU.

@@ -1,5 +1,6 @@
 """How to assemble, convert and place one kind of batch, worked out once for all such batches."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._kernels.gather import Kernel, cast_kernel, take
-from asyncloader._placement import backends
+from asyncloader._placement import backends, shardings
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.slab_copy import SlabCopy
 from asyncloader._util import dtypes
@@ -34,6 +35,7 @@ class FieldPlan:
     device: Device
     backend: str
     channels_last: bool  # whether `source` is a tensor's, with axis 1 moved to the end
+    sharding: Any = None  # where JAX puts the array, after it was assembled on the CPU
 
     def __post_init__(self) -> None:
         before = self.affines[-1].dtype if self.affines else self.source.dtype
@@ -70,6 +72,12 @@ class FieldPlan:
         elif not (self.kernel and self.kernel(array, rows, out)):
             take(array, rows, stored := np.empty(self.source.shape, self.source.dtype))
             self.convert(stored, out)
+
+    def wrapper(self) -> Callable[[Array], Any] | None:
+        """What makes the delivered array from one on the CPU. None if that is delivered itself."""
+        if self.sharding is None:
+            return backends.on_host(self.backend)
+        return functools.partial(shardings.put, self.sharding)
 
     def _advice(self) -> str:
         if self.backend == "jax" and self.dtype.itemsize == 4:
@@ -118,7 +126,7 @@ class BatchPlan:
         self._on_cpu = on_cpu = [plan for plan in field_plans if plan.device.type == "cpu"]
         self._layouts = pack([(plan.leaf, plan.host_field) for plan in on_cpu])
         self._wrappers: list[tuple[int, Callable[[Array], Any]]] = [
-            (plan.leaf, wrap) for plan in on_cpu if (wrap := backends.on_host(plan.backend))
+            (plan.leaf, wrap) for plan in on_cpu if (wrap := plan.wrapper())
         ]
         self._channels_last = [plan.leaf for plan in field_plans if plan.channels_last]
         self.slab_copies = _slab_copies([p for p in field_plans if p.device.type == "cuda"])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from asyncloader._placement import backends, specs
+from asyncloader._placement import backends, shardings, specs
 from asyncloader._placement.batch_plan import FieldPlan
 from asyncloader._placement.cuda import frameworks
 from asyncloader._util import dtypes
@@ -29,7 +29,8 @@ def plan_fields(
     origins: tuple[Origin, ...],
 ) -> list[FieldPlan]:
     """Plan each array of such a batch. `options` has the parsed dtype, device and backend."""
-    on_gpu = any(device != CPU for device in specs.values(options["device"]))
+    elsewhere = [device for device in specs.values(options["device"]) if device != CPU]
+    on_gpu = not all(map(shardings.is_sharding, elsewhere))
     names = [field_name(path) for path in structure.paths()]
     affines: list[list[Affine]] = [[] for _ in origins]
     fields = [origin[0] if origin else None for origin in origins]
@@ -41,6 +42,11 @@ def plan_fields(
     chosen_dtypes = _choose_dtypes(options["dtype"], structure, fields, names)
     devices = _per_leaf("device", options["device"], structure, len(fields))
     chosen_backends = _per_leaf("backend", options["backend"], structure, len(fields))
+    alone = {
+        span.start
+        for _, span, named in specs.assign("device", options["device"], structure)
+        if named
+    }
     plans = []
     for leaf, (origin, dtype) in enumerate(zip(origins, chosen_dtypes, strict=True)):
         if origin is None or dtype is None:
@@ -48,13 +54,21 @@ def plan_fields(
         device, backend = devices[leaf] or CPU, chosen_backends[leaf] or origin[1]
         if dtypes.category(dtype) == "other":  # text, dates and records stay as they are
             device, backend = CPU, "numpy"
+        elif chosen_backends[leaf] is None and shardings.is_sharding(device):
+            backend = "jax"
         elif chosen_backends[leaf] is None and backend == "numpy" and device != CPU:
             backend = "cupy"
         elif backend == "cupy" and device == CPU and on_gpu and options["backend"] == "cupy":
             backend = "numpy"  # one backend for a batch that is partly on the host
         check_pair(backend, device, names[leaf])
         dtype = backends.held_as(backend, dtype, names[leaf])
-        if device != CPU:
+        sharding = None
+        if shardings.is_sharding(device):
+            sharding = shardings.for_field(
+                device, origin[0].shape, names[leaf], named=leaf in alone
+            )
+            device = CPU
+        elif device != CPU:
             frameworks.check_sees(backend, device.index or 0)
             frameworks.check_holds(backend, dtype, names[leaf])
         source, steps = origin[0], affines[leaf]
@@ -62,12 +76,15 @@ def plan_fields(
             source = Field(dtypes.channels_last(source.shape), source.dtype)
             steps = [affine.channels_last() for affine in steps]
         plans.append(
-            FieldPlan(leaf, names[leaf], source, steps, dtype, device, backend, channels_last)
+            FieldPlan(
+                leaf, names[leaf], source, steps, dtype, device, backend, channels_last, sharding
+            )
         )
-    if on_gpu and all(plan.device == CPU for plan in plans):
+    if elsewhere and all(plan.device == CPU and plan.sharding is None for plan in plans):
         raise OptionError(
-            "device= names a GPU, but the batch has no numeric array to put there. Return "
-            "arrays or tensors, in tuples, lists, mappings or dataclasses."
+            f"device= names a {'GPU' if on_gpu else 'sharding'}, but the batch has no numeric "
+            "array to put there. Return arrays or tensors, in tuples, lists, mappings or "
+            "dataclasses."
         )
     return plans
 
@@ -104,7 +121,9 @@ def _per_leaf(option: str, spec: Any, structure: Structure, count: int) -> list[
     return values
 
 
-def check_pair(backend: str, device: Device, name: str) -> None:
+def check_pair(backend: str, device: Any, name: str) -> None:
+    if backend != "jax" and shardings.is_sharding(device):
+        raise OptionError(f'A sharding gives JAX arrays, but {name} has backend="{backend}".')
     if backend == "cupy" and device == CPU:
         raise OptionError(f'backend="cupy" needs a GPU, but {name} stays on the CPU. Set device=.')
     if backend == "numpy" and device != CPU:

@@ -1,6 +1,7 @@
 """One loader's dtype, device, backend and memory options, and the batch plans that they give."""
 
 import copy
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._kernels import gather
-from asyncloader._placement import backends, copies, specs
+from asyncloader._placement import backends, copies, shardings, specs
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.copy_stream import CopyStream
@@ -26,6 +27,12 @@ from asyncloader.transforms._normalize import Normalize
 _MAX_PLANS = 512
 
 
+def _parse_device(given: Any) -> Any:
+    if type(given).__name__ in ("Mesh", "PartitionSpec", "P"):
+        raise OptionTypeError(f"device takes a NamedSharding(mesh, spec), not only {given!r}.")
+    return shardings.checked(given) if shardings.is_sharding(given) else resolve_device(given)
+
+
 class Placement:
     def __init__(
         self,
@@ -38,12 +45,17 @@ class Placement:
     ) -> None:
         self.dtype = specs.parse(dtype, dtypes.parse)
         self.backend = specs.parse(backend, specs.parse_backend)
-        self.device = specs.parse(device, resolve_device)
-        self.gpus = sorted({d.index for d in specs.values(self.device) if d.type == "cuda"})
+        self.device = specs.parse(device, _parse_device)
+        devices = specs.values(self.device)
+        self.shardings = list(filter(shardings.is_sharding, devices))
+        self.row_multiple = math.lcm(*map(shardings.parts_of_rows, self.shardings))
+        self.gpus = sorted({d.index for d in devices if d not in (CPU, *self.shardings)})
         self._options = {"dtype": self.dtype, "device": self.device, "backend": self.backend}
         self.has_options = bool(specs.values(self._options))
         self.backends = set(specs.values(self.backend))
         self._check(memory, device_memory)
+        if self.shardings:
+            self.backends.add("jax")
         self.normalizers: Sequence[Normalize] = ()
         self.scratch = Pooled(HostMemory())
         self.host = self.scratch if memory is None else memory
@@ -68,6 +80,8 @@ class Placement:
                 f"Batches are assembled in memory=, but the host cannot write to {memory!r}. "
                 "Pass it as device_memory=."
             )
+        if device_memory is not None and self.shardings and not self.gpus:
+            raise OptionError("JAX allocates the arrays of a sharding. Leave device_memory= out.")
         if device_memory is not None:
             place = device_memory.device
             if not device_memory.device_accessible or place.type != "cuda":
@@ -92,6 +106,14 @@ class Placement:
         other = copy.copy(self)
         other.normalizers, other._plans = normalizers, {}
         return other
+
+    def check_rows(self, rows: int, batch: str, advice: str) -> None:
+        """Refuse beforehand a batch of this many rows, if a sharding could not split it."""
+        if rows % (parts := self.row_multiple):
+            raise OptionError(
+                f"device= splits the rows of a batch into {parts} equal parts, but {batch}. "
+                + advice
+            )
 
     def refresh(self) -> None:
         """Drop the plans if JAX's precision has changed. Call it before each epoch."""

@@ -80,6 +80,8 @@ def transfer_step(placement: Placement, *, brief: bool = False, together: int = 
             batch.leaves[leaf] = array
         return DeviceBatch(batch.plan.finish(batch), hand_overs)
 
+    if placement.shardings and not placement.gpus:
+        return Step("transfer", wrap, "copy", 2, label="JAX's devices")
     if not placement.gpus:
         return Step("transfer", wrap, "inline")
     if brief:

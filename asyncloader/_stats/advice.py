@@ -55,6 +55,8 @@ def _for_the_work(stage: StageName, segment: Segment, builder: StepBuilder) -> s
     options, blocks = builder.options, builder.readers.blocks
     if stage == "sampler":
         return "drawing indices is slowest: draw them in bulk, as al.samplers do"
+    if segment.runs_on == "copy" and not builder.placement.gpus:
+        return "the copy to JAX's devices is slowest: raise batch_size, or send fewer bytes"
     if segment.runs_on == "copy":
         return (
             "the copy to the GPU is slowest: send fewer bytes, by a smaller dtype, or by keeping "

@@ -6,6 +6,7 @@ from collections.abc import Sized
 
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._util.exceptions import warn
+from asyncloader.collate._pad import Pad
 from asyncloader.datasets import Dataset, _methods
 from asyncloader.errors import OptionError
 
@@ -22,6 +23,24 @@ def check_batch_size(builder: StepBuilder, batch_size: int | None) -> None:
             f"batch_size is {batch_size:,}, but the {memory / 2**30:,.0f} GiB of this machine "
             f"hold at most {memory // each:,} of these samples."
         )
+
+
+def check_sharded_rows(builder: StepBuilder) -> None:
+    """Refuse batch sizes that a JAX sharding cannot split, where they are known beforehand."""
+    options, placement, source = builder.options, builder.placement, builder.source
+    stacks = options.collate_fn is None or type(options.collate_fn) is Pad
+    keeps_rows = stacks and len(options.batch_transform) == len(placement.normalizers)
+    if not (placement.shardings and keeps_rows and (size := options.batch_size)):
+        return
+    placement.check_rows(size, f"batch_size is {size}", "Choose a multiple of that.")
+    if options.on_error and not options.on_error.replace:
+        advice = "Pass on_error=al.Skip(replace=True)."
+        placement.check_rows(size - 1, "Skip leaves batches short", advice)
+    if isinstance(source.sampler, Sized):
+        splitter = source.order.splitter
+        first, stop = splitter.share(len(source.sampler) % splitter.per_step) or (0, 0)
+        rows = stop - first
+        placement.check_rows(rows, f"an epoch's last batch has {rows}", "Pass drop_last=True.")
 
 
 def warn_of_unused_getitem(builder: StepBuilder) -> None:
