@@ -5,6 +5,7 @@
 Every loader reshuffles for each epoch. Libraries are imported only when asked for.
 """
 
+import importlib
 import itertools
 import threading
 import warnings
@@ -67,18 +68,16 @@ def _indices(size):
     return Epochs(lambda: rng.permutation(size).tolist())
 
 
-def _torch(dataset, workers, **options):
-    from torch.utils.data import DataLoader
-
+def _torch(dataset, workers, module=MODULES["torch"], **options):
     if workers:
         warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
         # Forking is torch's default on Linux, but this process inherits another start method.
         options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
-    return DataLoader(dataset, num_workers=workers, **options)
+    return importlib.import_module(module).DataLoader(dataset, num_workers=workers, **options)
 
 
-def torch_samples(dataset, batch_size, workers=0):
-    return _torch(dataset, workers, batch_size=batch_size, shuffle=True)
+def torch_samples(dataset, batch_size, workers=0, module=MODULES["torch"]):
+    return _torch(dataset, workers, module, batch_size=batch_size, shuffle=True)
 
 
 def torch_batches(load, size, batch_size, workers=0, **options):

@@ -103,9 +103,10 @@ class Case:
     """One table of the report.
 
     `load(n)` returns the data of n samples, which contestants open. `reference(data)` yields the
-    right batches in stored order, by code that no contestant uses. A batch is an array, or a pair
-    of an array and its labels. The consumer blocks for `step_seconds` on each batch. With
-    `chill(n)`, which empties caches, each round is a single epoch in a new process.
+    right batches in stored order, by code that no contestant uses. A batch is an array, or a tuple
+    or dict of an array, its labels and perhaps its weights. The consumer blocks for `step_seconds`
+    on each batch. With `chill(n)`, which empties caches, each round is a single epoch in a new
+    process.
     """
 
     name: str

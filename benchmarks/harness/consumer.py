@@ -45,8 +45,12 @@ class Tally:
         self.busy_seconds = 0.0
 
     def add(self, batch):
+        if isinstance(batch, dict):
+            batch = list(batch.values())
         if isinstance(batch, tuple | list):
             values, weights = np.asarray(batch[0]), np.asarray(batch[1]) + 1.0
+            if len(batch) > 2:
+                weights += np.asarray(batch[2])
         else:
             values = np.asarray(batch)
             weights = np.ones(len(values))

@@ -46,6 +46,16 @@ def test_wrong_output_is_refused(values, labels, message):
         check(values, labels)
 
 
+def test_every_field_of_a_dict_is_checked():
+    expected, right, wrong = Tally(), Tally(), Tally()
+    expected.add((VALUES, LABELS, VALUES[:, 0]))
+    right.add({"x": VALUES[ORDER], "y": LABELS[ORDER], "weight": VALUES[ORDER, 0]})
+    wrong.add({"x": VALUES[ORDER], "y": LABELS[ORDER], "weight": VALUES[:, 0]})
+    right.check(expected)
+    with pytest.raises(WrongOutput, match="checksum"):
+        wrong.check(expected)
+
+
 def test_a_target_is_judged_against_the_fastest_rival():
     results = {
         "asyncloader": Result(1, [1, 30, 31]),
