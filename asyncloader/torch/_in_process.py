@@ -1,12 +1,12 @@
 """Iteration without workers: each batch is read when it is asked for, in the asking thread."""
 
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from asyncloader.torch._position import Position
+from asyncloader.torch._tensors import gatherer
 
 
 class InProcess:
@@ -19,7 +19,7 @@ class InProcess:
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._stream = isinstance(loader.dataset, IterableDataset)
-        self._gather: Callable[[Any], Any] | None = None
+        self._gather = gatherer(loader)
 
     def begin(self, position: Position) -> None:
         self._position = position

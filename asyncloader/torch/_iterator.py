@@ -113,19 +113,17 @@ class LoaderIterator:
             self._begin()
         if self._iteration is None:
             return _END
+        may_roll_over, self._may_roll_over = self._may_roll_over, False
         try:
-            staged = self._iteration.next()
+            return self._iteration.next()
         except StopIteration:
             assert self._position is not None
             self._position.finished = True
             if self._loader.num_workers and not self._loader.persistent_workers:
                 self._iteration.close()
                 self._iteration = None
-            if not self._may_roll_over:
+            if not may_roll_over:
                 return _END
-        else:
-            self._may_roll_over = False
-            return staged
         self._due = True  # the state was taken after an epoch's last batch
         return self._advance()
 

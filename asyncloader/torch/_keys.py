@@ -4,14 +4,13 @@ import copy
 import zlib
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, islice
 from typing import Any
 
 from asyncloader._order import third_party
 from asyncloader._util.exceptions import warn
 from asyncloader.errors import StateError
 from asyncloader.torch._randomness import GLOBALS, States
-from asyncloader.torch._sources import Source, Stream
+from asyncloader.torch._sources import Source, Stream, digest
 
 
 class KeySource:
@@ -29,7 +28,12 @@ class KeySource:
         self._batches: Iterator[Any] = iter(())
         self._drawn = 0
         self._last: Any = None
+        self._digest = 0  # of batches 0, 1, 2, 4, 8 and so on, which costs next to nothing
         self._ended = False
+        self._failed = False
+        self._loaded: list[Any] | None = (
+            None  # the holders' states, from a resume to its first draw
+        )
         self._at_iter: States = {}
         self._at_first_draw: States = {}
         # For each batch that is drawn but not delivered, the holders' states before it.
@@ -66,6 +70,15 @@ class KeySource:
         except StopIteration:
             self._ended = True
             raise
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            if self._loaded is not None:
+                self._loaded = None
+                third_party.forget_loaded_state(self.source.iterable)
+        if not number & (number - 1):
+            self._digest = digest(keys, self._digest)
         if before:
             self._at_first_draw = self.source.randomness.used_since(before)
         self._drawn = number + 1
@@ -83,6 +96,8 @@ class KeySource:
             self._batches = iter(())
 
     def _states(self) -> list[Any]:
+        if self._loaded is not None:  # many a source takes its state up only at the first draw
+            return self._loaded
         return [copy.deepcopy(holder.state_dict()) for holder in self._holders]
 
     def save(self) -> dict[str, Any]:
@@ -91,7 +106,8 @@ class KeySource:
             "drawn": self._drawn,
             "pending": pending,
             "ended": self._ended,
-            "digest": None if self._last is None else source.digest(self._last),
+            # A consumer may have changed a stream's samples in place.
+            "last": None if isinstance(source, Stream) or not self._drawn else digest(self._last),
         }
         if self._holders:
             saved["states"] = self._pending[pending[0]] if pending else self._states()
@@ -101,7 +117,8 @@ class KeySource:
             return saved
         if isinstance(source, Stream):
             saved["generators"] = _digests(source.randomness.get())
-        return {**saved, "at_iter": self._at_iter, "at_first_draw": self._at_first_draw}
+        saved.update(at_iter=self._at_iter, at_first_draw=self._at_first_draw)
+        return {**saved, "digest": self._digest, "failed": self._failed}
 
     def resume(self, saved: dict[str, Any], *, same_rank: bool) -> None:
         """Instead of `open`. The global generators are left as they were."""
@@ -124,7 +141,7 @@ class KeySource:
             load_between_passes(layers, states)
             return
         for layer, state in zip(layers, states, strict=False):
-            layer.load_state_dict(state)
+            layer.load_state_dict(copy.deepcopy(state))
         iterator = self._open()
         if len(self._holders) != len(states):
             raise StateError(
@@ -132,52 +149,51 @@ class KeySource:
                 f"{type(source.layers[-1]).__name__} has."
             )
         if len(states) > len(layers):
-            iterator.load_state_dict(states[-1])  # type: ignore[attr-defined]
-        self._batches = _forgetting(self._batches, source.iterable)
-        if pending:
-            self._redraw(saved, same_rank)
+            iterator.load_state_dict(copy.deepcopy(states[-1]))  # type: ignore[attr-defined]
+        self._loaded = states
+        self._redraw(saved["drawn"], pending)
+        if pending and same_rank and digest(self._last) != saved["last"]:
+            raise self._refusal("gave other keys than when the state was saved")
 
     def _replay(self, saved: dict[str, Any], same_rank: bool) -> None:
-        randomness, stream = self.source.randomness, isinstance(self.source, Stream)
+        randomness, drawn = self.source.randomness, saved["drawn"]
+        if saved["failed"]:
+            raise self._refusal("raised an error before the state was saved")
         randomness.set(saved["at_iter"])
         self.open()
         self._holders = []
         randomness.set(saved["at_first_draw"])
-        self._redraw({**saved, "drawn": min(1, saved["drawn"]), "digest": None}, same_rank)
+        self._redraw(min(1, drawn), saved["pending"])
         after_first = _digests(randomness.get())
-        self._redraw(saved, same_rank)
-        if stream and same_rank:
+        self._redraw(drawn, saved["pending"])
+        if same_rank and "generators" in saved:
             for name, now in _digests(randomness.get()).items():
-                if now not in (after_first[name], saved["generators"][name]):
-                    raise self._refusal(f"shares {name}'s global generator with other code")
-        if saved["ended"]:
-            self._batches, self._ended = iter(()), True
-
-    def _redraw(self, saved: dict[str, Any], same_rank: bool) -> None:
-        """Draw as far as the saved pass had, and keep the keys that it had not delivered."""
-        pending, redrawn, self._redrawn = set(saved["pending"]), self._redrawn, deque()
-        while self._drawn < saved["drawn"]:
-            try:
-                number, keys = self.draw()
-            except StopIteration:
-                raise self._refusal(
-                    f"ended after {self._drawn} batches, not {saved['drawn']} or more"
-                ) from None
-            if number in pending:
-                redrawn.append((number, keys))
-            else:
-                self.done(number)
-        self._redrawn = redrawn
-        if saved["digest"] is None:
-            return
-        same = saved["digest"] == self.source.digest(self._last)
+                if now not in (after_first[name], saved["generators"].get(name)):
+                    raise self._refusal(f"draws from a generator ({name}) that other code uses too")
+        same = saved["digest"] == self._digest and saved["last"] in (None, digest(self._last))
         if same_rank and not same:
-            raise self._refusal("gave other keys than when the state was saved")
+            raise self._refusal("gave other values than when the state was saved")
         if same and not same_rank and any(name in GLOBALS for name in self._at_first_draw):
             warn(
                 "This state is another rank's, and gives this rank that rank's shuffle. Load each "
                 "rank's own state, or use a DistributedSampler."
             )
+        if saved["ended"]:
+            self._batches, self._ended = iter(()), True
+
+    def _redraw(self, drawn: int, pending: list[int]) -> None:
+        """Draw up to that batch, and keep the keys of those that are still to be delivered."""
+        redrawn, self._redrawn = self._redrawn, deque()
+        while self._drawn < drawn:
+            try:
+                number, keys = self.draw()
+            except StopIteration:
+                raise self._refusal(f"ended after {self._drawn} of {drawn} batches") from None
+            if number in pending:
+                redrawn.append((number, copy.copy(keys)))  # a sampler may fill one list again
+            else:
+                self.done(number)
+        self._redrawn = redrawn
 
     def _refusal(self, fault: str) -> StateError:
         name = f"{self.source.name} {type(self.source.layers[-1]).__name__}"
@@ -191,21 +207,8 @@ def load_between_passes(holders: list[Any], states: list[Any]) -> None:
     """Load states that were taken after the end of a pass."""
     for holder, state in zip(holders, states, strict=False):
         if not third_party.starts_from_epoch(holder):
-            holder.load_state_dict(state)
-
-
-def _forgetting(batches: Iterator[Any], iterable: Any) -> Iterator[Any]:
-    """The same batches. Once the first is drawn, the loaded state has served."""
-
-    def first() -> Iterator[Any]:
-        try:
-            batch = list(islice(batches, 1))
-        finally:
-            third_party.forget_loaded_state(iterable)
-        yield from batch
-
-    return chain(first(), batches)
+            holder.load_state_dict(copy.deepcopy(state))
 
 
 def _digests(states: States) -> dict[str, int]:
-    return {k: zlib.crc32(v) for k, v in states.items() if k in GLOBALS and isinstance(v, bytes)}
+    return {k: zlib.crc32(v) for k, v in states.items() if isinstance(v, bytes)}

@@ -1,6 +1,7 @@
 """The subclass of torch's loader."""
 
 from collections.abc import Callable, Iterable, Mapping
+from time import perf_counter
 from typing import Any, Self, TypeVar
 
 import torch
@@ -73,7 +74,10 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def __aiter__(self) -> LoaderIterator:
         """Iterate without blocking the event loop. A cancelled wait consumes nothing."""
-        return self._iterate(lazily=not self.num_workers)
+        began = perf_counter()
+        iterator = self._iterate(lazily=not self.num_workers)  # a fork belongs on this thread
+        self._history.counters.stalled(perf_counter() - began)
+        return iterator
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest loop delivered. It draws nothing."""

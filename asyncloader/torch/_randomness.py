@@ -42,8 +42,9 @@ class Randomness:
             for name, value in getattr(layer, "__dict__", {}).items():
                 if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                     found[f"{depth}.{name}"] = value
-                elif name == "epoch" and isinstance(value, int | np.integer):
-                    self._epochs[f"{depth}.epoch"] = layer
+            counts_epochs = hasattr(layer, "set_epoch") or "epoch" in getattr(layer, "__dict__", {})
+            if counts_epochs and isinstance(getattr(layer, "epoch", None), int | np.integer):
+                self._epochs[f"{depth}.epoch"] = layer
         for name, value in found.items():
             if value is not None and not any(value is g for g in self._generators.values()):
                 self._generators[name] = value
@@ -61,12 +62,9 @@ class Randomness:
         return states
 
     def used_since(self, before: States) -> States:
-        """The part of `before` that mattered since: epochs, and the generators that have moved."""
-        now = self.get()
-        return {k: state for k, state in before.items() if k in self._epochs or now[k] != state}
-
-    def lacks(self, states: Mapping[str, Any]) -> list[str]:
-        return [name for name in states if name not in self._generators | self._epochs]
+        """`before`, without the global generators that have not moved since."""
+        moved = {name for name in GLOBALS if _get_state(self._generators[name]) != before[name]}
+        return {k: state for k, state in before.items() if k not in GLOBALS or k in moved}
 
     def set(self, states: Mapping[str, Any]) -> None:
         for name, state in states.items():

@@ -1,7 +1,7 @@
 """What a pass draws from: a sampler's keys, or the samples of a stream read without workers."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice, repeat
 from typing import Any
 
@@ -10,6 +10,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from asyncloader.torch._randomness import Randomness, unwrap
+
+_ENTRIES = 16  # of each container or array, that a digest looks at
+_DEPTH = 3
 
 
 class Source:
@@ -20,7 +23,9 @@ class Source:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.iterable: Any = loader._index_sampler
         self.layers = unwrap(self.iterable, ("batch_sampler", "sampler"))
-        self.randomness = Randomness(self.layers, loader.generator)
+        stream = isinstance(loader.dataset, IterableDataset)  # which its workers copy
+        deciding = unwrap(loader.dataset, ("dataset",)) if stream else self.layers
+        self.randomness = Randomness(deciding, loader.generator)
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """What is drawn for each batch, given `iter(self.iterable)`."""
@@ -30,10 +35,6 @@ class Source:
         """Whether making this batch ran the inner sampler to its end."""
         return type(self.iterable) is BatchSampler and len(keys) < self.iterable.batch_size
 
-    def digest(self, keys: Any) -> int | None:
-        """A number by which another process knows these keys again."""
-        return zlib.crc32(repr(_plain(keys)).encode())
-
 
 class Stream(Source):
     """An `IterableDataset`, whose samples take the place of keys."""
@@ -41,9 +42,8 @@ class Stream(Source):
     name = "dataset"
 
     def __init__(self, loader: DataLoader[Any]) -> None:
-        self.iterable = loader.dataset
-        self.layers = [loader.dataset]
-        self.randomness = Randomness(unwrap(loader.dataset, ("dataset",)), loader.generator)
+        super().__init__(loader)
+        self.iterable, self.layers = loader.dataset, [loader.dataset]
         self._size, self._drop_last = loader.batch_size, loader.drop_last
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
@@ -51,9 +51,6 @@ class Stream(Source):
 
     def ends_with(self, keys: Any) -> bool:
         return self._size is not None and len(keys) < self._size
-
-    def digest(self, keys: Any) -> None:
-        return None
 
 
 class _Batches:
@@ -81,12 +78,24 @@ def source_of(loader: DataLoader[Any]) -> Source:
     return Stream(loader) if reads_here else Source(loader)
 
 
-def _plain(key: Any) -> Any:
-    """The key without its other objects, whose text may hold an address."""
-    if isinstance(key, np.ndarray | np.generic | torch.Tensor):
-        key = key.tolist()
-    if isinstance(key, dict):
-        key = list(key.items())
-    if isinstance(key, list | tuple):
-        return key if set(map(type, key)) == {int} else list(map(_plain, key))
-    return key if isinstance(key, int | float | str | bytes | slice | range) else None
+def digest(drawn: Any, before: int = 0) -> int:
+    """A checksum by which another process knows keys or samples again."""
+    return zlib.crc32(repr(_plain(drawn, _DEPTH)).encode(), before)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """The start of a value, without its other objects, whose text may hold an address."""
+    if isinstance(value, int | float | slice | range):
+        return value
+    if isinstance(value, str | bytes):
+        return value[:_ENTRIES], value[-_ENTRIES:]
+    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        return np.asarray(value).flat[:: 1 + value.size // _ENTRIES].tolist()
+    if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
+        return (
+            None if value.is_nested else value.flatten()[:: 1 + value.numel() // _ENTRIES].tolist()
+        )
+    if depth and isinstance(value, list | tuple | Mapping):
+        entries = value.values() if isinstance(value, Mapping) else value
+        return [_plain(entry, depth - 1) for entry in islice(entries, _ENTRIES)]
+    return None

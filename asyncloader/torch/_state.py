@@ -48,10 +48,7 @@ def restore(loader: DataLoader[Any], state: Mapping[str, Any]) -> dict[str, Any]
                 raise StateError(
                     f"The state was saved with {name}={then}, but this loader has {name}={now}."
                 )
-    if epoch and epoch["finished"] and not details["layout"]["persistent_workers"]:
-        epoch = {**epoch, "workers": None}
-    # Accelerate gives a sampler its generator only as a loop begins, so an epoch names its own.
-    if "loader" in source.randomness.lacks(details["randomness"]):
+    if "loader" in details["randomness"] and loader.generator is None:
         raise StateError("The state was saved with a generator=, but this loader has none.")
     source.randomness.set(details["randomness"])
     for dataset, saved in zip(_indexed_holders(loader), details["dataset"], strict=False):

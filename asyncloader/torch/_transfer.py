@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +14,7 @@ from asyncloader._engine.counters import Counters
 from asyncloader._engine.job import Job
 from asyncloader._placement import steps
 from asyncloader._placement.placement import Placement
+from asyncloader._util.dtypes import Array
 from asyncloader.memory._driver import cuda
 
 
@@ -34,30 +35,33 @@ class Transfer:
         self._placement = placement
         self._counter = counters.stages["transfer"]
         self.pinned = placement.pinned if placement else None
-        self._work: Callable[[Any], Any] | None = None
+        self.gpu = placement.gpus[0] if placement else None
+        self._pin: Callable[[Any], Any] | None = None
         if placement:
-            self._work = functools.partial(_copy, placement, steps.transfer_step(placement).run)
+            self._copy = steps.transfer_step(placement).run
         elif loader.pin_memory:
-            self._work = _pinning(loader.pin_memory_device)
-        self.active = self._work is not None
+            self._pin = _pinning(loader.pin_memory_device)
+        self.active = bool(placement or self._pin)
 
-    def stage(self, batch: Any) -> Any:
-        """Pin the batch or copy it, and wait for that. The copy has a stream of its own."""
-        if self._work is None:
+    def stage(self, batch: Any, ours: Mapping[int, Array] | None = None) -> Any:
+        """Pin the batch, or copy it on a stream of its own, and wait for that.
+
+        `BatchPlan.adopt` describes `ours`.
+        """
+        if not self.active:
             return batch
         began = perf_counter()
-        staged = self._work(batch)
+        if placement := self._placement:
+            with cuda().on(placement.gpus[0]):  # the copy selects its GPU, on a thread not ours
+                staged = self._copy(Job(0, placement.adopt(batch, ours=ours)))
+        elif self._pin:
+            staged = self._pin(batch)
         self._counter.busy += perf_counter() - began
         return staged
 
     def receive(self, staged: Any) -> Any:
         """The batch, tied to the consumer's current stream."""
         return steps.receive(Job(0, staged)) if self._placement else staged
-
-
-def _copy(placement: Placement, transfer: Callable[[Job[Any]], Any], batch: Any) -> Any:
-    with cuda().on(placement.gpus[0]):  # the transfer selects its GPU, and this may be the caller
-        return transfer(Job(0, placement.adopt(batch)))
 
 
 def _pinning(device: str) -> Callable[[Any], Any] | None:
