@@ -97,6 +97,8 @@ class Placement:
                 )
         if isinstance(self.backend, str) and not isinstance(self.device, tuple | dict):
             check_pair(self.backend, self.device or CPU, "the batch")
+        elif isinstance(self.backend, str) and self.shardings:
+            check_pair(self.backend, self.shardings[0], "the batch")
         for index in self.gpus:
             for backend in self.backends - {"numpy"}:
                 frameworks.check_sees(backend, index)

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import asyncloader as al
 from asyncloader.errors import CastError, OptionError
 from asyncloader.memory import HostMemory, Limited, Pooled, Tracked
+from asyncloader.torch import DataLoader as TorchLoader
 from tests.loader.kinds import Indexed
 from tests.placement.support import collate, consume, load, through
 from tests.placement.test_ownership import OverwritesOnReturn
@@ -191,6 +192,12 @@ def test_a_field_that_does_not_fit_is_named():
         collate(samples, device={"label": on_mesh("data", "model")})
     with pytest.raises(OptionError, match="names a sharding, but the batch has no numeric array"):
         collate(["a", "b"], device=on_mesh("data"))
+
+
+def test_a_loader_of_tensors_refuses_a_sharding_for_any_field(rows):
+    for device in (rows, (rows, None)):
+        with pytest.raises(OptionError, match="A sharding gives JAX arrays"):
+            TorchLoader(PAIRS, 4, device=device)
 
 
 def test_a_part_of_a_sharding_is_refused(rows):
