@@ -94,7 +94,7 @@ def merge(spans: Sequence[Array]) -> tuple[list[pickle.PickleBuffer], Array]:
     buffers = [small]
     for region in turns[~is_small[turns]].tolist():
         numbers[region], shifts[region] = len(buffers), 0
-        buffers.append(_bytes_at(int(starts[firsts[region]]), int(sizes[region]), spans))
+        buffers.append(bytes_at(int(starts[firsts[region]]), int(sizes[region]), spans))
     shifts -= starts[firsts]
     owners = np.arange(len(opens)).repeat(counts)[order.argsort()]
     offsets = starts + shifts[owners]
@@ -116,10 +116,10 @@ def _span(array: Array) -> tuple[Array, int]:
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     first = -sum(reach for reach in reaches if reach < 0)
     size = sum(map(abs, reaches)) + array.itemsize
-    return _bytes_at(address - first, size, array, readonly), first
+    return bytes_at(address - first, size, array, readonly), first
 
 
-def _bytes_at(address: int, size: int, owner: object, readonly: bool = False) -> Array:
+def bytes_at(address: int, size: int, owner: object, readonly: bool = False) -> Array:
     interface = {"data": (address, readonly), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 

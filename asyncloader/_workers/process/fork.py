@@ -90,8 +90,8 @@ def open_files() -> list[OpenFile]:
     return found
 
 
-def prepare_worker(files: list[OpenFile]) -> None:
-    """Give a forked worker its own of what it must not share. `files` dates from before the fork.
+def reopen(files: list[OpenFile]) -> None:
+    """Give a forked worker its own position in each file. `files` dates from before the fork.
 
     With one position in a file, a worker's `seek` would make another's `read` give the wrong row.
     """
@@ -102,6 +102,11 @@ def prepare_worker(files: list[OpenFile]) -> None:
                 os.lseek(own, position, os.SEEK_SET)
                 os.dup2(own, descriptor, os.get_inheritable(descriptor))
                 os.close(own)
+
+
+def prepare_worker(files: list[OpenFile]) -> None:
+    """Give a forked worker its own of what it must not share."""
+    reopen(files)
     # As in a `multiprocessing.Process`, queues and a manager's proxies get their own connections.
     util: Any = multiprocessing.util
     util._run_after_forkers()

@@ -5,10 +5,10 @@ outlive a parent that was killed.
 """
 
 import contextlib
-import functools
 import os
 import queue
 import select
+import signal
 import socket
 import threading
 import warnings
@@ -25,9 +25,10 @@ from asyncloader._util.dtypes import Array
 from asyncloader._workers.core import IDLE, OFFSET, STAGE, UNPICKLING
 from asyncloader._workers.pool import DEPTH
 from asyncloader._workers.process import supervisor
+from asyncloader._workers.process.slabs import BatchMemory
 from asyncloader._workers.process.spec_file import as_socket
 from asyncloader.errors import WorkerError
-from asyncloader.memory import Pooled, SharedMemory
+from asyncloader.memory import SharedMemory
 from asyncloader.memory._lease import lease
 
 _GRACE = 0.5  # seconds for a call in progress, which may be writing a file, before it is killed
@@ -36,18 +37,7 @@ _POLL = 0.1  # seconds between checks that a task which waits for a worker is st
 _FETCH = Step("fetch", id, "remote")
 
 # Starts a process with these descriptors. If it is our child, the result kills and reaps it.
-Start = Callable[[supervisor.Main, list[int]], Callable[[], None] | None]
-
-
-class BatchMemory:
-    """The shared memory that workers write batches into. With `gpu`, it is pinned for that."""
-
-    def __init__(self, gpu: int | None) -> None:
-        self.owner = os.getpid()
-        self.pinned = gpu is not None
-        self.shared = SharedMemory(False if gpu is None else f"cuda:{gpu}")
-        self.slabs = Pooled(self.shared)
-        self.unanswered: list[Array] = []  # never used again, since a dying worker may still write
+Start = Callable[[supervisor.Supervisor, list[int]], Callable[[], None] | None]
 
 
 class Channel:
@@ -83,8 +73,10 @@ class Channel:
 
 class ProcessGroup:
     def __init__(
-        self, count: int, memory: BatchMemory, start: Start, work: supervisor.Work
+        self, count: int, memory: BatchMemory, start: Start, work: supervisor.Work, *, linger: float = 0
     ) -> None:
+        """At the end, busy channels have `linger` seconds to be released."""
+        self._linger = linger
         self.parent = os.getpid()
         self.memory = memory
         control, shared = SharedMemory(), memory.shared
@@ -116,7 +108,7 @@ class ProcessGroup:
             forks.renew_in_child(self, ProcessGroup._close_copies)
             offset = control._offset(self._table.ctypes.data)
             assert offset is not None
-            main = functools.partial(supervisor.supervise, work, offset)
+            main = supervisor.Supervisor(work, offset)
             self._end = start(main, [*files, *(far for _, far in pairs)])
             self._resources = ours.pop_all()
         self.closer = threading.Thread(target=self._close, name="asyncloader.workers", daemon=True)
@@ -134,6 +126,13 @@ class ProcessGroup:
         """A worker's pid, 0 before it has started, and its exit code once that is known."""
         pid, ended, code = self._exits[worker]
         return pid, code if ended else None
+
+    def fate(self, worker: int) -> str:
+        """Describe how a worker has ended."""
+        code = self.exit_status(worker)[1]
+        if code is not None and code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return "ended" if code is None else f"exited with code {code}"
 
     def delay(self, channel: Channel) -> str:
         """What keeps a channel's worker from its task, if anything does."""
@@ -208,6 +207,7 @@ class ProcessGroup:
             with contextlib.suppress(queue.Empty):
                 warn = self._dismissed.get(timeout=_POLL)
         with self._changed:
+            self._changed.wait_for(self._is_idle, self._linger)
             self._open = False
             self._changed.wait_for(lambda: not self._running_calls(), _GRACE)
             killed = self._running_calls()

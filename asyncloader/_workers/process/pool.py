@@ -7,23 +7,20 @@ import pickle
 import signal
 import threading
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Progress
-from asyncloader._util.dtypes import Array
 from asyncloader._workers import pickling
 from asyncloader._workers.core import CANCELLED, Task, WorkerSpec
 from asyncloader._workers.pool import Answer, Exchange, WorkerPool, fingerprint, packed, packed_task
 from asyncloader._workers.process import fork, forkserver
-from asyncloader._workers.process.group import BatchMemory, Channel, ProcessGroup
+from asyncloader._workers.process.group import Channel, ProcessGroup
+from asyncloader._workers.process.slabs import BatchMemory, SlabOffers
 from asyncloader._workers.process.spec_file import SpecFile
 from asyncloader._workers.process.worker import Message, Reply, serve
 from asyncloader.errors import WorkerError
-from asyncloader.memory._lease import lease
 
-_CONSTANTS_ROOM = 4096  # bytes after a pinned field, for the constants of its conversion kernel
 _serials = itertools.count(1)
 
 
@@ -132,11 +129,11 @@ class _LoadedSpec:
         self.spec_file = spec_file
         self._classes = classes
         self._memory = group.memory
-        self._sizes: Sequence[int] = ()  # of the slabs that the next batch will probably need
+        self._offers = SlabOffers(group.memory)
 
     def exchange(self, task: Task, job: Job[Any], context: RunContext) -> Answer:
         group, serial, data = self.group, next(_serials), packed_task(task, self._classes)
-        slabs = [self._slab(size) for size in self._sizes]
+        slabs = self._offers.expected()
         job.progress = lambda: Progress(blocked_by=group.stragglers())
         try:
             channel = group.acquire(job, context, slabs)
@@ -151,7 +148,7 @@ class _LoadedSpec:
         reply, failures = None, list[Exception]()
         try:
             with context.on_stop(cancel):
-                offers = list(map(self._offer, slabs))
+                offers = list(map(self._offers.offer, slabs))
                 version = self.spec_file.number if self.spec_file else 0
                 reply = self._request(channel, Message(serial, version, offers, data), failures)
             job.progress = Progress
@@ -161,10 +158,7 @@ class _LoadedSpec:
             group.release(channel, answered=reply is not None)
         if failures:
             raise failures.pop()
-        previous = itertools.chain(self._sizes, itertools.repeat(0))
-        self._sizes = [
-            max(size, old - old // 64) for size, old in zip(reply.sizes, previous, strict=False)
-        ]
+        self._offers.learn(reply.sizes)
         buffers = [slabs[number][start : start + size].data for number, start, size in reply.places]
         pinned = {slab.ctypes.data: slab for slab in slabs} if self._memory.pinned else {}
         return Answer(pickle.loads(reply.result, buffers=buffers), channel.worker, pinned)
@@ -176,32 +170,16 @@ class _LoadedSpec:
             if reply is None:  # the worker asks for this version of the spec
                 assert self.spec_file is not None
                 self.spec_file.send(channel.connection)
-                continue
-            try:
-                channel.slabs.append(self._slab(reply))  # no offer was that large
-            except Exception as error:
-                failures.append(error)  # not raised, since the worker is waiting for an answer
-                pickling.send(channel.connection, str(error))
-            else:
-                pickling.send(channel.connection, self._offer(channel.slabs[-1]))
+            elif failure := self._offers.grant(channel.connection, reply, channel.slabs):
+                failures.append(failure)
         return reply
-
-    def _slab(self, size: int) -> Array:
-        return lease(self._memory.slabs, size + _CONSTANTS_ROOM * self._memory.pinned)
-
-    def _offer(self, slab: Array) -> tuple[int, int]:
-        offset = self._memory.shared._offset(slab.ctypes.data)
-        assert offset is not None
-        return offset, len(slab) - _CONSTANTS_ROOM * self._memory.pinned
 
     def _death_error(self, channel: Channel, job: Job[Any]) -> WorkerError:
         job.progress = functools.partial(Progress, channel.offset, channel.stage)
         pid, code = self.group.exit_status(channel.worker)
         if not pid:
             return WorkerError("The worker processes could not start. They printed the cause.")
-        how = "ended" if code is None else f"exited with code {code}"
-        if code is not None and code < 0:
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        how = self.group.fate(channel.worker)
         if delay := self.group.delay(channel):
             how += f" before it came to this batch, {delay}"
         advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)

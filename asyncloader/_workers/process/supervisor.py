@@ -13,7 +13,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from asyncloader._workers.core import STATUS_SIZE
 from asyncloader._workers.pool import DEPTH
@@ -39,14 +39,26 @@ def split_table(table: Any, count: int) -> tuple[list[Any], list[Any]]:
     return exits, [table[at : at + STATUS_SIZE] for at in range(split, len(table), STATUS_SIZE)]
 
 
-def supervise(work: Work, table_offset: int, parent: int, descriptors: list[int]) -> None:
-    """With its first two arguments bound, a `Main` for the leader of a new session."""
+class Supervisor(NamedTuple):
+    """A `Main` for the leader of a new session."""
+
+    work: Work
+    table_offset: int
+
+    def __call__(self, parent: int, descriptors: list[int]) -> None:
+        _supervise(self, parent, descriptors)
+
+    def map_table(self, file: int, count: int) -> tuple[list[Any], list[Any]]:
+        shared = mmap.mmap(file, 8 * table_size(count), offset=self.table_offset)
+        return split_table(memoryview(shared).cast("q"), count)
+
+
+def _supervise(supervisor: Supervisor, parent: int, descriptors: list[int]) -> None:
     table_file, batches, *sockets = descriptors
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, there are no exit codes
-    control, *ends = map(_blocking, sockets)
+    control, *ends = map(blocking, sockets)
     count = len(ends) // DEPTH
-    shared = mmap.mmap(table_file, 8 * table_size(count), offset=table_offset)
-    exits, statuses = split_table(memoryview(shared).cast("q"), count)
+    exits, statuses = supervisor.map_table(table_file, count)
     poller = select.poll()
     poller.register(control, select.POLLIN)
 
@@ -55,7 +67,7 @@ def supervise(work: Work, table_offset: int, parent: int, descriptors: list[int]
         for end in (control, *ends):
             end.close()
         with contextlib.suppress(EOFError, ConnectionError):  # the loader has gone
-            work(connections, statuses[own], batches)
+            supervisor.work(connections, statuses[own], batches)
 
     workers: dict[int, int] = {}
     for number in range(count):
@@ -71,10 +83,10 @@ def supervise(work: Work, table_offset: int, parent: int, descriptors: list[int]
             if (dead := workers.pop(ended[0], None)) is not None:
                 exits[dead][2], exits[dead][1] = os.waitstatus_to_exitcode(ended[1]), 1
                 # Hang up last, so that the loader finds the exit code already written.
-                _hang_up(ends[dead * DEPTH : (dead + 1) * DEPTH])
+                hang_up(ends[dead * DEPTH : (dead + 1) * DEPTH])
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
-    _hang_up(ends)
+    hang_up(ends)
     for pid in workers:
         os.waitpid(pid, 0)
     kill_group(os.getpid())
@@ -98,13 +110,13 @@ def kill_group(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _blocking(descriptor: int) -> socket.socket:
+def blocking(descriptor: int) -> socket.socket:
     end = socket.socket(fileno=descriptor)
     end.setblocking(True)  # whatever socket.setdefaulttimeout says
     return end
 
 
-def _hang_up(ends: list[socket.socket]) -> None:
+def hang_up(ends: list[socket.socket]) -> None:
     """Shut the sockets down. Closing is not enough, since a worker's children may have them."""
     for end in ends:
         with contextlib.suppress(OSError):

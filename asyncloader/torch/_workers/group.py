@@ -1,0 +1,161 @@
+"""The workers of one iterator, as the loader's process sees them."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import pickle
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from asyncloader._util.dtypes import Array
+from asyncloader._workers.core import CANCELLED
+from asyncloader._workers.process import fork, spawn
+from asyncloader._workers.process.group import Channel, ProcessGroup, Start
+from asyncloader._workers.process.slabs import BatchMemory, SlabOffers
+from asyncloader._workers.process.spec_file import as_socket
+from asyncloader.torch._workers import worker
+from asyncloader.torch._workers.worker import Begin, Reply, Task, WorkerSpec
+
+LINGER = 5.0  # seconds, as torch gives. A worker that is killed may hold a lock of the user's.
+
+
+@dataclass(slots=True)
+class Arrival:
+    """The answer to one message, or with no `reply` the news that the worker has gone."""
+
+    worker: int
+    reply: Reply | None = None
+    batch: Any = None
+    error: BaseException | None = None  # raised in this process
+    slabs: list[Array] | None = None
+
+
+class Workers:
+    """A thread for each worker passes its answers to `arrive`, in the order of the messages."""
+
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        context: Any,
+        memory: BatchMemory,
+        arrive: Callable[[Arrival], None],
+    ) -> None:
+        context = context or multiprocessing.get_context()
+        start: Start
+        if context.get_start_method() == "fork":
+            processes = [context.Process(daemon=True) for _ in range(spec.count)]
+            start = fork.start
+            work = functools.partial(worker.serve_forked, spec, processes, fork.open_files())
+        else:
+            start = functools.partial(spawn.start, context)
+            work = functools.partial(worker.serve, spec)
+        self.group = ProcessGroup(spec.count, memory, start, work, linger=LINGER)
+        self._arrive = arrive
+        self._offers = SlabOffers(memory)
+        self._stopped = False
+        channels = self.group.channels
+        self._senders = [_Sender(self.group, channel) for channel in channels[::2]]
+        # For each worker, the slabs of each message that it has yet to answer.
+        self._offered = [deque[list[Array]]() for _ in range(spec.count)]
+        self.receivers = []
+        for number, channel in enumerate(channels[1::2]):
+            channel.busy = True
+            channel.connection.send(number)
+            name = f"asyncloader.worker-{number}"
+            thread = threading.Thread(target=self._receive, args=(channel,), name=name, daemon=True)
+            thread.start()
+            self.receivers.append(thread)
+
+    def begin(self, number: int, message: Begin) -> None:
+        self._offered[number].append([])
+        self._senders[number].send(message)
+
+    def submit(self, number: int, serial: int, keys: bytes) -> None:
+        try:
+            slabs = self._offers.expected()
+        except MemoryError:  # the worker asks, and so that error comes in the batch's place
+            slabs = []
+        self._offered[number].append(slabs)
+        self._senders[number].send(Task(serial, keys, list(map(self._offers.offer, slabs))))
+
+    def stop(self) -> None:
+        """Let each worker finish the batch in hand, and end. This does not wait."""
+        if self.group.parent == os.getpid() and not self._stopped:
+            self._stopped = True
+            for sender in self._senders:
+                sender.close()
+            self.group.retire()
+
+    def _receive(self, channel: Channel) -> None:
+        offered = self._offered[channel.worker]
+        try:
+            while (reply := channel.connection.recv()) is not None:
+                if isinstance(reply, Reply):
+                    self._accept(channel.worker, reply, offered.popleft())
+                else:
+                    self._offers.grant(channel.connection, reply, offered[0])
+            offered.clear()
+        except (EOFError, OSError):
+            channel.slabs = [slab for slabs in offered.copy() for slab in slabs]
+            self._arrive(Arrival(channel.worker))
+        finally:
+            self.group.release(channel, answered=False)
+
+    def _accept(self, number: int, reply: Reply, slabs: list[Array]) -> None:
+        if self._stopped:
+            return
+        arrival = Arrival(number, reply)
+        if reply.batch is not None:
+            self._offers.learn(reply.sizes)
+            buffers = [slabs[slab][start : start + size].data for slab, start, size in reply.places]
+            arrival.slabs = [slabs[slab] for slab, _, _ in reply.places]
+            try:
+                arrival.batch = pickle.loads(reply.batch, buffers=buffers)
+            except BaseException as error:
+                arrival.error = error
+        self._arrive(arrival)
+
+
+class _Sender:
+    """Never waits for its worker: a thread takes over once the socket has been full."""
+
+    def __init__(self, group: ProcessGroup, channel: Channel) -> None:
+        self._group, self._channel = group, channel
+        self._descriptor = channel.connection.fileno()
+        self._backlog: SimpleQueue[bytes] | None = None
+        os.set_blocking(self._descriptor, False)
+
+    def send(self, message: Begin | Task) -> None:
+        data = pickle.dumps(message, 5)
+        if self._backlog is None:
+            try:
+                data = data[os.write(self._descriptor, data) :]
+            except BlockingIOError:
+                pass
+            except OSError:  # the worker's thread reports its end
+                return
+            if not data:
+                return
+            self._backlog, self._channel.busy = SimpleQueue(), True
+            threading.Thread(target=self._flush, name="asyncloader.keys", daemon=True).start()
+        self._backlog.put(data)
+
+    def close(self) -> None:
+        self._channel.status[CANCELLED] = 1
+        with contextlib.suppress(OSError), as_socket(self._channel.connection) as near:
+            near.shutdown(socket.SHUT_WR)
+        if self._backlog is not None:
+            self._backlog.put(b"")
+
+    def _flush(self) -> None:
+        assert self._backlog is not None
+        with contextlib.suppress(OSError), as_socket(self._channel.connection) as near:
+            while data := self._backlog.get():
+                near.sendall(data)
+        self._group.release(self._channel, answered=False)

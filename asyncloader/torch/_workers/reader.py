@@ -1,0 +1,103 @@
+"""One epoch of a worker's copy of the dataset, and where that worker is in it."""
+
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncloader._util.exceptions import summary
+from asyncloader.torch._workers import draws
+from asyncloader.torch._workers.draws import Draws
+
+
+class Snapshot(NamedTuple):
+    """What a worker reports with each batch."""
+
+    draws: Draws
+    states: bytes | str | None  # the pickled `Position.states`, or why there are none
+    has_ended: bool
+    needs_replay: bool  # it reads a stream that has no `state_dict`
+
+
+class Position(NamedTuple):
+    """Where a new worker goes on. It restores the draws and states, and then replays."""
+
+    draws: Draws | None = None
+    states: dict[str, Any] | None = None  # under "dataset" and "iterator"
+    is_within: bool = False  # whether those date from after the stream's `__iter__` was called
+    has_ended: bool = False
+    replay: int = 0  # batches
+
+
+class Reader:
+    """Reads samples as torch's fetchers do."""
+
+    def __init__(self, dataset: Any, is_stream: bool, batch_size: int | None, drop_last: bool) -> None:
+        """Of an indexed dataset, `batch_size` only says whether keys come in batches."""
+        self._dataset, self._is_stream = dataset, is_stream
+        self._batch_size, self._drop_last = batch_size, drop_last
+        self._stateful = {"dataset": dataset} if _is_stateful(dataset) else {}
+        self._recorder = draws.DrawRecorder()
+        self.has_ended = False
+        self.count = 0  # of the samples that were read last
+
+    def start(self, position: Position | None, collate: Callable[[Any], object]) -> None:
+        position = position or Position()
+        self._load("dataset", position)
+        if position.draws and not position.is_within:
+            draws.restore(position.draws)
+        if self._is_stream:
+            self._iterator = iter(self._dataset)
+            if self._iterator is not self._dataset and _is_stateful(self._iterator):
+                self._stateful["iterator"] = self._iterator
+            self._load("iterator", position)
+        if position.draws and position.is_within:
+            draws.restore(position.draws)
+        for _ in range(position.replay):
+            with contextlib.suppress(Exception):  # the earlier run has raised it
+                collate(self.read(None))
+        self.has_ended |= position.has_ended
+
+    def read(self, keys: Any) -> Any:
+        """What `collate_fn` is given. At a stream's end this raises StopIteration."""
+        dataset, size = self._dataset, self._batch_size
+        if self.has_ended:
+            raise StopIteration
+        if size is None:
+            self.count = 1
+            return next(self._iterator) if self._is_stream else dataset[keys]
+        if self._is_stream:
+            # Slicing the iterator itself would call its `__iter__`, which may start it again.
+            samples = list(map(next, itertools.repeat(self._iterator, size)))
+            self.count, self.has_ended = len(samples), len(samples) < size
+            if self.has_ended and (self._drop_last or not samples):
+                raise StopIteration
+            return samples
+        if hasattr(dataset, "__getitems__") and dataset.__getitems__:
+            self.count = len(keys) if hasattr(keys, "__len__") else 1
+            return dataset.__getitems__(keys)
+        samples = [dataset[key] for key in keys]
+        self.count = len(samples)
+        return samples
+
+    def snapshot(self) -> Snapshot:
+        states: bytes | str | None = None
+        if self._stateful:
+            try:
+                states = pickle.dumps({k: v.state_dict() for k, v in self._stateful.items()}, 5)
+            except Exception as error:  # only a program that asks for the state must see this
+                states = summary(error)
+        needs_replay = self._is_stream and not self._stateful
+        return Snapshot(self._recorder.changes(), states, self.has_ended, needs_replay)
+
+    def _load(self, name: str, position: Position) -> None:
+        if position.states and name in position.states:
+            owner = self._dataset if name == "dataset" else self._iterator
+            owner.load_state_dict(position.states[name])
+
+
+def _is_stateful(thing: Any) -> bool:
+    with contextlib.suppress(Exception):  # its own __getattr__ may raise anything
+        return callable(thing.state_dict) and callable(thing.load_state_dict)
+    return False
