@@ -73,7 +73,13 @@ class Channel:
 
 class ProcessGroup:
     def __init__(
-        self, count: int, memory: BatchMemory, start: Start, work: supervisor.Work, *, linger: float = 0
+        self,
+        count: int,
+        memory: BatchMemory,
+        start: Start,
+        work: supervisor.Work,
+        *,
+        linger: float = 0,
     ) -> None:
         """At the end, busy channels have `linger` seconds to be released."""
         self._linger = linger

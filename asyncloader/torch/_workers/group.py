@@ -5,10 +5,11 @@ import functools
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
@@ -31,12 +32,24 @@ class Arrival:
 
     worker: int
     reply: Reply | None = None
+    slabs: Sequence[Array] = ()  # that were offered for it
     batch: Any = None
     error: BaseException | None = None  # raised in this process
-    slabs: list[Array] | None = None
+
+    def unpack(self, stage: Callable[[Any], Any] | None = None) -> None:
+        """Set `batch` or `error`, if the reply holds a batch."""
+        reply, slabs, self.slabs = self.reply, self.slabs, ()
+        if reply is None or reply.batch is None:
+            return
+        buffers = [slabs[slab][start : start + size].data for slab, start, size in reply.places]
+        try:
+            batch = pickle.loads(reply.batch, buffers=buffers)
+            self.batch = stage(batch) if stage else batch
+        except Exception as error:
+            self.error = error
 
 
-class Workers:
+class WorkerGroup:
     """A thread for each worker passes its answers to `arrive`, in the order of the messages."""
 
     def __init__(
@@ -55,12 +68,13 @@ class Workers:
         else:
             start = functools.partial(spawn.start, context)
             work = functools.partial(worker.serve, spec)
-        self.group = ProcessGroup(spec.count, memory, start, work, linger=LINGER)
+        self._processes = ProcessGroup(spec.count, memory, start, work, linger=LINGER)
         self._arrive = arrive
         self._offers = SlabOffers(memory)
         self._stopped = False
-        channels = self.group.channels
-        self._senders = [_Sender(self.group, channel) for channel in channels[::2]]
+        self.restarts = 0  # of epochs, whose answers the consumer has yet to take
+        channels = self._processes.channels
+        self._senders = [_Sender(self._processes, channel) for channel in channels[::2]]
         # For each worker, the slabs of each message that it has yet to answer.
         self._offered = [deque[list[Array]]() for _ in range(spec.count)]
         self.receivers = []
@@ -72,8 +86,22 @@ class Workers:
             thread.start()
             self.receivers.append(thread)
 
-    def begin(self, number: int, message: Begin) -> None:
-        self._offered[number].append([])
+    def is_usable(self) -> bool:
+        return self._processes.is_healthy()
+
+    def describe_death(self, number: int) -> str:
+        """It begins in torch's words, which people search for."""
+        pid, code = self._processes.exit_status(number)
+        advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)
+        return (
+            f"DataLoader worker (pid(s) {pid}) exited unexpectedly: worker {number} "
+            f"{self._processes.fate(number)}.{advice}"
+        )
+
+    def send(self, number: int, message: Begin) -> None:
+        if message.resume is None:
+            self.restarts += 1
+            self._offered[number].append([])
         self._senders[number].send(message)
 
     def submit(self, number: int, serial: int, keys: bytes) -> None:
@@ -86,11 +114,11 @@ class Workers:
 
     def stop(self) -> None:
         """Let each worker finish the batch in hand, and end. This does not wait."""
-        if self.group.parent == os.getpid() and not self._stopped:
+        if self._processes.parent == os.getpid() and not self._stopped:
             self._stopped = True
             for sender in self._senders:
                 sender.close()
-            self.group.retire()
+            self._processes.retire()
 
     def _receive(self, channel: Channel) -> None:
         offered = self._offered[channel.worker]
@@ -105,21 +133,14 @@ class Workers:
             channel.slabs = [slab for slabs in offered.copy() for slab in slabs]
             self._arrive(Arrival(channel.worker))
         finally:
-            self.group.release(channel, answered=False)
+            self._processes.release(channel, answered=False)
 
     def _accept(self, number: int, reply: Reply, slabs: list[Array]) -> None:
         if self._stopped:
             return
-        arrival = Arrival(number, reply)
         if reply.batch is not None:
             self._offers.learn(reply.sizes)
-            buffers = [slabs[slab][start : start + size].data for slab, start, size in reply.places]
-            arrival.slabs = [slabs[slab] for slab, _, _ in reply.places]
-            try:
-                arrival.batch = pickle.loads(reply.batch, buffers=buffers)
-            except BaseException as error:
-                arrival.error = error
-        self._arrive(arrival)
+        self._arrive(Arrival(number, reply, slabs))
 
 
 class _Sender:

@@ -6,6 +6,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncloader._order import third_party
 from asyncloader._util.exceptions import summary
 from asyncloader.torch._workers import draws
 from asyncloader.torch._workers.draws import Draws
@@ -15,12 +16,12 @@ class Snapshot(NamedTuple):
     """What a worker reports with each batch."""
 
     draws: Draws
-    states: bytes | str | None  # the pickled `Position.states`, or why there are none
+    states: bytes | str | None  # the pickled `Resume.states`, or why there are none
     has_ended: bool
     needs_replay: bool  # it reads a stream that has no `state_dict`
 
 
-class Position(NamedTuple):
+class Resume(NamedTuple):
     """Where a new worker goes on. It restores the draws and states, and then replays."""
 
     draws: Draws | None = None
@@ -33,31 +34,35 @@ class Position(NamedTuple):
 class Reader:
     """Reads samples as torch's fetchers do."""
 
-    def __init__(self, dataset: Any, is_stream: bool, batch_size: int | None, drop_last: bool) -> None:
+    def __init__(
+        self, dataset: Any, is_stream: bool, batch_size: int | None, drop_last: bool
+    ) -> None:
         """Of an indexed dataset, `batch_size` only says whether keys come in batches."""
         self._dataset, self._is_stream = dataset, is_stream
         self._batch_size, self._drop_last = batch_size, drop_last
         self._stateful = {"dataset": dataset} if _is_stateful(dataset) else {}
         self._recorder = draws.DrawRecorder()
+        self._has_loaded = False
         self.has_ended = False
         self.count = 0  # of the samples that were read last
 
-    def start(self, position: Position | None, collate: Callable[[Any], object]) -> None:
-        position = position or Position()
-        self._load("dataset", position)
-        if position.draws and not position.is_within:
-            draws.restore(position.draws)
+    def start(self, resume: Resume, collate: Callable[[Any], object]) -> None:
+        is_between = resume.has_ended or not resume.is_within
+        if not (is_between and third_party.starts_from_epoch(self._dataset)):
+            self._load("dataset", resume)
+        if resume.draws and not resume.is_within:
+            draws.restore(resume.draws)
         if self._is_stream:
             self._iterator = iter(self._dataset)
-            if self._iterator is not self._dataset and _is_stateful(self._iterator):
+            if third_party.iterator_has_state(self._dataset, self._iterator):
                 self._stateful["iterator"] = self._iterator
-            self._load("iterator", position)
-        if position.draws and position.is_within:
-            draws.restore(position.draws)
-        for _ in range(position.replay):
+            self._load("iterator", resume)
+        if resume.draws and resume.is_within:
+            draws.restore(resume.draws)
+        for _ in range(resume.replay):
             with contextlib.suppress(Exception):  # the earlier run has raised it
                 collate(self.read(None))
-        self.has_ended |= position.has_ended
+        self.has_ended |= resume.has_ended
 
     def read(self, keys: Any) -> Any:
         """What `collate_fn` is given. At a stream's end this raises StopIteration."""
@@ -91,13 +96,19 @@ class Reader:
         needs_replay = self._is_stream and not self._stateful
         return Snapshot(self._recorder.changes(), states, self.has_ended, needs_replay)
 
-    def _load(self, name: str, position: Position) -> None:
-        if position.states and name in position.states:
+    def finish(self) -> None:
+        """Before the same dataset is read again."""
+        if self._has_loaded:
+            third_party.forget_loaded_state(self._dataset)
+
+    def _load(self, name: str, resume: Resume) -> None:
+        if resume.states and name in resume.states:
             owner = self._dataset if name == "dataset" else self._iterator
-            owner.load_state_dict(position.states[name])
+            owner.load_state_dict(resume.states[name])
+            self._has_loaded = True
 
 
 def _is_stateful(thing: Any) -> bool:
     with contextlib.suppress(Exception):  # its own __getattr__ may raise anything
-        return callable(thing.state_dict) and callable(thing.load_state_dict)
+        return third_party.has_state(thing)
     return False

@@ -1,5 +1,6 @@
 """Making torch's collate stack into the loader's slabs, in a worker process."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from asyncloader._workers.array_pickling import bytes_at
 from asyncloader._workers.process.slabs import SHARED_FROM, OfferedMemory
 
 _FUNCTIONS = torch_collate.default_collate_fn_map
+_layout_of = operator.attrgetter("dtype", "shape", "strides")
 
 
 class Collator:
@@ -51,14 +53,14 @@ class Collator:
     def _stack_arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         """Torch wraps each array in a tensor first, which takes longer than copying a small one."""
         first = batch[0]
-        layout = np.ndarray, first.dtype, first.shape, first.strides
+        layout = _layout_of(first)
         if not (
             first.dtype.kind in "biufc"
             and first.size
             and first.flags.c_contiguous
             and min(first.strides, default=1) > 0
             and (collate_fn_map or {}).get(torch.Tensor) == self._stack_tensors
-            and all(type(a) is np.ndarray and (type(a), a.dtype, a.shape, a.strides) == layout for a in batch)
+            and all(type(a) is np.ndarray and _layout_of(a) == layout for a in batch)
         ):
             return torch_collate.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)
         dtype = torch.as_tensor(first).dtype

@@ -23,7 +23,7 @@ from asyncloader._workers.pickling import send
 from asyncloader._workers.process import fork
 from asyncloader._workers.process.slabs import Offer, OfferedMemory, Place
 from asyncloader.torch._workers import draws, pickling
-from asyncloader.torch._workers.reader import Position, Reader, Snapshot
+from asyncloader.torch._workers.reader import Reader, Resume, Snapshot
 from asyncloader.torch._workers.stacking import Collator
 
 BEGUN = -1  # the serial number of the reply to `Begin`
@@ -46,7 +46,7 @@ class Begin(NamedTuple):
     """Start an epoch."""
 
     shared_seed: int | None  # for DataPipes
-    position: Position | None
+    resume: Resume | None  # None for a worker that persists, which then replies
 
 
 class Task(NamedTuple):
@@ -90,8 +90,10 @@ def serve(
     try:
         with open(tasks.fileno(), "rb", closefd=False) as stream:
             while (message := _next_message(stream)) and not statuses[0][CANCELLED]:
-                is_task = isinstance(message, Task)
-                send(replies, worker.answer(message) if is_task else worker.begin(message))
+                if isinstance(message, Task):
+                    send(replies, worker.answer(message))
+                else:
+                    worker.begin(message)
         worker.close()
         # The loader may kill us after the last message, so empty the user's queues first.
         util: Any = multiprocessing.util
@@ -119,27 +121,27 @@ class _Worker:
         self._shared_rng = torch.Generator()
         self._reader: Reader | None = None
         self._failure: bytes | None = None  # of the epoch's start
-        self._is_new = True
         torch.set_num_threads(1)
         draws.seed(spec.base_seed, number)
 
-    def begin(self, message: Begin) -> Reply:
-        spec, is_new, origin = self._spec, self._is_new, None
-        self._is_new, self._failure = False, None
+    def begin(self, message: Begin) -> None:
+        spec, self._failure = self._spec, None
+        if message.resume is None:
+            if self._reader:
+                self._reader.finish()
+            send(self._replies, Reply(BEGUN, self._new_reader().snapshot()))
         try:
             if isinstance(spec.dataset, IterDataPipe):
                 assert message.shared_seed is not None
                 self._shared_rng.manual_seed(message.shared_seed)
                 graph_settings.apply_random_seed(spec.dataset, self._shared_rng)
-            if is_new:
+            if message.resume:
                 self._initialize()
-            reader = Reader(spec.dataset, spec.is_stream, spec.batch_size, spec.drop_last)
-            origin = None if is_new else reader.snapshot()
-            reader.start(message.position, self._replay)
+            reader = self._new_reader()
+            reader.start(message.resume or Resume(), self._replay)
             self._reader = reader
         except Exception:
             self._failure = self._wrapped_error()
-        return Reply(BEGUN, origin)
 
     def answer(self, task: Task) -> Reply:
         if self._failure or (reader := self._reader) is None:
@@ -164,6 +166,10 @@ class _Worker:
     def close(self) -> None:
         """A stream's `finally` runs now."""
         self._reader = None
+
+    def _new_reader(self) -> Reader:
+        spec = self._spec
+        return Reader(spec.dataset, spec.is_stream, spec.batch_size, spec.drop_last)
 
     def _initialize(self) -> None:
         spec, number = self._spec, self._number
