@@ -1,6 +1,7 @@
 """The last step: pinning a batch, or copying it to a GPU."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -15,7 +16,7 @@ from asyncloader._engine.job import Job
 from asyncloader._placement import steps
 from asyncloader._placement.placement import Placement
 from asyncloader._util.dtypes import Array
-from asyncloader.memory._driver import cuda
+from asyncloader._util.threads import ThreadPool
 
 
 def placement_on(device: Any) -> Placement | None:
@@ -39,6 +40,7 @@ class Transfer:
         self._pin: Callable[[Any], Any] | None = None
         if placement:
             self._copy = steps.transfer_step(placement).run
+            self._thread = ThreadPool("transfer", 1)
         elif loader.pin_memory:
             self._pin = _pinning(loader.pin_memory_device)
         self.active = bool(placement or self._pin)
@@ -52,8 +54,11 @@ class Transfer:
             return batch
         began = perf_counter()
         if placement := self._placement:
-            with cuda().on(placement.gpus[0]):  # the copy selects its GPU, on a thread not ours
-                staged = self._copy(Job(0, placement.adopt(batch, ours=ours)))
+            job = Job(0, placement.adopt(batch, ours=ours))
+            if threading.current_thread().name.startswith("asyncloader."):
+                staged = self._copy(job)
+            else:  # a copy leaves its GPU selected, which the user's thread must not see
+                staged = self._thread.submit(self._copy, job).result()
         elif self._pin:
             staged = self._pin(batch)
         self._counter.busy += perf_counter() - began
