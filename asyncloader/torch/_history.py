@@ -43,6 +43,8 @@ class History:
             position.begin(loaded)
         else:
             position.begin(before and before.persisting())
+        if loaded or (self.latest and self.latest.resumed):
+            position.keys.may_start_at_end = True
         self.latest, self.loaded = position, None
         return position
 

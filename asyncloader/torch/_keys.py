@@ -23,6 +23,8 @@ class KeySource:
     def __init__(self, source: Source, *, ahead: bool) -> None:
         """`ahead` says that keys are drawn before their batch is asked for."""
         self.source = source
+        # Loaded with the state of a pass's end, one source starts afresh and another ends at once.
+        self.may_start_at_end = False
         self._ahead = ahead
         self._holders: list[Any] = []  # the layers that have a state, and perhaps the iterator
         self._batches: Iterator[Any] = iter(())
@@ -68,6 +70,10 @@ class KeySource:
         try:
             self._last = keys = next(self._batches)
         except StopIteration:
+            if self.may_start_at_end and self._holders and not number:
+                self.may_start_at_end, self._loaded = False, None
+                self._open()
+                return self.draw()
             self._ended = True
             raise
         except BaseException:
@@ -150,7 +156,7 @@ class KeySource:
             )
         if len(states) > len(layers):
             iterator.load_state_dict(copy.deepcopy(states[-1]))  # type: ignore[attr-defined]
-        self._loaded = states
+        self._loaded, self.may_start_at_end = states, True
         self._redraw(saved["drawn"], pending)
         if pending and same_rank and digest(self._last) != saved["last"]:
             raise self._refusal("gave other keys than when the state was saved")

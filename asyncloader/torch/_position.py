@@ -63,7 +63,10 @@ class Position:
             self.base_seed = self._draw_seed()
         if self._has_workers:
             self.keys.open()
+            first = self.shared_seed
             self._share_seed()
+            if not persisting:  # torch's new workers have started by now, with the first
+                self.shared_seed = first
         self._shard()
 
     def resume(self, saved: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """A state continues the unbroken run, or is refused."""
 
+import functools
 import io
 import json
 import random
@@ -32,6 +33,24 @@ class Tallying(Noisy):
         self.reads = state["reads"]
 
 
+class Resuming(data.IterableDataset):
+    """It takes a state up as a pass begins, and keeps its count after the end."""
+
+    given = start = 0
+
+    def __iter__(self):
+        self.given, self.start = self.start, 0
+        for number in range(self.given, 22):
+            self.given += 1
+            yield number
+
+    def state_dict(self):
+        return {"given": self.given}
+
+    def load_state_dict(self, state):
+        self.start = state["given"]
+
+
 class LateGenerator(data.IterableDataset):
     def __init__(self):
         self.rng = random.Random(0)
@@ -59,17 +78,19 @@ def generator():
 
 
 LOADERS = {
-    "shuffle": lambda **k: DataLoader(Noisy(), 4, True, **k),
+    "shuffle": lambda: DataLoader(Noisy(), 4, True),
     "generator": lambda **k: DataLoader(Noisy(), 11, True, generator=generator(), **k),
-    "own generator": lambda **k: DataLoader(Noisy(), 4, sampler=OwnGenerator(), **k),
-    "stateful sampler": lambda **k: DataLoader(Noisy(), 4, sampler=Counting(), **k),
-    "even stateful sampler": lambda **k: DataLoader(Noisy(), 11, sampler=Counting(), **k),
-    "torchdata sampler": lambda **k: DataLoader(Noisy(), 4, sampler=torchdata_sampler(), **k),
-    "stateful dataset": lambda **k: DataLoader(Tallying(), 4, True, **k),
+    "own generator": lambda: DataLoader(Noisy(), 4, sampler=OwnGenerator()),
+    "stateful sampler": lambda: DataLoader(Noisy(), 4, sampler=Counting()),
+    "even stateful sampler": lambda: DataLoader(Noisy(), 11, sampler=Counting()),
+    "torchdata sampler": lambda: DataLoader(Noisy(), 4, sampler=torchdata_sampler()),
+    "stateful dataset": lambda: DataLoader(Tallying(), 4, True),
     "stream": lambda: DataLoader(Shuffled(), 4),
     "stream with a generator": lambda: DataLoader(LateGenerator(), 4),
     "stateful stream": lambda: DataLoader(Counting(), 4),
     "even stateful stream": lambda: DataLoader(Counting(), 11),
+    "resuming stream": lambda: DataLoader(Resuming(), 4),
+    "resuming sampler": lambda **k: DataLoader(Noisy(), 6, sampler=Resuming(), **k),
     "hugging face": lambda: DataLoader(hugging_face(), 4),
 }
 
@@ -82,9 +103,16 @@ def steps(loader, epochs):
         yield None
 
 
-@pytest.mark.parametrize("name", LOADERS)
-def test_a_resume_at_any_point_continues_the_unbroken_run(name):
-    make = LOADERS[name]
+WITH_A_WORKER = ["generator", "resuming sampler"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in LOADERS), *((name, {"num_workers": 1}) for name in WITH_A_WORKER)],
+    ids=str,
+)
+def test_a_resume_at_any_point_continues_the_unbroken_run(name, options):
+    make = functools.partial(LOADERS[name], **options)
     seed()
     loader, unbroken, saved = make(), [], []
     for step in steps(loader, 3):
