@@ -1,6 +1,7 @@
 """A Hugging Face dataset, tokenizer and padding collator on `al.DataLoader`, with resume.
 
-    python examples/train_huggingface.py reviews.pt
+    python examples/train_huggingface.py reviews.pt             # in a loop of its own
+    python examples/train_huggingface.py reviews/ --trainer     # under the Trainer
 
 Stop it and run it again: it goes on with the batch after the last checkpoint. The first run
 downloads the tokenizer from the Hugging Face Hub.
@@ -15,9 +16,11 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read on import
 
 import datasets
 import torch
-from transformers import AutoTokenizer, DataCollatorWithPadding
+from transformers import AutoTokenizer, DataCollatorWithPadding, Trainer, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 import asyncloader as al
+from asyncloader.torch import TrainerMixin
 
 TOKENIZER = "distilbert/distilbert-base-uncased"
 BATCH_SIZE = 16
@@ -62,7 +65,7 @@ class BagOfTokens(torch.nn.Module):
     def forward(self, input_ids, attention_mask, labels, token_type_ids=None):
         votes = torch.nn.functional.embedding(input_ids, self.votes)
         scores = (votes * attention_mask[..., None]).sum(1)
-        return torch.nn.functional.cross_entropy(scores, labels)
+        return {"loss": torch.nn.functional.cross_entropy(scores, labels), "logits": scores}
 
 
 def save(parts, path):
@@ -86,7 +89,7 @@ def train(loader, model, path, epochs):
     for epoch in range(loader.position[0], epochs):
         for batch in loader:  # a BatchEncoding, as the collator made it
             optimiser.zero_grad()
-            loss = model(**batch)
+            loss = model(**batch)["loss"]
             loss.backward()
             optimiser.step()
             if loader.position[1] % SAVE_EVERY == 0:
@@ -94,18 +97,38 @@ def train(loader, model, path, epochs):
         print(f"epoch {epoch}: last loss {loss.item():.4f}", flush=True)
 
 
+class LoaderTrainer(TrainerMixin, Trainer):
+    """It takes a loader in place of a dataset, and keeps the loader's state in its checkpoints."""
+
+
+def train_with_trainer(loader, model, folder, epochs):
+    arguments = TrainingArguments(
+        str(folder),
+        num_train_epochs=epochs,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=0.05,
+        save_steps=SAVE_EVERY,
+        save_total_limit=2,
+        report_to="none",
+    )
+    trainer = LoaderTrainer(model, arguments, train_dataset=loader)
+    trainer.train(get_last_checkpoint(folder))
+
+
 def main():
     parser = argparse.ArgumentParser(description="Train on a Hugging Face dataset, and resume.")
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--tokenizer", default=TOKENIZER, help="a name on the Hub, or a folder")
+    parser.add_argument("--trainer", action="store_true", help="use the Trainer, and a folder")
     options = parser.parse_args()
     if not options.checkpoint.parent.is_dir():
         parser.error(f"{str(options.checkpoint.parent)!r} is not a folder")
 
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     with make_loader(reviews(), tokenizer) as loader:
-        train(loader, BagOfTokens(len(tokenizer)), options.checkpoint, options.epochs)
+        run = train_with_trainer if options.trainer else train
+        run(loader, BagOfTokens(len(tokenizer)), options.checkpoint, options.epochs)
 
 
 if __name__ == "__main__":

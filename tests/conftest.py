@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import sys
 import threading
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,7 +25,7 @@ if find_spec("hypothesis"):
     settings.load_profile("repeatable")
 
 # These start first, so that a parallel run does not end with one process still busy on them.
-_SLOWEST = ["workers/ray", "examples/trainers", "examples", "workers"]
+_SLOWEST = ["workers/ray", "examples/trainers", "frameworks", "examples", "workers"]
 
 
 @functools.cache
@@ -48,6 +49,13 @@ def pytest_runtest_setup():
     """
     gc.collect()
     gc.freeze()
+
+
+def pytest_runtest_teardown():
+    """Accelerate's state is global, and every later `al.DataLoader` would warn of it."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture(scope="session")

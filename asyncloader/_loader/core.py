@@ -31,8 +31,11 @@ from asyncloader._steps.options import Options
 from asyncloader._steps.skip import SkipLog
 from asyncloader._steps.source import open_source
 from asyncloader._steps.user_calls import UserCalls
+from asyncloader._util.accelerators import has_accelerate_ranks, has_accelerator
+from asyncloader._util.exceptions import warn
 from asyncloader._workers.steps import choose_builder
 from asyncloader.errors import UsageError
+from asyncloader.samplers._shard import launched_ranks
 
 Loop = asyncio.AbstractEventLoop | None  # None stands for a plain `for`, or for no loop at all
 
@@ -72,6 +75,7 @@ class LoaderCore:
         if type(self.order) is StreamOrder and not options.batched:
             self.order.copy_item = functools.partial(secure, scratch=builder.placement.scratch)
         self.current: Run | None = None
+        self._checks_prepared = True
         self.peeks: set[RunContext] = set()
         self.peeked: BufferedIterator | None = None  # begun by peek or seek, for the next loop
         context = RunContext(self.counters, builder.labels.explain)
@@ -120,6 +124,7 @@ class LoaderCore:
 
     def prepare_epoch(self, caller: Loop, num_batches: int | None) -> Run:
         """Close the loop in progress, and set up the next one without starting it."""
+        self._warn_if_unprepared()
         self.end("a newer loop over the loader began")
         start, loop = self.updated_cursor().next_start(), self.loop_for(caller)
         order = self.order_from(start, loop)
@@ -149,6 +154,24 @@ class LoaderCore:
         self.current = Run(jobs, order, start)
         self.cursor.begin(start)
         return self.current
+
+    def mark_prepared(self) -> None:
+        """A framework runs the loops, and must know each last batch when it is delivered."""
+        self._checks_prepared = False
+        if isinstance(self.order, StreamOrder):
+            self.order.looks_ahead = True
+
+    def _warn_if_unprepared(self) -> None:
+        if not self._checks_prepared or not has_accelerate_ranks():
+            return
+        if has_accelerator() or (self.options.shard is None and launched_ranks() > 1):
+            self._checks_prepared = False
+            warn(
+                "Accelerate knows nothing of this al.DataLoader: it does not shard it, sync "
+                "gradients on its last batch, or drop its padding from metrics. Loop over "
+                "asyncloader.torch.prepare(accelerator, loader), or give your Trainer "
+                "asyncloader.torch.TrainerMixin."
+            )
 
     def seek(self, epoch: int, batch: int) -> None:
         """Close the loop in progress, and make the next one begin at that batch."""

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -103,8 +104,10 @@ class DataLoader:
     ) -> None:
         arguments = locals()
         given = {name: arguments[name] for name in Options.__dataclass_fields__}
-        self._core = LoaderCore(dataset, checked_options(given, unknown))
-        weakref.finalize(self, self._core.abandon)
+        self._given = checked_options(given, unknown)
+        self._core = LoaderCore(dataset, self._given)
+        self._abandon = weakref.finalize(self, self._core.abandon)
+        self._changes: dict[str, Any] = {}  # to the given options, by `_prepare`
 
     def __aiter__(self) -> BatchIterator:
         return BatchIterator(self, Epoch(self._core))
@@ -212,6 +215,25 @@ class DataLoader:
         self._warn_of_dataset_state()
         self._core.end("load_state_dict() was called")
         self._core.updated_cursor().move_to(start)
+
+    def _prepare(self, **changes: Any) -> None:
+        """Go on from the same place with these options, for a framework that runs the loops."""
+        changes = {key: new for key, new in changes.items() if new != getattr(self._given, key)}
+        if changes != self._changes:
+            options = replace(self._given, **changes)
+            other = DataLoader(self.dataset, **vars(options))
+            start = self._core.updated_cursor().next_start()
+            if start.position or start.done or start.source_state:
+                other.load_state_dict(self._packed(self._upcoming_state()))
+            else:
+                other.set_epoch(start.epoch)
+            self.close()
+            self._abandon()
+            other._abandon.detach()
+            self._core, self._changes = other._core, changes
+            self._abandon = weakref.finalize(self, self._core.abandon)
+            vars(self).pop("_format", None)
+        self._core.mark_prepared()
 
     def _present_state(self) -> dict[str, Any]:
         return self._format.dump(self._core.updated_cursor().current(), self._identity())

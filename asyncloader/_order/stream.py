@@ -27,6 +27,8 @@ class StreamOrder(IterableOrder):
             stream = _own_shard(stream, splitter.shard)
             splitter = ShardSplitter(Shard(0, 1), splitter.per_rank, splitter.drop_last)
         super().__init__(stream, splitter)
+        # Looking ahead in a live source would hold a full batch back until the next one came.
+        self.looks_ahead = self.stateful
         if is_async:
             self.runs_on = "async"
 
@@ -64,8 +66,7 @@ class StreamIterator(BufferedIterator):
 
     def __init__(self, order: StreamOrder, start: Position) -> None:
         super().__init__(order, start)
-        # Looking ahead in a live source would hold a full batch back until the next one came.
-        self.looks_ahead = order.stateful
+        self.looks_ahead = order.looks_ahead
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._latest: Any = None
         if self._ranks == 1 and not order.copy_item:

@@ -18,6 +18,7 @@ from asyncloader._order.stream import StreamOrder
 from asyncloader._order.user_sampler import Accepts, SamplerOrder
 from asyncloader._steps.options import Options
 from asyncloader._util import forks
+from asyncloader._util.accelerators import has_accelerate_ranks
 from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
@@ -203,6 +204,8 @@ def _check_ranks(dataset: Any, options: Options) -> None:
             "A rank that skips a whole batch takes fewer steps than the others, which then hang. "
             'Pass al.Skip(replace=True), or for evaluation al.Shard(..., uneven="exact").'
         )
+    if has_accelerate_ranks():
+        return  # `prepare` may yet shard the loader, and its first loop warns if nothing did
     ours = [sampler is None or isinstance(sampler, Sampler) for sampler in samplers]
     if options.shard is None and all(ours) and not sharded and (ranks := launched_ranks()) > 1:
         warnings.warn(

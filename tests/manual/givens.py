@@ -161,6 +161,7 @@ def tar():
 def trainers():
     import datasets
     import tokenizers
+    import torch
     import transformers
 
     words = {word: number for number, word in enumerate(["[PAD]", "good", "bad", "film"])}
@@ -170,6 +171,8 @@ def trainers():
     config = transformers.DistilBertConfig(vocab_size=len(words), **sizes)
     return {
         "transformers": transformers,
+        "torch": torch,
+        "pairs": torch.utils.data.TensorDataset(torch.rand(20, 4), torch.rand(20, 1)),
         "dataset": datasets.Dataset.from_dict({"text": ["good film", "bad"], "label": [1, 0]}),
         "tokenizer": transformers.PreTrainedTokenizerFast(
             tokenizer_object=splitter, pad_token="[PAD]", model_max_length=8

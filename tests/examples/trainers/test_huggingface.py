@@ -27,17 +27,17 @@ class Watched(example.BagOfTokens):
         super().__init__(len(tokenizer))
         self.batches, self.crash_at = [], crash_at
 
-    def forward(self, **batch):
+    def forward(self, input_ids, **batch):
         if len(self.batches) == self.crash_at:
             raise MemoryError
-        self.batches.append(batch["input_ids"].tolist())
-        return super().forward(**batch)
+        self.batches.append(input_ids.tolist())
+        return super().forward(input_ids, batch["attention_mask"], batch["labels"])
 
 
-def train(tokenizer, path, crash_at=None):
+def train(tokenizer, path, crash_at=None, run=example.train):
     model = Watched(tokenizer, crash_at)
     with example.make_loader(example.reviews(), tokenizer) as loader:
-        example.train(loader, model, path, EPOCHS)
+        run(loader, model, path, EPOCHS)
     return model
 
 
@@ -63,6 +63,16 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, tokenizer, saved):
         train(tokenizer, tmp_path / "broken.pt", crash_at=saved + 3)
     resumed = train(tokenizer, tmp_path / "broken.pt")
     assert resumed.batches == unbroken.batches[saved:]
+    assert torch.equal(resumed.votes, unbroken.votes)
+
+
+def test_the_trainer_resumes_too(tmp_path, tokenizer):
+    run = example.train_with_trainer
+    unbroken = train(tokenizer, tmp_path / "unbroken", run=run)
+    with pytest.raises(MemoryError):
+        train(tokenizer, tmp_path / "broken", crash_at=18, run=run)
+    resumed = train(tokenizer, tmp_path / "broken", run=run)
+    assert resumed.batches == unbroken.batches[15:]
     assert torch.equal(resumed.votes, unbroken.votes)
 
 
