@@ -12,8 +12,9 @@ import socket
 import traceback
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from asyncloader._workers.core import STATUS_SIZE
 from asyncloader._workers.pool import DEPTH
@@ -39,7 +40,8 @@ def split_table(table: Any, count: int) -> tuple[list[Any], list[Any]]:
     return exits, [table[at : at + STATUS_SIZE] for at in range(split, len(table), STATUS_SIZE)]
 
 
-class Supervisor(NamedTuple):
+@dataclass(frozen=True)
+class Supervisor:
     """A `Main` for the leader of a new session."""
 
     work: Work

@@ -20,10 +20,13 @@ from asyncloader._workers.process import fork, spawn
 from asyncloader._workers.process.group import Channel, ProcessGroup, Start
 from asyncloader._workers.process.slabs import BatchMemory, SlabOffers
 from asyncloader._workers.process.spec_file import as_socket
+from asyncloader._workers.process.supervisor import Work
+from asyncloader.torch._transfer import Transfer
 from asyncloader.torch._workers import worker
 from asyncloader.torch._workers.worker import Begin, Reply, Task, WorkerSpec
 
 LINGER = 5.0  # seconds, as torch gives. A worker that is killed may hold a lock of the user's.
+_SPARE_BYTES = 32 << 20
 
 
 @dataclass(slots=True)
@@ -36,15 +39,17 @@ class Arrival:
     batch: Any = None
     error: BaseException | None = None  # raised in this process
 
-    def unpack(self, stage: Callable[[Any], Any] | None = None) -> None:
-        """Set `batch` or `error`, if the reply holds a batch."""
+    def unpack(self, transfer: Transfer | None = None) -> None:
+        """Set `batch` or `error`, if the reply holds a batch. For a GPU the slabs are pinned."""
         reply, slabs, self.slabs = self.reply, self.slabs, ()
         if reply is None or reply.batch is None:
             return
         buffers = [slabs[slab][start : start + size].data for slab, start, size in reply.places]
         try:
             batch = pickle.loads(reply.batch, buffers=buffers)
-            self.batch = stage(batch) if stage else batch
+            if transfer:
+                batch = transfer.stage(batch, {slab.ctypes.data: slab for slab in slabs})
+            self.batch = batch
         except Exception as error:
             self.error = error
 
@@ -57,19 +62,20 @@ class WorkerGroup:
         spec: WorkerSpec,
         context: Any,
         memory: BatchMemory,
+        in_flight: int,
         arrive: Callable[[Arrival], None],
     ) -> None:
         context = context or multiprocessing.get_context()
         start: Start
+        work: Work
         if context.get_start_method() == "fork":
-            processes = [context.Process(daemon=True) for _ in range(spec.count)]
-            start = fork.start
-            work = functools.partial(worker.serve_forked, spec, processes, fork.open_files())
+            start, work = fork.start, worker.ForkedWork(spec, context)
         else:
             start = functools.partial(spawn.start, context)
             work = functools.partial(worker.serve, spec)
         self._processes = ProcessGroup(spec.count, memory, start, work, linger=LINGER)
         self._arrive = arrive
+        self._in_flight, self._most_idle = in_flight, 0
         self._offers = SlabOffers(memory)
         self._stopped = False
         self.restarts = 0  # of epochs, whose answers the consumer has yet to take
@@ -123,12 +129,13 @@ class WorkerGroup:
     def _receive(self, channel: Channel) -> None:
         offered = self._offered[channel.worker]
         try:
-            while (reply := channel.connection.recv()) is not None:
-                if isinstance(reply, Reply):
+            while True:
+                if (reply := channel.connection.recv()) is None:
+                    offered.clear()
+                elif isinstance(reply, Reply):
                     self._accept(channel.worker, reply, offered.popleft())
                 else:
                     self._offers.grant(channel.connection, reply, offered[0])
-            offered.clear()
         except (EOFError, OSError):
             channel.slabs = [slab for slabs in offered.copy() for slab in slabs]
             self._arrive(Arrival(channel.worker))
@@ -140,6 +147,10 @@ class WorkerGroup:
             return
         if reply.batch is not None:
             self._offers.learn(reply.sizes)
+            # A pool keeps as much as was ever in use, which may be every batch of an epoch.
+            needed = 2 * (self._in_flight + 2) * sum(reply.sizes)
+            self._most_idle = max(self._most_idle, needed + _SPARE_BYTES)
+            self._processes.memory.slabs._max_idle = self._most_idle
         self._arrive(Arrival(number, reply, slabs))
 
 

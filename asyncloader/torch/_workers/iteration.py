@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from asyncloader.torch._loader import DataLoader
 
 # A loader keeps its slabs from loop to loop, since fresh and pinned pages are slow.
-_memories = weakref.WeakKeyDictionary[object, BatchMemory]()
+_memories = weakref.WeakKeyDictionary[object, tuple[BatchMemory, int | None]]()
 
 
 class Workers:
@@ -110,10 +110,9 @@ class Workers:
         arrive: Callable[[Arrival], None] = self._arrivals.put
         if position.transfer.active:
             arrive = functools.partial(_post, ThreadPool("transfer", 1), position.transfer, arrive)
-        memory = _memories.get(loader._history)
-        if memory is None or memory.unanswered or memory.owner != os.getpid():
-            memory = _memories[loader._history] = BatchMemory(None)
-        self._group = group = WorkerGroup(spec, loader.multiprocessing_context, memory, arrive)
+        memory = _memory_of(loader._history, position.transfer.gpu)
+        context = loader.multiprocessing_context
+        self._group = group = WorkerGroup(spec, context, memory, self._most, arrive)
         for worker in range(self._count):
             group.send(worker, Begin(position.shared_seed, self._progress.resume(worker)))
 
@@ -194,13 +193,20 @@ class Workers:
         stages["collate"].busy += ended - fetched
 
 
+def _memory_of(history: object, gpu: int | None) -> BatchMemory:
+    memory, its_gpu = _memories.get(history, (None, None))
+    if memory is None or memory.unanswered or (memory.owner, its_gpu) != (os.getpid(), gpu):
+        _memories[history] = (memory := BatchMemory(gpu)), gpu
+    return memory
+
+
 def _post(
     thread: ThreadPool, transfer: Transfer, arrive: Callable[[Arrival], None], arrival: Arrival
 ) -> None:
     """Pin or copy a batch on the transfer stage's thread. Other news keeps its place in line."""
 
     def stage() -> None:
-        arrival.unpack(transfer.stage)
+        arrival.unpack(transfer)
         arrive(arrival)
 
     thread.post(stage)

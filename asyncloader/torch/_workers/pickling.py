@@ -33,7 +33,7 @@ class _Memory:
 
 class _Pickler(ForkingPickler):
     def __init__(self, file: io.BytesIO, keep_inside: Callable[[Any], bool] | None) -> None:
-        super().__init__(file, 5, True, keep_inside)  # type: ignore[call-arg]
+        super().__init__(file, 5, True, keep_inside)
         self._whole: dict[int, _Memory] = {}  # so that views of one storage stay so
 
     def reducer_override(self, value: Any) -> Any:
@@ -50,14 +50,14 @@ class _Pickler(ForkingPickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if type(tensor) is not torch.Tensor or vars(tensor):
-            reduced: Any = tensor.__reduce_ex__(5)
+            reduced: Any = tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
             if reduced[0] is torch._tensor._rebuild_from_type_v2 and reduced[1][0] in _DENSE:
                 _, kind, _, state = reduced[1]
                 with torch._C.DisableTorchFunctionSubclass():
                     return reduced[0], (_tensor, kind, self._layout(tensor), state)
             return reduced
         if tensor.is_quantized or tensor.is_mkldnn:
-            return tensor.__reduce_ex__(5)
+            return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
         if tensor.layout is not torch.strided or tensor.is_nested:
             return NotImplemented
         return _tensor, self._layout(tensor)
@@ -119,14 +119,14 @@ def _span(tensor: torch.Tensor) -> int:
 
 def _storage(memory: Any) -> torch.UntypedStorage:
     if not len(memory):
-        return torch.UntypedStorage()
+        return torch.UntypedStorage()  # type: ignore[no-untyped-call]
     flat = torch.frombuffer(memory, dtype=torch.uint8)
     # Math libraries may round differently for data that is less aligned than torch's own.
     return (flat.clone() if isinstance(memory, bytearray) else flat).untyped_storage()
 
 
 def _typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
 
 
 def _same(storage: torch.UntypedStorage) -> torch.UntypedStorage:

@@ -47,7 +47,7 @@ class Collator:
         # As in torch's workers, `out` makes the result contiguous and of the first sample's dtype.
         out = self._empty(len(batch) * first.nbytes, first.dtype)
         if type(first) is not torch.Tensor:
-            out = first.new(out._typed_storage())
+            out = first.new(out._typed_storage())  # type: ignore[no-untyped-call]
         return torch.stack(batch, 0, out=out.resize_(len(batch), *first.shape))  # type: ignore[arg-type]
 
     def _stack_arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

@@ -4,14 +4,17 @@ Its first connection brings a stream of pickled messages. The second brings its 
 the replies and the requests for slabs.
 """
 
+import contextlib
 import functools
 import multiprocessing.util
 import os
 import pickle
+import signal
+import socket
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch._utils import ExceptionWrapper
@@ -22,6 +25,7 @@ from asyncloader._workers.core import CANCELLED
 from asyncloader._workers.pickling import send
 from asyncloader._workers.process import fork
 from asyncloader._workers.process.slabs import Offer, OfferedMemory, Place
+from asyncloader._workers.process.spec_file import as_socket
 from asyncloader.torch._workers import draws, pickling
 from asyncloader.torch._workers.reader import Reader, Resume, Snapshot
 from asyncloader.torch._workers.stacking import Collator
@@ -68,14 +72,33 @@ class Reply(NamedTuple):
     times: tuple[float, float, float] = (0, 0, 0)  # before fetching, before collating, and after
 
 
-def serve_forked(
-    spec: WorkerSpec, processes: list[Any], files: list[fork.OpenFile], *arguments: Any
-) -> None:
-    """Serve as one of `processes`, so that multiprocessing's objects work as in its own child."""
-    fork.reopen(files)
-    number = arguments[0][1].recv()
-    processes[number].run = functools.partial(serve, spec, *arguments, number)
-    os._exit(processes[number]._bootstrap(parent_sentinel=arguments[0][1].fileno()))
+class ForkedWork:
+    """Made just before the fork. It leaves a worker as multiprocessing's own fork would."""
+
+    def __init__(self, spec: WorkerSpec, context: Any) -> None:
+        self._spec = spec
+        self._processes = [context.Process(daemon=True) for _ in range(spec.count)]
+        self._files = fork.open_files()
+        numbers = set(range(1, signal.NSIG)) - {signal.SIGINT, signal.SIGTERM, signal.SIGCHLD}
+        self._handlers = {number: signal.getsignal(number) for number in numbers}
+
+    def __call__(
+        self, connections: "list[Connection[Any, Any]]", statuses: list[Any], batches: int
+    ) -> NoReturn:
+        fork.reopen(self._files)
+        for signal_number, handler in self._handlers.items():
+            if callable(handler):
+                signal.signal(signal_number, handler)
+        replies = connections[1]
+        process = self._processes[number := replies.recv()]
+        process.run = functools.partial(serve, self._spec, connections, statuses, batches, number)
+        code = process._bootstrap(parent_sentinel=replies.fileno())
+        util: Any = multiprocessing.util
+        util._exit_function()  # It empties the user's queues. Newer Pythons leave it to atexit.
+        if statuses[0][CANCELLED]:  # sooner than the supervisor would
+            with contextlib.suppress(OSError), as_socket(replies) as end:
+                end.shutdown(socket.SHUT_RDWR)
+        os._exit(code)
 
 
 def serve(
@@ -95,11 +118,7 @@ def serve(
                 else:
                     worker.begin(message)
         worker.close()
-        # The loader may kill us after the last message, so empty the user's queues first.
-        util: Any = multiprocessing.util
-        util._exit_function()
-        util._flush_std_streams()
-        send(replies, None)
+        send(replies, None)  # no slab will be written any more
     except ConnectionError:  # the loader has gone
         pass
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
+from asyncloader._placement.batch_plan import BatchPlan
 from asyncloader.torch import DataLoader
+from tests.placement.cuda.rigs import TorchRig, simulated
 from tests.torch.workers.support import Calling, assert_like_torch, plain
 
 
@@ -111,3 +113,23 @@ def test_kept_batches_stay_whole_and_take_no_descriptors():
     batches = list(DataLoader(dataset, num_workers=2))
     assert len(os.listdir("/proc/self/fd")) < before + 20
     assert all(large[0, -1] == small == key for key, (large, small) in enumerate(batches))
+
+
+def test_a_gpu_copies_from_the_slab_that_the_worker_stacked_into(monkeypatch):
+    direct, in_place = [], BatchPlan._in_place
+
+    def watched(*arguments):
+        direct.append(len(found := in_place(*arguments)))
+        return found
+
+    monkeypatch.setattr(BatchPlan, "_in_place", watched)
+    dataset = Calling(lambda key: (torch.full((300_000,), float(key)), key))
+    with simulated(monkeypatch) as simulator:
+        rig = TorchRig(simulator, monkeypatch)
+        for number, (large, keys) in enumerate(
+            DataLoader(dataset, 2, num_workers=2, device="cuda")
+        ):
+            assert rig.is_on_device(large)
+            expected = [2 * number, 2 * number + 1]
+            assert rig.read(large)[:, -1].tolist() == rig.read(keys).tolist() == expected
+    assert direct == [1] * 4
