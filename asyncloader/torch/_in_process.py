@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from asyncloader.torch._position import Position
-from asyncloader.torch._tensors import gatherer
+from asyncloader.torch._tensors import tensor_gather
 
 
 class InProcess:
@@ -19,7 +19,7 @@ class InProcess:
         self._collate = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._stream = isinstance(loader.dataset, IterableDataset)
-        self._gather = gatherer(loader)
+        self._gather = tensor_gather(loader)
 
     def begin(self, position: Position) -> None:
         self._position = position
