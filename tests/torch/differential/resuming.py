@@ -1,0 +1,102 @@
+"""Programs that stop, save a checkpoint and go on in a new loader, against an unbroken run."""
+
+import io
+import json
+import random
+
+import numpy as np
+import torch
+
+from tests.torch.differential.programs import Chooser, random_program
+from tests.torch.differential.running import Run, assert_same, execute
+
+EPOCHS = 3
+
+
+def resumable_program(seed, start_method=None):
+    """A random program, less what no loader could resume. Its moves are not used."""
+    program = random_program(seed, start_method, doubtful=False)
+    program.moves = ()
+    program.options.pop("in_order", None)
+    program.tells_calls = False  # the dataset does not save its counter
+    if program.worker_init == "failing":
+        program.worker_init = None
+    if program.sampler == "failing":
+        program.sampler = "list"
+    if program.dataset == "endless_stream":
+        program.dataset = "stream"
+    return program
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def through_torch(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+async def restart(run, choose):
+    """What a new process would have after loading a checkpoint of `run`."""
+    state = choose.choice([through_json, through_torch])(run.loader.state_dict())
+    saved = run.generator_states()
+    run.iterators.clear()
+    run.loader = None
+    new = Run(run.program, run.loader_class, run.asynchronous, seed=choose.randrange(2**32))
+    new.trace, new.held = run.trace, run.held
+    new.build()
+    new.model.load_state_dict(run.model.state_dict())
+    new.loader.load_state_dict(state)
+    random.setstate(saved["random"])
+    np.random.set_state(saved["numpy"])
+    torch.set_rng_state(torch.from_numpy(saved["torch"]))
+    if {"loop", "sampler"} & set(run.program.generator_users):
+        # A generator that the loader alone was given is the loader's to restore.
+        new.generator.set_state(torch.from_numpy(saved["generator"]))
+    return new
+
+
+async def train(run, stops=(), choose=None):
+    """Run the epochs, restarting at each (epoch, steps taken) in `stops`.
+
+    With no steps taken, the stop comes between two loops. Returns each epoch's number of steps.
+    """
+    run.build()
+    counts = []
+    for epoch in range(EPOCHS):
+        if (epoch, 0) in stops:
+            run = await restart(run, choose)
+        await run.set_epoch(epoch)
+        await run.start("a")
+        counts.append(0)
+        while await run.step("a"):
+            counts[-1] += 1
+            if (epoch, counts[-1]) in stops:
+                run = await restart(run, choose)
+                await run.set_epoch(epoch)
+                await run.start("a")
+            elif choose and choose.chance(0.2):
+                run.loader.state_dict()  # taking a state must change nothing
+        run.note_generators()
+    run.close()
+    return counts
+
+
+def check_resume(program, loader_class, asynchronous=False):
+    """Returns the number of restarts that were checked."""
+    unbroken = Run(program, torch.utils.data.DataLoader)
+    try:
+        counts, _ = execute(train(unbroken), False)
+    except ValueError:
+        assert program.length == 0  # some samplers refuse an empty dataset
+        return 0
+    choose = Chooser(program.seed)
+    places = [(epoch, step) for epoch, count in enumerate(counts) for step in range(max(count, 1))]
+    stops = sorted(choose.sample(places, choose.randint(1, 3)))
+    broken = Run(program, loader_class, asynchronous)
+    execute(train(broken, stops, choose), asynchronous)
+    assert_same(f"{program}, stopped at {stops} of {counts}", unbroken.trace, broken.trace)
+    return len(stops)
