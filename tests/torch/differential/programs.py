@@ -51,6 +51,7 @@ class Program:
     loop_draws: tuple = ()
     trains: bool = False
     moves: tuple = ()
+    asks_at_once: bool = False
 
     @property
     def workers(self):
@@ -105,6 +106,20 @@ def random_program(seed, start_method=None, doubtful=True):
         _remove_what_timing_decides(program)
     program.moves = tuple(_moves(program, choose, 1 if start_method else choose.randint(1, 3)))
     return program
+
+
+def asking_at_once(program):
+    """The program with a request right after each start, as in a loop statement.
+
+    That is all that `async for` can match, since `aiter()` leaves its work to the first request.
+    """
+    moves = []
+    for move in program.moves:
+        if move[0] == "start" and not program.is_unordered:
+            moves += [move, ("take", move[1], 1)]
+        elif move[0] != "draw" or not program.is_unordered:
+            moves.append(move)
+    return dataclasses.replace(program, moves=tuple(moves), asks_at_once=True)
 
 
 def _choose_dataset(program, choose):

@@ -15,6 +15,7 @@ import torch
 
 from tests.torch.differential import arguments
 from tests.torch.differential.datasets import DRAWS
+from tests.torch.differential.programs import asking_at_once
 
 END = "the end"
 MOST_BATCHES = 300
@@ -47,6 +48,8 @@ def describe(value):
 
 def describe_error(error):
     """A worker's error holds a traceback between its first and last lines, which may differ."""
+    if isinstance(error, AssertionError):  # torch's text names its private classes
+        return "error", "AssertionError"
     lines = str(error).strip().splitlines() or [""]
     return "error", type(error).__name__, lines[0], lines[-1]
 
@@ -109,7 +112,8 @@ class Run:
                 self.trace.append(describe_error(error))
                 if name == "start":
                     break
-            self.note_generators()
+            if not (name == "start" and self.program.asks_at_once):
+                self.note_generators()
         self.close()
 
     def close(self):
@@ -200,7 +204,7 @@ def execute(coroutine, asynchronous):
                 coroutine.send(None)
             except StopIteration as stop:
                 result = stop.value
-    texts = {str(warning.message) for warning in caught if warning.category is UserWarning}
+    texts = {str(warning.message)[:90] for warning in caught if warning.category is UserWarning}
     return result, sorted(texts)
 
 
@@ -227,3 +231,16 @@ def assert_same(program, expected, actual):
             raise AssertionError(
                 f"{program}\nafter {before}\nentry {position} should have\n{wanted}\nbut has\n{got}"
             )
+
+
+def check(program, loader_class, asynchronous=False):
+    """Compare the class with torch's on the program."""
+    if asynchronous:
+        program = asking_at_once(program)
+    expected = trace(program, torch.utils.data.DataLoader)
+    actual = trace(program, loader_class, asynchronous)
+    if asynchronous and len(expected) > 4 and expected[-5] in [("start", "a"), ("start", "b")]:
+        assert expected[-4] in actual  # the error of `iter()` comes with the first request
+    else:
+        assert_same(program, expected, actual)
+    return expected

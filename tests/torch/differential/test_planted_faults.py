@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from tests.torch.differential.programs import random_program
-from tests.torch.differential.running import assert_same, trace
+from tests.torch.differential.running import check
 
 
 class DrawsOnceMore(data.DataLoader):
@@ -94,4 +94,4 @@ def test_the_comparison_finds(faulty):
     programs = (random_program(seed, doubtful=False) for seed in range(400))
     with pytest.raises(AssertionError, match="should have"):
         for program in filter(FAULTS[faulty], programs):
-            assert_same(program, trace(program, data.DataLoader), trace(program, faulty))
+            check(program, faulty)

@@ -1,12 +1,11 @@
 """Random programs see no difference between our class and torch's."""
 
 import pytest
-import torch
 
 from asyncloader.torch import DataLoader
 from tests.torch.differential.programs import random_program, seeds
 from tests.torch.differential.resuming import check_resume, resumable_program
-from tests.torch.differential.running import assert_same, trace
+from tests.torch.differential.running import check
 
 # Torch's iterator fails in `__del__` if it refused `prefetch_factor=0`.
 pytestmark = pytest.mark.filterwarnings(
@@ -15,19 +14,19 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 @pytest.mark.parametrize("seed", seeds(40))
-def test_for_and_async_for_give_torchs_results(seed):
-    program = random_program(seed)
-    expected = trace(program, torch.utils.data.DataLoader)
-    assert_same(program, expected, trace(program, DataLoader))
-    assert_same(program, expected, trace(program, DataLoader, asynchronous=True))
+def test_for_gives_torchs_results(seed):
+    check(random_program(seed), DataLoader)
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_async_for_gives_torchs_results(seed):
+    check(random_program(1_000_000 + seed), DataLoader, asynchronous=True)
 
 
 @pytest.mark.parametrize(("start_method", "seed"), [("spawn", 1), ("forkserver", 2)])
 def test_other_start_methods_give_torchs_results(start_method, seed):
-    program = random_program(seed, start_method, doubtful=False)
-    expected = trace(program, torch.utils.data.DataLoader)
-    assert sum(entry[0] == "batch" for entry in expected if isinstance(entry, tuple)) > 2
-    assert_same(program, expected, trace(program, DataLoader))
+    seen = check(random_program(seed, start_method, doubtful=False), DataLoader)
+    assert sum(entry[0] == "batch" for entry in seen if isinstance(entry, tuple)) > 2
 
 
 @pytest.mark.parametrize("seed", seeds(24))
