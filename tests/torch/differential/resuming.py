@@ -7,6 +7,7 @@ import random
 import numpy as np
 import torch
 
+from asyncloader.errors import StateError
 from tests.torch.differential.programs import Chooser, random_program
 from tests.torch.differential.running import Run, assert_same, execute
 
@@ -26,6 +27,12 @@ def resumable_program(seed, start_method=None):
     if program.dataset == "endless_stream":
         program.dataset = "stream"
     return program
+
+
+def may_be_refused(program):
+    """A source that draws from a generator as it goes, between others' draws, cannot be replayed."""
+    in_process_stream = program.is_stream and not program.workers
+    return program.sampler == "drawing" or (in_process_stream and bool(program.sample_draws))
 
 
 def through_json(state):
@@ -86,17 +93,20 @@ async def train(run, stops=(), choose=None):
 
 
 def check_resume(program, loader_class, asynchronous=False):
-    """Returns the number of restarts that were checked."""
     unbroken = Run(program, torch.utils.data.DataLoader)
     try:
         counts, _ = execute(train(unbroken), False)
     except ValueError:
         assert program.length == 0  # some samplers refuse an empty dataset
-        return 0
+        return
     choose = Chooser(program.seed)
     places = [(epoch, step) for epoch, count in enumerate(counts) for step in range(max(count, 1))]
     stops = sorted(choose.sample(places, choose.randint(1, 3)))
     broken = Run(program, loader_class, asynchronous)
-    execute(train(broken, stops, choose), asynchronous)
+    try:
+        execute(train(broken, stops, choose), asynchronous)
+    except StateError:
+        if not may_be_refused(program):
+            raise
+        del unbroken.trace[len(broken.trace) :]
     assert_same(f"{program}, stopped at {stops} of {counts}", unbroken.trace, broken.trace)
-    return len(stops)

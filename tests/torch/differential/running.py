@@ -13,6 +13,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from asyncloader.errors import StateError
 from tests.torch.differential import arguments
 from tests.torch.differential.datasets import DRAWS
 from tests.torch.differential.programs import asking_at_once
@@ -165,6 +166,8 @@ class Run:
         iterator = self.iterators[name]
         try:
             batch = await anext(iterator, END) if self.asynchronous else next(iterator, END)
+        except StateError:
+            raise
         except Exception as error:
             self.trace.append(describe_error(error))
             # Frames in the traceback would keep the iterator alive until a collection.
