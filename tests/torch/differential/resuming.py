@@ -9,7 +9,7 @@ import torch
 
 from asyncloader.errors import StateError
 from tests.torch.differential.programs import Chooser, random_program
-from tests.torch.differential.running import Run, assert_same, execute
+from tests.torch.differential.running import END, Run, assert_same, execute
 
 EPOCHS = 3
 
@@ -30,9 +30,12 @@ def resumable_program(seed, start_method=None):
 
 
 def may_be_refused(program):
-    """A source that draws from a generator as it goes, between others' draws, cannot be replayed."""
+    """No replay is exact if the source raised, or if its draws lay between those of other code."""
     in_process_stream = program.is_stream and not program.workers
-    return program.sampler == "drawing" or (in_process_stream and bool(program.sample_draws))
+    unrepeatable = bool(program.sample_draws or program.bad_samples)
+    shared = {"loop", "sampler"} <= set(program.generator_users)
+    drawing = ["drawing", "longer", "replacement"] if shared else ["drawing"]
+    return program.sampler in drawing or (in_process_stream and unrepeatable)
 
 
 def through_json(state):
@@ -66,10 +69,11 @@ async def restart(run, choose):
     return new
 
 
-async def train(run, stops=(), choose=None):
+async def train(run, stops=(), sizes=(), choose=None):
     """Run the epochs, restarting at each (epoch, steps taken) in `stops`.
 
-    With no steps taken, the stop comes between two loops. Returns each epoch's number of steps.
+    With no steps taken, the stop comes between two loops. With all of an epoch's steps, which
+    `sizes` gives, the next loop is the next epoch. Returns each epoch's number of steps.
     """
     run.build()
     counts = []
@@ -83,11 +87,14 @@ async def train(run, stops=(), choose=None):
             counts[-1] += 1
             if (epoch, counts[-1]) in stops:
                 run = await restart(run, choose)
+                if counts[-1] == sizes[epoch]:
+                    run.trace.append((END,))
+                    break
                 await run.set_epoch(epoch)
                 await run.start("a")
             elif choose and choose.chance(0.2):
                 run.loader.state_dict()  # taking a state must change nothing
-        run.note_generators()
+    run.note_generators()
     run.close()
     return counts
 
@@ -101,10 +108,13 @@ def check_resume(program, loader_class, asynchronous=False):
         return
     choose = Chooser(program.seed)
     places = [(epoch, step) for epoch, count in enumerate(counts) for step in range(max(count, 1))]
-    stops = sorted(choose.sample(places, choose.randint(1, 3)))
+    stops = choose.sample(places, choose.randint(1, 3))
+    if choose.chance(0.4):
+        epoch = choose.randrange(EPOCHS - 1)
+        stops.append((epoch, choose.choice([0, counts[epoch]])))
     broken = Run(program, loader_class, asynchronous)
     try:
-        execute(train(broken, stops, choose), asynchronous)
+        execute(train(broken, stops, counts, choose), asynchronous)
     except StateError:
         if not may_be_refused(program):
             raise
