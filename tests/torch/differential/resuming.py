@@ -109,7 +109,7 @@ def check_resume(program, loader_class, asynchronous=False):
     choose = Chooser(program.seed)
     places = [(epoch, step) for epoch, count in enumerate(counts) for step in range(max(count, 1))]
     stops = choose.sample(places, choose.randint(1, 3))
-    if choose.chance(0.4):
+    if choose.chance(0.4) and not any(entry[:1] == ("error",) for entry in unbroken.trace[:-3]):
         epoch = choose.randrange(EPOCHS - 1)
         stops.append((epoch, choose.choice([0, counts[epoch]])))
     broken = Run(program, loader_class, asynchronous)

@@ -7,6 +7,7 @@ import itertools
 import pickle
 import pprint
 import random
+import re
 import warnings
 from collections.abc import Mapping
 
@@ -52,7 +53,9 @@ def describe_error(error):
     if isinstance(error, AssertionError):  # torch's text names its private classes
         return "error", "AssertionError"
     lines = str(error).strip().splitlines() or [""]
-    return "error", type(error).__name__, lines[0], lines[-1]
+    # Torch's workers report tensors of unequal shapes in either way, and ours in the clear one.
+    unequal = re.search("Trying to resize storage|stack expects each tensor", lines[-1])
+    return "error", type(error).__name__, lines[0], "unequal shapes" if unequal else lines[-1]
 
 
 def features(batch):
@@ -145,7 +148,7 @@ class Run:
     async def draw(self):
         self.trace.append([DRAWS[name]() for name in self.program.loop_draws])
         if "loop" in self.program.generator_users:
-            self.trace.append(torch.rand((), generator=self.generator).item())
+            self.trace[-1].append(torch.rand((), generator=self.generator).item())
 
     async def take(self, name, count):
         for _ in range(count):

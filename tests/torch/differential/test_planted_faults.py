@@ -8,7 +8,9 @@ import pytest
 import torch
 from torch.utils import data
 
+from asyncloader.torch import DataLoader
 from tests.torch.differential.programs import random_program
+from tests.torch.differential.resuming import check_resume, resumable_program
 from tests.torch.differential.running import check
 
 
@@ -95,3 +97,30 @@ def test_the_comparison_finds(faulty):
     with pytest.raises(AssertionError, match="should have"):
         for program in filter(FAULTS[faulty], programs):
             check(program, faulty)
+
+
+class IgnoresTheState(DataLoader):
+    def load_state_dict(self, state):
+        pass
+
+
+class SeedsWorkersAfresh(DataLoader):
+    """Gives the right samples after a resume, with other draws."""
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        collate, seeded = self.collate_fn, []
+
+        def collate_and_seed(samples):
+            seeded[:] = seeded or [np.random.seed(0)]
+            return collate(samples)
+
+        self.collate_fn = collate_and_seed
+
+
+@pytest.mark.parametrize("faulty", [IgnoresTheState, SeedsWorkersAfresh])
+def test_the_comparison_of_resumes_finds(faulty):
+    with pytest.raises(AssertionError, match="should have"):
+        for program in map(resumable_program, range(200)):
+            if program.workers and "numpy" in program.sample_draws and not program.start_method:
+                check_resume(program, faulty)
