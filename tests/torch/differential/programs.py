@@ -82,12 +82,12 @@ class Chooser(random.Random):
         return tuple(self.sample(list(names), self.randint(0, most)))
 
 
-def random_program(seed, start_method=None, doubtful=True):
+def random_program(seed, doubtful=True):
     choose = Chooser(seed)
     program = Program(seed)
     _choose_dataset(program, choose)
     _choose_order(program, choose)
-    _choose_workers(program, choose, start_method)
+    _choose_workers(program, choose)
     program.collate = choose.one(arguments.COLLATES, 0.35)
     if program.container == "record" or {"none", "numpy_text", "growing"} & set(program.fields):
         # The default collate refuses these, which is worth seeing only now and then.
@@ -104,7 +104,7 @@ def random_program(seed, start_method=None, doubtful=True):
         program.options["in_order"] = False
     if program.is_unordered:
         _remove_what_timing_decides(program)
-    program.moves = tuple(_moves(program, choose, 1 if start_method else choose.randint(1, 3)))
+    program.moves = tuple(_moves(program, choose, choose.randint(1, 3)))
     return program
 
 
@@ -153,13 +153,15 @@ def _choose_order(program, choose):
             program.options["drop_last"] = choose.chance(0.3)
 
 
-def _choose_workers(program, choose, start_method):
-    workers = 2 if start_method else choose.choice([0, 0, 0, 1, 2, 2, 3])
+def _choose_workers(program, choose):
+    workers = choose.choice([0, 0, 0, 1, 2, 2, 3])
     program.options["num_workers"] = workers
     if workers:
-        program.start_method = start_method or choose.one(["fork"], 0.3)
+        program.start_method = choose.one(["fork"], 0.3)
+        if program.seed % 100 in (98, 99):  # they start slowly
+            program.start_method = "spawn" if program.seed % 200 < 100 else "forkserver"
         program.worker_init = choose.one(list(arguments.WORKER_INITS)[:-1], 0.4)
-        if not start_method and choose.chance(0.03):
+        if choose.chance(0.03):
             program.worker_init = "failing"
         program.options["prefetch_factor"] = choose.choice([None, None, 1, 3])
         program.options["persistent_workers"] = choose.chance(0.4)

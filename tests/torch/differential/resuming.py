@@ -14,9 +14,9 @@ from tests.torch.differential.running import END, Run, assert_same, execute
 EPOCHS = 3
 
 
-def resumable_program(seed, start_method=None):
+def resumable_program(seed):
     """A random program, less what no loader could resume. Its moves are not used."""
-    program = random_program(seed, start_method, doubtful=False)
+    program = random_program(seed, doubtful=False)
     program.moves = ()
     program.options.pop("in_order", None)
     program.tells_calls = False  # the dataset does not save its counter

@@ -3,7 +3,7 @@
 import pytest
 
 from asyncloader.torch import DataLoader
-from tests.torch.differential.programs import random_program, seeds
+from tests.torch.differential.programs import Program, random_program, seeds
 from tests.torch.differential.resuming import check_resume, resumable_program
 from tests.torch.differential.running import check
 
@@ -23,10 +23,27 @@ def test_async_for_gives_torchs_results(seed):
     check(random_program(1_000_000 + seed), DataLoader, asynchronous=True)
 
 
-@pytest.mark.parametrize(("start_method", "seed"), [("spawn", 1), ("forkserver", 2)])
-def test_other_start_methods_give_torchs_results(start_method, seed):
-    seen = check(random_program(seed, start_method, doubtful=False), DataLoader)
-    assert sum(entry[0] == "batch" for entry in seen if isinstance(entry, tuple)) > 2
+@pytest.mark.parametrize(
+    ("start_method", "dataset"), [("spawn", "batch_reader"), ("forkserver", "uneven_stream")]
+)
+def test_other_start_methods_give_torchs_results(start_method, dataset):
+    """These start slowly, so one program for each has most features, and workers that persist."""
+    program = Program(
+        seed=len(dataset),
+        dataset=dataset,
+        fields=("permuted", "text", "grad_mode"),
+        sample_draws=("gauss", "numpy", "torch"),
+        bad_samples=(7,),
+        tells_worker=True,
+        tells_calls=True,
+        worker_init="tag_dataset",
+        start_method=start_method,
+        options={"batch_size": 2, "num_workers": 2, "persistent_workers": True},
+        trains=True,
+        moves=(("set_grad", False), *2 * [("start", "a"), ("finish", "a")]),
+    )
+    seen = check(program, DataLoader)
+    assert sum(entry[0] == "batch" for entry in seen if isinstance(entry, tuple)) > 4
 
 
 @pytest.mark.parametrize("seed", seeds(24))
