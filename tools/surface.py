@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any
 
 import asyncloader as al
+import asyncloader.torch
 from asyncloader._batcher.stats import BatcherStats, Percentiles
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._stats.report import StageStats, Stats
@@ -21,13 +22,15 @@ from asyncloader.memory._tracked import MemoryStats
 
 MODULES = (
     *(al, al.datasets, al.samplers, al.collate),
-    *(al.transforms, al.memory, al.testing, al.errors),
+    *(al.transforms, al.memory, al.testing, al.torch, al.errors),
 )
 # Users get these from public calls. They cannot import them, but they do read their members.
 RETURNED = (
     *(CheckedDataset, BatchIterator, Options),
     *(Stats, StageStats, Skipped, BatcherStats, Percentiles, MemoryStats),
 )
+# Their methods only extend those of another library's class.
+MIXINS = (al.torch.TrainerMixin,)
 _SYNTAX = {
     "__len__": "len()",
     "__getitem__": "[]",
@@ -96,7 +99,7 @@ def members(cls: type) -> list[Member]:
     """Methods, properties and attributes, inherited ones too, in the order of the source."""
     found: dict[str, Member] = {}
     for owner in cls.__mro__:
-        if owner.__module__.partition(".")[0] != "asyncloader":
+        if owner.__module__.partition(".")[0] != "asyncloader" or owner in MIXINS:
             continue
         for name, doc in _declared(owner):
             if name.startswith("_") and name != "__call__":

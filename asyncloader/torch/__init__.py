@@ -1,4 +1,7 @@
-"""A `DataLoader` that replaces torch's by a change of one import, and gives the same results."""
+"""A `DataLoader` that replaces torch's and gives the same results, and its ties to the trainers.
+
+This module imports torch, so it needs an import of its own: `import asyncloader.torch`.
+"""
 
 from asyncloader._util.exceptions import require as _require
 

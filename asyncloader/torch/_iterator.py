@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import contextvars
+import functools
 import warnings
 from concurrent.futures import Future
 from time import perf_counter
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 
-from asyncloader._util.threads import ThreadPool
 from asyncloader.torch._in_process import InProcess
 from asyncloader.torch._position import Position
 from asyncloader.torch._workers import Workers
@@ -33,20 +32,25 @@ class LoaderIterator:
         self._loader = loader._frozen()
         self._history = loader._history
         self._counters = loader._history.counters
-        self._thread: ThreadPool | None = None
         self._request: Future[Any] | None = None  # of `async for`, until its batch is taken
 
     def reset(self, loader: "DataLoader[Any]", *, lazily: bool) -> None:
         """Begin an epoch: now, or with `lazily` at the first request."""
-        if self._request is not None:
-            self._request.exception()  # waits, since the iteration serves one thread at a time
-            self._request = None
+        if not lazily or self._request is not None:
+            self._history.finish_requests()
+        self._request = None
         self._reported = loader._IterableDataset_len_called
         self._returned: float | None = None
         self._due = True
         # Lightning calls iter() on a resume before it sets the sampler's epoch.
         if not lazily and not self._history.loaded_between_epochs(self._loader):
             self._begin()
+            self._history.held = None
+
+    @property
+    def _is_latest(self) -> bool:
+        """Whether the loader's state is about this loop."""
+        return self._due or self._position is self._history.latest
 
     def _begin(self) -> None:
         began, loader, before = perf_counter(), self._loader, self._position
@@ -66,9 +70,11 @@ class LoaderIterator:
 
     def __next__(self) -> Any:
         began = perf_counter()
+        if self._history.held and self._request is None and self._is_latest:
+            self._history.held = None  # an earlier loop left it
         if self._request is not None:
             staged = self._take(self._request)
-        elif torch.autograd._profiler_enabled():
+        elif torch._C._autograd._profiler_enabled():
             with torch.profiler.record_function("enumerate(DataLoader)#LoaderIterator.__next__"):
                 staged = self._advance()
         else:
@@ -83,11 +89,11 @@ class LoaderIterator:
     async def __anext__(self) -> Any:
         began = perf_counter()
         if (request := self._request) is None:
-            self._thread = self._thread or ThreadPool("torch", 1)
-            self._history.hold(self._loader)
+            if self._is_latest:
+                self._history.hold(self._loader)
             modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-            run = contextvars.copy_context().run
-            request = self._request = self._thread.submit(run, self._advance_in, *modes)
+            advance = functools.partial(self._advance_in, *modes)
+            request = self._request = self._history.submit(advance)
         await _done(request)
         if self._request is not request:  # another task took that batch
             return await self.__anext__()
@@ -101,7 +107,9 @@ class LoaderIterator:
 
     def _take(self, request: Future[Any]) -> Any:
         request.exception()  # an interrupted wait leaves the request for the next one
-        self._request = self._history.held = None
+        self._request = None
+        if self._is_latest:
+            self._history.held = None
         try:
             return request.result()
         finally:

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Dataset, Sampler
 
 from asyncloader._stats.report import Stats
+from asyncloader.errors import UsageError
 from asyncloader.torch import _verdict
 from asyncloader.torch._history import History
 from asyncloader.torch._iterator import LoaderIterator
@@ -75,7 +76,8 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     def __aiter__(self) -> LoaderIterator:
         """Iterate without blocking the event loop. A cancelled wait consumes nothing."""
         began = perf_counter()
-        iterator = self._iterate(lazily=not self.num_workers)  # a fork belongs on this thread
+        # Only a fork belongs on this thread.
+        iterator = self._iterate(lazily=not self.num_workers or self._iterator is not None)
         self._history.counters.stalled(perf_counter() - began)
         return iterator
 
@@ -97,12 +99,17 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         return _verdict.report(self, self._history.counters, placement.gpus if placement else [])
 
     def _iterate(self, *, lazily: bool) -> LoaderIterator:
+        if type(self)._get_iterator is not torch.utils.data.DataLoader._get_iterator:
+            raise UsageError(
+                f"{type(self).__name__} overrides _get_iterator, which only torch's own loader "
+                "calls. Override __iter__ instead, or derive it from torch's class."
+            )
         if not self.num_workers and self.timeout:
             raise AssertionError("timeout needs num_workers > 0, as it does in torch.")
         persistent = self.persistent_workers and self.num_workers > 0
         iterator: LoaderIterator | None = self._iterator if persistent else None
         if iterator is None:
-            self.check_worker_number_rationality()  # type: ignore[no-untyped-call]
+            self.check_worker_number_rationality()
             iterator = LoaderIterator(self)
         iterator.reset(self, lazily=lazily)
         if persistent:

@@ -39,7 +39,7 @@ class Position:
         # The workers' part of a state, as of the last delivery. It is replaced, never changed. A
         # new epoch of persistent workers starts with that of the epoch before.
         self.workers: Any = None
-        self._dataset = loader.dataset
+        self._dataset: Any = loader.dataset
         self._generator = loader.generator
         self._has_workers = loader.num_workers > 0
         # Workers read their own streams, and then the keys say nothing.

@@ -37,7 +37,7 @@ class Randomness:
             "random": random,
         }
         self._epochs: dict[str, Any] = {}
-        found = {"loader": generator}
+        found: dict[str, Any] = {"loader": generator}
         for depth, layer in enumerate(layers):
             for name, value in getattr(layer, "__dict__", {}).items():
                 if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):

@@ -94,7 +94,7 @@ def _pinning(device: str) -> Callable[[Any], Any] | None:
 def _pin(kind: str, index: int, batch: Any) -> Any:
     # A new thread starts on GPU 0, and pinning there would give every rank a context on it.
     with torch.get_device_module(kind).device(index):
-        return pin_memory(batch, kind)
+        return pin_memory(batch, kind)  # type: ignore[no-untyped-call]
 
 
 def _warn(message: str) -> None:

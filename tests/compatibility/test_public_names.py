@@ -131,6 +131,15 @@ PARAMETERS = {
         "check_dataset": "dataset, *, samples=64, concurrent=True",
         "check_memory_resource": "resource",
     },
+    "al.torch": {
+        "DataLoader": """dataset, batch_size=1, shuffle=None, sampler=None, batch_sampler=None,
+            num_workers=0, collate_fn=None, pin_memory=False, drop_last=False, timeout=0,
+            worker_init_fn=None, multiprocessing_context=None, generator=None, *,
+            prefetch_factor=None, persistent_workers=False, pin_memory_device="", in_order=True,
+            device=None""",
+        "TrainerMixin": "",
+        "prepare": "accelerator, loader",
+    },
     "al.errors": dict.fromkeys(ERRORS, ""),
 }
 
@@ -213,6 +222,8 @@ MEMBERS = {
     "SharedMemory": RESOURCE,
     "TorchMemory": RESOURCE,
     "Tracked": f"{RESOURCE}; upstream; stats",
+    "torch.DataLoader": """for; async for; len(); state_dict(); load_state_dict(state_dict);
+        stats(); device; in_order""",
     # Returned objects, whose own names are private.
     "CheckedDataset": BUILTIN,
     "BatchIterator": "for; async for; close(); await aclose()",
@@ -233,10 +244,10 @@ MEMBERS = {
 MODULES = {surface.prefix(module): module for module in surface.MODULES}
 SUBMODULES = {name.removeprefix("al.") for name in PARAMETERS} - {"al"}
 CLASSES = {cls.__name__: cls for cls in surface.RETURNED} | {
-    name: thing
+    f"torch.{name}" if module is al.torch else name: thing
     for module in surface.MODULES
     for name, thing in surface.names(module).items()
-    if isinstance(thing, type)
+    if isinstance(thing, type) and thing not in surface.MIXINS
 }
 
 
@@ -258,7 +269,7 @@ def test_a_module_has_these_names_and_no_others(prefix):
     module = MODULES[prefix]
     expected = set(PARAMETERS[prefix]) | (SUBMODULES if module is al else set())
     assert {name for name in dir(module) if not name.startswith("_")} - {"cli"} == expected
-    assert set(module.__all__) == expected - {"open"}  # a star import must not hide the built-in
+    assert set(module.__all__) == expected - {"open", "torch"}  # a star import must hide neither
 
 
 @pytest.mark.parametrize("prefix", PARAMETERS)
@@ -275,7 +286,8 @@ def test_a_class_has_these_members_and_no_others(name):
     found = {*surface.syntax(cls), *(member.label for member in members)}
     assert found == set(filter(None, one_line(MEMBERS[name]).split("; ")))
     # Members are found in the source, so look for any that came another way.
-    standard = {member for base in ERRORS.get(name, [object]) for member in dir(base)}
+    bases = cls.__bases__ if name == "torch.DataLoader" else ERRORS.get(name, [object])
+    standard = {member for base in bases for member in dir(base)}
     others = set(dir(cls)) - {*standard, *(member.name for member in members)}
     assert [other for other in others if not other.startswith("_")] == []
 

@@ -62,3 +62,16 @@ async def test_tasks_that_share_an_iterator_get_each_batch_once():
     iterator = aiter(DataLoader(range(20)))
     first, second = await asyncio.gather(drain(), drain())
     assert sorted(first + second) == list(range(20))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+async def test_the_state_follows_the_loop_after_one_that_was_cancelled(options):
+    loader, resumed = (DataLoader(range(4), **options) for _ in range(2))
+    waiting = asyncio.ensure_future(anext(aiter(loader)))
+    await asyncio.sleep(0)
+    waiting.cancel()
+    await asyncio.wait([waiting])
+    iterator = iter(loader)
+    assert [next(iterator).item() for _ in range(3)] == [0, 1, 2]
+    resumed.load_state_dict(loader.state_dict())
+    assert [[batch.item() async for batch in resumed] for _ in range(2)] == [[3], [0, 1, 2, 3]]

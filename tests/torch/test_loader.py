@@ -14,6 +14,7 @@ import torch
 from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 
+from asyncloader.errors import UsageError
 from asyncloader.torch import DataLoader
 from tests.torch.programs import Counting, Noisy, OwnGenerator, Shuffled, plain, seed
 
@@ -145,6 +146,8 @@ def test_it_has_torchs_arguments_and_rules():
         DataLoader(range(4)).batch_size = 2
     with pytest.raises(AssertionError, match="timeout needs num_workers"):
         iter(DataLoader(range(4), timeout=1))
+    with pytest.raises(UsageError, match="Own overrides _get_iterator"):
+        iter(type("Own", (DataLoader,), {"_get_iterator": iter})(range(4)))
 
 
 @pytest.mark.parametrize(
