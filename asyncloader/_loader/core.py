@@ -156,10 +156,14 @@ class LoaderCore:
         return self.current
 
     def mark_prepared(self) -> None:
-        """A framework runs the loops, and must know each last batch when it is delivered."""
+        """A framework runs the loops, and must know the last batch and its padding."""
         self._checks_prepared = False
         if isinstance(self.order, StreamOrder):
+            shard = self.order.splitter.shard
             self.order.looks_ahead = True
+            # Two ranks, or single samples, have their padding at the end anyway.
+            padded = shard.uneven == "pad" and shard.world_size > 2
+            self.order.pads_at_end = padded and self.options.batched
 
     def _warn_if_unprepared(self) -> None:
         if not self._checks_prepared or not has_accelerate_ranks():

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from asyncloader._loader.core import LoaderCore
 from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.iterable import BufferedIterator
-from asyncloader._order.stream import StreamOrder
 
 
 class LastStep(NamedTuple):
@@ -26,7 +25,7 @@ def last_step(core: LoaderCore) -> LastStep | None:
     if not left:
         return None
     each, padding = -(-left // ranks), -left % ranks
-    in_turn = isinstance(core.order, BlockOrder | StreamOrder)
+    in_turn = isinstance(core.order, BlockOrder)
     if in_turn:
         shares = [len(range(rank, left, ranks)) for rank in range(ranks)]
     else:

@@ -16,6 +16,8 @@ class StreamOrder(IterableOrder):
     name = "stream"
     stage = "fetch"
     per_rank = True
+    # Whether ranks take adjacent slices of a padded last step, which puts the padding at its end.
+    pads_at_end = False
 
     def __init__(self, stream: Any, splitter: ShardSplitter, seed: int, *, is_async: bool) -> None:
         self.seed = seed
@@ -69,7 +71,7 @@ class StreamIterator(BufferedIterator):
         self.looks_ahead = order.looks_ahead
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._latest: Any = None
-        if self._ranks == 1 and not order.copy_item:
+        if (self._ranks == 1 or order.pads_at_end) and not order.copy_item:
             self.keep = list.append  # type: ignore[assignment]
 
     def begin_chunk(self) -> RngScope:
@@ -86,6 +88,10 @@ class StreamIterator(BufferedIterator):
 
     def cut(self, chunk: list[Any], share: tuple[int, int]) -> BatchItems:
         own_shard, count = self.order.own_shard, share[1] - share[0]
+        if self.order.pads_at_end and len(chunk) % self._ranks:
+            samples = [chunk[min(at, len(chunk) - 1)] for at in range(*share)]
+            first, self.position = self.position + share[0], self.position + len(chunk)
+            return BatchItems(samples, first, 1, self.position)
         samples = [*chunk[self._rank :: self._ranks], self._latest][:count]
         first = (self.position + self._rank) * own_shard.world_size + own_shard.rank
         self.position += len(chunk)

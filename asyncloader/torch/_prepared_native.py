@@ -169,8 +169,7 @@ class PreparedLoader:
         if not step.padding_is_last:
             warn(
                 "gather_for_metrics can drop padding only at the end, so it counts a few samples "
-                'twice with shuffle="blocks", in_order=False or a stream. Evaluate on an indexed '
-                "dataset in order, or set even_batches=False and gather after the loop."
+                'twice with shuffle="blocks" or in_order=False. Evaluate without them.'
             )
             return -1
         if self.base_dataloader.batch_size is not None:

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import asyncloader as al
+from asyncloader._loader.last_step import last_step
 from asyncloader.errors import OptionError, OptionTypeError, StateError, UsageError
 from asyncloader.torch import DataLoader, TrainerMixin, prepare
 from tests import ROOT
@@ -19,6 +20,7 @@ from tests.frameworks.support import (
     EVERY_SAMPLE,
     Numbers,
     ResumableStream,
+    Stream,
     drop_in,
     indices,
     native,
@@ -82,6 +84,21 @@ def test_preparing_again_changes_nothing(make):
 def test_arrays_arrive_as_tensors():
     loader = prepare(new_accelerator(), al.DataLoader(al.datasets.ArrayDataset([1.0, 2.0]), 2))
     assert [type(values) for (values,) in loader] == [torch.Tensor]
+
+
+@pytest.mark.parametrize("data", [Numbers, Stream])
+@pytest.mark.parametrize("size", [1, 6, 20, 23, 26, 34, 39])
+def test_the_padding_of_many_ranks_lies_at_the_end(data, size):
+    ranks, steps = 5, []
+    for rank in range(ranks):
+        loader = al.DataLoader(data(size), 4)
+        loader._prepare(shard=al.Shard(rank, ranks))
+        steps.append([batch["index"].tolist() for batch in loader])
+    gathered = [index for step in zip(*steps, strict=True) for batch in step for index in batch]
+    assert sorted(gathered[:size]) == list(range(size))
+    step = last_step(loader._core)
+    assert (sum(step.shares) if step else 0) == size % (4 * ranks)
+    assert step is None or step.padding_is_last
 
 
 async def test_a_native_loader_keeps_async_for_and_epoch():
