@@ -1,13 +1,14 @@
 """The drop-in under Accelerate: Accelerate's own wrapper, with our loader inside."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.utils.data
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.state import PartialState
 
 from asyncloader.errors import OptionError, StateError, UsageError
+from asyncloader.torch import _state
 from asyncloader.torch._loader import DataLoader
 
 _VERSION = 1
@@ -74,18 +75,31 @@ def _rebuilt(plain: "torch.utils.data.DataLoader[Any]", device: Any) -> "DataLoa
     return DataLoader(plain.dataset, device=device, **options)
 
 
+class _Place(NamedTuple):
+    epoch: int
+    within_epoch: bool
+    loader: dict[str, Any]
+
+
 class _Resumable:
     """A state that counts the batches delivered, though the wrapper reads ahead of them."""
 
     _on_our_engine = True
-    _delivered: dict[str, Any] | None = None
+    _delivered: _Place | None = None
     _will_resume = False  # a loaded state waits for the next loop
     base_dataloader: "DataLoader[Any]"
     end_of_dataloader: bool
     iteration: int  # the epoch that the wrapper gives the sampler
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._delivered or self._state(self.iteration, within=False))
+        place = self._delivered or self._place(self.iteration, within=False)
+        return {
+            "prepared": _VERSION,
+            "epoch": place.epoch,
+            "within_epoch": place.within_epoch,
+            "sharing": self._sharing(),
+            "loader": _state.encode(place.loader),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping) or state.get("prepared") != _VERSION:
@@ -100,12 +114,16 @@ class _Resumable:
         idle = isinstance(self, _Dispatcher) and not PartialState().is_main_process
         if state["within_epoch"] or not idle:
             self.base_dataloader.load_state_dict(state["loader"])
-        self.iteration, self._delivered = state["epoch"], dict(state)
-        self._will_resume = state["within_epoch"]
+        self.iteration, self._will_resume = state["epoch"], state["within_epoch"]
+        self._delivered = self._place(self.iteration, within=self._will_resume)
 
     def begin(self) -> None:
         self._will_resume = False
         super().begin()  # type: ignore[misc]
+
+    def end(self) -> None:
+        self._delivered = None
+        super().end()  # type: ignore[misc]
 
     @property
     def torch_device_mesh(self) -> Any:
@@ -118,17 +136,13 @@ class _Resumable:
         return vars(self)["torch_device_mesh"]
 
     def _update_state_dict(self) -> None:
+        """Accelerate calls this for every batch, so encoding waits until a state is asked for."""
         ended = self.end_of_dataloader
-        self._delivered = self._state(self.iteration + ended, within=not ended)
+        self._delivered = self._place(self.iteration + ended, within=not ended)
 
-    def _state(self, epoch: int, *, within: bool) -> dict[str, Any]:
-        return {
-            "prepared": _VERSION,
-            "epoch": epoch,
-            "within_epoch": within,
-            "sharing": self._sharing(),
-            "loader": self.base_dataloader.state_dict(),
-        }
+    def _place(self, epoch: int, *, within: bool) -> _Place:
+        base = self.base_dataloader
+        return _Place(epoch, within, base._history._capture(base))
 
     def _sharing(self) -> list[Any]:
         base = self.base_dataloader

@@ -32,7 +32,7 @@ EVALUATED = {
     "native, split": (native, {"split_batches": True}),
     "native, sampler": (lambda: native(sampler=EVERY_SAMPLE), {}),
     "native, stream": (lambda: al.DataLoader(Stream(), BATCH), {}),
-    "native, stream of whole batches": (lambda: al.DataLoader(Stream(), 1), {}),
+    "native, stream with batches of one": (lambda: al.DataLoader(Stream(), 1), {}),
     "native, own shard": (lambda: native(shard=al.Shard.from_env()), {}),
     "drop-in": (drop_in, {}),
     "drop-in, split": (drop_in, {"split_batches": True}),
@@ -47,6 +47,7 @@ RESUMED = {
     "drop-in, seedable": (lambda: drop_in(shuffle=True), {"use_seedable_sampler": True}),
     "drop-in, stateful": (lambda: drop_in(shuffle=True), {"use_stateful_dataloader": True}),
     "drop-in, dispatched": (lambda: DataLoader(Stream(32), BATCH), {}),
+    "drop-in, stream": (lambda: DataLoader(Stream(), BATCH), {"dispatch_batches": False}),
 }
 OPTIONS = [
     {},
