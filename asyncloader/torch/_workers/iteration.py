@@ -33,6 +33,11 @@ class Workers:
         """`loader` is the iterator's own copy."""
         self._loader = loader
         self._count = loader.num_workers
+        if (factor := loader.prefetch_factor) is None or factor <= 0:  # torch's type of error
+            raise AssertionError(
+                f"prefetch_factor must be greater than 0 with workers, not {factor}"
+            )
+        self._most = factor * self._count
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._in_order: bool = getattr(loader, "in_order", True)
         self._group: WorkerGroup | None = None
@@ -47,7 +52,6 @@ class Workers:
         self._active = [True] * self._count
         self._loads = [0] * self._count
         self._turn, self._serial = self._progress.turn, 0
-        self._most = (self._loader.prefetch_factor or 1) * self._count
         if self._group and self._group.is_usable() and not self._death:
             self._restart(self._group)
         else:

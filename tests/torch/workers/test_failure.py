@@ -61,6 +61,11 @@ def test_a_dead_worker_is_an_error_until_the_next_loop():
     assert len(list(loader)) == 40
 
 
+def test_workers_need_a_prefetch_factor():
+    with pytest.raises(AssertionError, match="prefetch_factor"):
+        iter(DataLoader(range(4), num_workers=1, prefetch_factor=0))
+
+
 def test_a_timeout_loses_no_batch():
     gate = multiprocessing.Event()
     dataset = Calling(lambda key: gate.wait(60) and key, 3)
