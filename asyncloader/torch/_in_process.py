@@ -24,14 +24,12 @@ class InProcess:
     def begin(self, position: Position) -> None:
         self._position = position
         stages = position.counters.stages
-        self._drawing = stages["fetch" if self._stream else "sampler"]
         self._fetching, self._collating = stages["fetch"], stages["collate"]
 
     def next(self) -> Any:
-        position, began = self._position, perf_counter()
+        position = self._position
         number, keys = position.keys.draw()
         drawn = perf_counter()
-        self._drawing.busy += drawn - began
         if self._gather and (batch := self._gather(keys)) is not None:
             self._fetching.busy += perf_counter() - drawn
         else:

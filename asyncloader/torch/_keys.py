@@ -4,8 +4,10 @@ import copy
 import zlib
 from collections import deque
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
+from asyncloader._engine.counters import Counters
 from asyncloader._order import third_party
 from asyncloader._util.exceptions import warn
 from asyncloader.errors import StateError
@@ -20,12 +22,13 @@ class KeySource:
     generators as they were when the pass began, and is refused unless it repeats itself.
     """
 
-    def __init__(self, source: Source, *, ahead: bool) -> None:
+    def __init__(self, source: Source, counters: Counters, *, ahead: bool) -> None:
         """`ahead` says that keys are drawn before their batch is asked for."""
         self.source = source
         # Loaded with the state of a pass's end, one source starts afresh and another ends at once.
         self.may_start_at_end = False
         self._ahead = ahead
+        self._counter = counters.stages["fetch" if isinstance(source, Stream) else "sampler"]
         self._holders: list[Any] = []  # the layers that have a state, and perhaps the iterator
         self._batches: Iterator[Any] = iter(())
         self._drawn = 0
@@ -46,7 +49,7 @@ class KeySource:
         """Call the source's `__iter__`."""
         before = self.source.randomness.get()
         self._open()
-        self._at_iter = self.source.randomness.used_since(before)
+        self._at_iter = self.source.randomness.used_since(before, keep_own=False)
 
     def _open(self) -> Iterator[Any]:
         iterable = self.source.iterable
@@ -64,7 +67,7 @@ class KeySource:
         """
         if self._redrawn:
             return self._redrawn.popleft()
-        number = self._drawn
+        number, began = self._drawn, perf_counter()
         states = self._states() if self._ahead and self._holders else None
         before = None if number else self.source.randomness.get()
         try:
@@ -86,10 +89,11 @@ class KeySource:
         if not number & (number - 1):
             self._digest = digest(keys, self._digest)
         if before:
-            self._at_first_draw = self.source.randomness.used_since(before)
+            self._at_first_draw = self.source.randomness.used_since(before, keep_own=True)
         self._drawn = number + 1
         if self._ahead:
             self._pending[number] = states
+        self._counter.busy += perf_counter() - began
         return number, keys
 
     def done(self, number: int) -> None:

@@ -29,7 +29,7 @@ class Position:
         self.transfer = transfer
         self.counters = counters
         self.rank, self.world_size = ranks()
-        self.keys = KeySource(source_of(loader), ahead=loader.num_workers > 0)
+        self.keys = KeySource(source_of(loader), counters, ahead=loader.num_workers > 0)
         self.base_seed = 0
         self.shared_seed: int | None = None  # of a DataPipe's shuffles, the same on every rank
         self.batches = 0  # delivered in this epoch, also before a resume

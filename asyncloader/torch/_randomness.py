@@ -61,10 +61,14 @@ class Randomness:
                 states[name] = _get_state(generator)
         return states
 
-    def used_since(self, before: States) -> States:
-        """`before`, without the global generators that have not moved since."""
-        moved = {name for name in GLOBALS if _get_state(self._generators[name]) != before[name]}
-        return {k: state for k, state in before.items() if k not in GLOBALS or k in moved}
+    def used_since(self, before: States, *, keep_own: bool) -> States:
+        """The epochs in `before`, and the generators that have moved since.
+
+        `keep_own` adds the source's other generators, which it may draw from later.
+        """
+        now = self.get()
+        kept = self._epochs.keys() | (before.keys() - GLOBALS if keep_own else set())
+        return {name: state for name, state in before.items() if name in kept or now[name] != state}
 
     def set(self, states: Mapping[str, Any]) -> None:
         for name, state in states.items():

@@ -190,7 +190,7 @@ def test_its_warnings_are_torchs():
 
 def test_the_verdict_names_an_argument_of_this_class(monkeypatch):
     now = [0.0]
-    for module in ("_iterator", "_in_process"):
+    for module in ("_iterator", "_in_process", "_keys"):
         monkeypatch.setattr(f"asyncloader.torch.{module}.perf_counter", lambda: now[0])
 
     def stats_with_a_step_of(seconds):
