@@ -92,6 +92,8 @@ def random_program(seed, doubtful=True):
     if program.container == "record" or {"none", "numpy_text", "growing"} & set(program.fields):
         # The default collate refuses these, which is worth seeing only now and then.
         program.collate = choose.one(["list", "record"], 0.9)
+    if program.options.get("batch_size", 1) is None and program.collate in ("default", "drawing"):
+        program.collate = "list"  # they would stack one sample's fields
     program.generator_users = choose.some(["loader", "sampler", "loop"], 3)
     program.loop_draws = choose.some(datasets.DRAWS, 2)
     program.trains = choose.chance(0.6)
