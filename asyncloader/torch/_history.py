@@ -41,7 +41,7 @@ class History:
 
     def next_position(self, loader: "DataLoader[Any]", before: Position | None) -> Position:
         """Begin an epoch, or resume the loaded one. `before` is that of workers that persist."""
-        transfer = Transfer(loader, self.placement(loader.device), self.counters)
+        transfer = Transfer(loader, self.placement(loader._batch_device), self.counters)
         position, loaded = Position(loader, transfer, self.counters), self.loaded
         if loaded and not loaded["finished"]:
             position.resume(loaded)

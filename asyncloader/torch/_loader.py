@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch.utils.data import Dataset, Sampler
@@ -15,6 +16,13 @@ from asyncloader.torch._iterator import LoaderIterator
 
 T_co = TypeVar("T_co", covariant=True)
 
+_OPTIONS = (
+    *("dataset", "batch_size", "batch_sampler", "_index_sampler", "drop_last", "generator"),
+    *("collate_fn", "pin_memory", "pin_memory_device", "_batch_device", "_history"),
+    *("num_workers", "worker_init_fn", "multiprocessing_context", "timeout", "in_order"),
+    *("prefetch_factor", "persistent_workers"),
+)
+
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
     """torch's `DataLoader`, with its arguments and, under the same seeds, its results bit for bit.
@@ -23,6 +31,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
     "cuda", the tensors of each batch arrive on that GPU, copied on a stream of their own.
     """
 
+    device: Any = None
     _iterator: Any  # that of persistent workers; Lightning stops them by setting it to None
 
     def __init__(
@@ -66,7 +75,9 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             pin_memory_device=pin_memory_device,
         )
         self.in_order = in_order  # torch's constructor takes it only from 2.6 on
-        self.device = device
+        self._was_given_device = device is not None
+        if device is not None or type(self) is DataLoader:
+            self.device = device
         self._history = History()
         self._history.placement(device)
 
@@ -95,7 +106,7 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Where the time went, over all epochs, and the argument to change."""
-        placement = self._history.placement(self.device)
+        placement = self._history.placement(self._batch_device)
         return _verdict.report(self, self._history.counters, placement.gpus if placement else [])
 
     def _iterate(self, *, lazily: bool) -> LoaderIterator:
@@ -116,11 +127,14 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
             self._iterator = iterator
         return iterator
 
+    @property
+    def _batch_device(self) -> Any:
+        """A subclass that was written for torch may have a `device` for a purpose of its own."""
+        return self.device if self._was_given_device or type(self) is DataLoader else None
+
     def _frozen(self) -> Self:
-        """This loader with its options as they are now, and without its iterator."""
-        frozen = object.__new__(type(self))
-        vars(frozen).update(vars(self), _iterator=None)
-        return frozen
+        """The options as they are now. An instance would run a subclass's `__del__`."""
+        return cast(Self, SimpleNamespace(**{name: getattr(self, name) for name in _OPTIONS}))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has no workers and no statistics, and keeps a state that is loaded but unused."""

@@ -52,7 +52,7 @@ def _verdict(loader: "DataLoader[Any]", counters: Counters) -> tuple[str, str]:
     each = (busy["fetch"] + busy["collate"]) / max(1, workers)
     starting = counters.first_wait > _HALF * counters.consumer_waited
     if workers and starting and not loader.persistent_workers:
-        return reading, "most of the wait is at the start of an epoch: pass persistent_workers=True"
+        return "fetch", "most of the wait is at the start of an epoch: pass persistent_workers=True"
     if starting and counters.consumer_waited - counters.first_wait <= _PATIENCE * seconds:
         return "consumer", "the loader keeps up once it has started, so no setting will help"
     if busy["sampler"] > max(each, busy["transfer"]):

@@ -164,6 +164,24 @@ def test_a_loader_in_use_can_be_copied(clone):
         clone(iterator)
 
 
+def test_a_subclass_keeps_its_own_device_and_finalizer():
+    finalized = []
+
+    class Own(DataLoader):
+        def __init__(self):
+            self.device = "meta"
+            super().__init__(range(4), 2)
+
+        def __del__(self):
+            finalized.append(self.device)
+
+    loader = Own()
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+    assert finalized == []
+    del loader
+    assert finalized == ["meta"]
+
+
 def test_lightning_can_make_it_again():
     from lightning.pytorch.utilities.data import _update_dataloader
 
