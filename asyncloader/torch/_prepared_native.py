@@ -213,16 +213,16 @@ class _Loop:
         self._begin()
         try:
             return self._deliver(next(self._batches))
-        except BaseException:
-            self._leave()
+        except BaseException as error:
+            self._leave(at_end=isinstance(error, StopIteration))
             raise
 
     async def __anext__(self) -> Any:
         self._begin()
         try:
             return self._deliver(await anext(self._batches))
-        except BaseException:
-            self._leave()
+        except BaseException as error:
+            self._leave(at_end=isinstance(error, StopAsyncIteration))
             raise
 
     def close(self) -> None:
@@ -257,9 +257,17 @@ class _Loop:
             batch = send_to_device(batch, owner._device, non_blocking=owner._non_blocking)
         return (item[0], batch) if self._numbered else batch
 
-    def _leave(self) -> None:
-        if self._number == self._owner._loops:
-            GradientState()._remove_dataloader(self._owner)
+    def _leave(self, *, at_end: bool = False) -> None:
+        if self._number != self._owner._loops:
+            return
+        owner, state = self._owner, GradientState()
+        unannounced = at_end and state.active_dataloader is owner and not owner.end_of_dataloader
+        state._remove_dataloader(owner)
+        if unannounced and state.sync_with_dataloader and not state.sync_gradients:
+            warn(
+                "The epoch's last batch was skipped, so the gradients accumulated before it were "
+                "not synced, and go into the next step. Pass al.Skip(replace=True)."
+            )
 
 
 def _rows(batch: Any) -> int:

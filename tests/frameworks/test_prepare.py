@@ -110,6 +110,16 @@ async def test_a_native_loader_keeps_async_for_and_epoch():
     assert not state.in_dataloader
 
 
+def test_a_skipped_last_batch_warns_of_the_missed_sync():
+    accelerator = new_accelerator(accumulate=4)
+    loader = al.DataLoader([1, 1, 0], 1, transform=lambda x: 1 / x, on_error=al.Skip())
+    with pytest.warns(Warning) as caught:
+        for _ in prepare(accelerator, loader):
+            with accelerator.accumulate():
+                assert not accelerator.sync_gradients
+    assert sum("last batch was skipped" in str(each.message) for each in caught) == 1
+
+
 def test_a_loop_that_is_left_is_no_longer_the_active_one():
     accelerator = new_accelerator()
     for _ in prepare(accelerator, native()):
