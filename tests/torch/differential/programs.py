@@ -5,6 +5,7 @@ import inspect
 import os
 import random
 
+import torch
 from torch.utils import data
 
 from tests.torch.differential import arguments, datasets
@@ -99,7 +100,9 @@ def random_program(seed, doubtful=True):
     program.trains = choose.chance(0.6)
     if choose.chance(0.1):
         program.options["pin_memory"] = True
-        program.options["pin_memory_device"] = choose.choice(["", "", "cpu"])
+        # Older versions pin for this device, and fail without a GPU. Newer ones only warn.
+        if choose.choice([False, False, True]) and torch.__version__ >= "2.7":
+            program.options["pin_memory_device"] = "cpu"
     if choose.chance(0.06) and doubtful:
         program.options |= choose.choice(DOUBTFUL_OPTIONS)
     if "in_order" in inspect.signature(data.DataLoader).parameters and choose.chance(0.1):
