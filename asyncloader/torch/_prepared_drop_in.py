@@ -45,7 +45,7 @@ def prepared(accelerator: Any, loader: Any) -> Any:
     finally:
         config.use_stateful_dataloader = stateful
     wrapper._is_accelerate_prepared = True
-    return move_to_our_engine(wrapper, getattr(loader, "device", None))
+    return move_to_our_engine(wrapper, getattr(loader, "_batch_device", None))
 
 
 def is_wrapper(loader: Any) -> bool:

@@ -215,3 +215,10 @@ def test_a_release_without_the_hooks_is_refused(monkeypatch):
 
         class Old(TrainerMixin, transformers.Trainer):
             pass
+
+
+def test_a_subclass_keeps_its_own_device_attribute_to_itself():
+    class Own(DataLoader):
+        device = "meta"
+
+    assert [batch.tolist() for batch in prepare(new_accelerator(), Own([1, 2], 2))] == [[1, 2]]
