@@ -1,0 +1,1 @@
+"""Streams whose files are dealt to a fixed number of partitions."""
