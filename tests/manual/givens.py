@@ -51,7 +51,7 @@ def datasets():
     write_samples(new("calibration.h5"), [[np.zeros((1, 4), "float32")]] * 3)
     write_model(new("net.circle"), ("float32", (1, 4)))
     np.arange(40_000, dtype="uint16").tofile(new("shards/0.bin"))
-    return {name: al.datasets.ArrayDataset(LABELS) for name in ("web", "books", "code")}
+    return {}
 
 
 @page
@@ -110,6 +110,11 @@ def images():
     for name in ("cats", "dogs"):
         Image.new("RGB", (320, 240)).save(new(f"photos/train/{name}/0.jpg"))
     return {}
+
+
+@page
+def mixtures():
+    return {name: al.datasets.ArrayDataset(LABELS) for name in ("web", "books", "code")}
 
 
 @page
