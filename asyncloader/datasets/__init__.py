@@ -9,6 +9,7 @@ from asyncloader.datasets._formats.cifar import CIFAR10, CIFAR100
 from asyncloader.datasets._formats.hdf5.calibration import CalibrationDataset
 from asyncloader.datasets._formats.hdf5.dataset import HDF5Dataset
 from asyncloader.datasets._formats.idx import IDXDataset
+from asyncloader.datasets._formats.megatron.dataset import MegatronDataset
 from asyncloader.datasets._formats.mnist import MNIST, FashionMNIST
 from asyncloader.datasets._formats.npy import NpyDataset
 from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDataset, ParquetDataset
@@ -44,6 +45,7 @@ __all__ = [
     "IDXDataset",
     "ImageFolder",
     "JSONLDataset",
+    "MegatronDataset",
     "Mix",
     "NpyDataset",
     "ParquetDataset",

@@ -18,6 +18,7 @@ _CONSTANT = {
     datasets.ImageFolder,
     datasets.JSONLDataset,
     datasets.MNIST,
+    datasets.MegatronDataset,
     datasets.NpyDataset,
     datasets.ParquetDataset,
     datasets.TarDataset,

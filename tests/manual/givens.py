@@ -43,6 +43,7 @@ def blocks():
 @page
 def datasets():
     from tests.datasets.formats.calibration_files import write_model, write_samples
+    from tests.datasets.formats.megatron_files import write
     from tests.datasets.support import idx_bytes
 
     # With these in place, download=True has nothing to fetch.
@@ -51,6 +52,7 @@ def datasets():
     write_samples(new("calibration.h5"), [[np.zeros((1, 4), "float32")]] * 3)
     write_model(new("net.circle"), ("float32", (1, 4)))
     np.arange(40_000, dtype="uint16").tofile(new("shards/0.bin"))
+    write("corpus")
     return {}
 
 

@@ -9,6 +9,7 @@ from asyncloader.errors import DataError
 
 GZIP = b"\x1f\x8b"
 MEGATRON_INDEX = b"MMIDIDX\0\0"
+LEGACY_INDEX = b"TNTIDX\0\0"
 NPY = b"\x93NUMPY"
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -19,7 +20,11 @@ _KNOWN = {
     b"BZh": "a bzip2 file; unpack it first",
     b"\xfd7zXZ": "an xz file; unpack it first",
     NPY: "an npy file; read it with NpyDataset",
-    MEGATRON_INDEX: "Megatron's index; give only the .bin file beside it to TokenDataset",
+    MEGATRON_INDEX: "Megatron's index; read it with MegatronDataset",
+    LEGACY_INDEX: (
+        "the TNTIDX index of gpt-neox and early Megatron, which is not read; preprocess the text "
+        "again with --dataset-impl mmap"
+    ),
     ZIP: "a zip archive",
     b"\x89HDF": "an HDF5 file",
     b"\x00\x00\x08": "an IDX file; read it with IDXDataset",
