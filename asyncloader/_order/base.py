@@ -2,10 +2,11 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncloader._engine.job import ExecutorKind, StageName
+from asyncloader._order.layout import Layout
 from asyncloader.errors import OptionError, UsageError
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
@@ -74,6 +75,7 @@ class Order(ABC):
     runs_on: ExecutorKind = "inline"
     per_rank = False  # whether a saved position is valid on one rank only
     per_world = False  # whether it is valid for one number of ranks only
+    merges = False  # whether `merge` can take all ranks' positions to another layout
     needs_source_state = False  # whether every position within an epoch comes with one
     typical_size = 1  # of a batch, for sizing defaults
 
@@ -119,6 +121,20 @@ class Order(ABC):
 
     def check_resumable(self, start: Position) -> None:  # noqa: B027
         """Raise `StateError` if a pass cannot begin there."""
+
+    def merge(self, starts: Sequence[Position], saved_by: Layout) -> Position:
+        """Where this rank begins, given each rank's position under another layout."""
+        raise NotImplementedError
+
+    def identity_until(
+        self, identity: Mapping[str, Any], epoch: int, position: int
+    ) -> Mapping[str, Any]:
+        """The part of an identity, saved or its own, that decides the samples before that place."""
+        return identity
+
+    def weight_changes(self, epoch: int) -> Sequence[int]:
+        """The positions within the epoch at which a mixture takes other weights, in order."""
+        return ()
 
     def release(self) -> list[threading.Thread]:
         """Tell its threads to end, and return them for joining."""

@@ -27,9 +27,9 @@ class BlockOrder(IndexOrder):
         self.check_size()
         return _BlockIterator(self, start)
 
-    def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
-        """The order of this rank's range of the epoch."""
-        return self.sampler._part(self.seed, epoch, begin, end)
+    def part(self, epoch: int, rank: int, ranks: int) -> Callable[[int, int], Array]:
+        """The order of that rank's range of the epoch."""
+        return self.sampler._part(self.seed, epoch, *_padded_run(len(self.sampler), rank, ranks))
 
     def check_resumable(self, start: Position) -> None:
         super().check_resumable(start)
@@ -49,23 +49,32 @@ class BlockOrder(IndexOrder):
         return super().user_position()
 
 
+def _run(total: int, rank: int, ranks: int) -> tuple[int, int]:
+    """A rank's range of so many samples."""
+    each, extra = divmod(total, ranks)
+    begin = rank * each + min(rank, extra)
+    return begin, begin + each + (rank < extra)
+
+
+def _padded_run(total: int, rank: int, ranks: int) -> tuple[int, int]:
+    """With fewer samples than ranks, a rank that has none pads with one of another's."""
+    return _run(total, rank % max(1, total), ranks)
+
+
 class _BlockIterator(OrderIterator):
     def __init__(self, order: BlockOrder, start: Position) -> None:
         self._order = order
         self._start = start
         self._total = len(order.sampler)
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
-        each, extra = divmod(self._total, self._ranks)
-        # With fewer samples than ranks, a rank that has none pads with one of another's.
-        self._begin = self._rank * each + min(self._rank, extra) if each else self._rank
-        self._length = max(1, each + (self._rank < extra))
+        begin, end = _padded_run(self._total, self._rank, self._ranks)
+        self._length = end - begin
         self._cache: Array = np.empty(0, np.int64)
         self._cache_at = 0
 
     @cached_property
     def _take(self) -> Callable[[int, int], Array]:
-        order, begin = self._order, self._begin % self._total
-        return order.part(self._start.epoch, begin, begin + self._length)
+        return self._order.part(self._start.epoch, self._rank, self._ranks)
 
     def get(self, step: int) -> BatchItems | None:
         splitter = self._order.splitter

@@ -24,6 +24,5 @@ class _MixedBlockOrder(BlockOrder):
         # Passes over a source span epochs, so even an epoch's start depends on the world size.
         return {**super().identity(), "world_size": self.splitter.shard.world_size}
 
-    def part(self, epoch: int, begin: int, end: int) -> Callable[[int, int], Array]:
-        shard = self.splitter.shard
-        return self.sampler._of_rank(self.seed, epoch, shard.rank, shard.world_size)
+    def part(self, epoch: int, rank: int, ranks: int) -> Callable[[int, int], Array]:
+        return self.sampler._of_rank(self.seed, epoch, rank, ranks)

@@ -79,8 +79,11 @@ class StateFormat:
                 raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
         if found := differences(state, select(identity, ("seed", "length"))):
             raise StateError(f"The state belongs to another loader: {found}.")
-        order = dict.fromkeys(state["order"]) | identity["order"]
-        if found := differences(state["order"], order, "order "):
+        ahead = max(_done_steps(state), default=-1) + 1
+        reach = state["epoch"], state["position"] + ahead * self._order.splitter.per_step
+        saved = self._order.identity_until(state["order"], *reach)
+        order = dict.fromkeys(saved) | dict(self._order.identity_until(identity["order"], *reach))
+        if found := differences(saved, order, "order "):
             raise StateError(f"The state belongs to another order (shuffle or sampler): {found}.")
         cause = "a stream, a block shuffle or in_order=False"
         layouts.check(state.get("layout", {}), self.layout, "loader", cause)
