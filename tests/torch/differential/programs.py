@@ -120,7 +120,7 @@ def asking_at_once(program):
     """
     moves = []
     for move in program.moves:
-        if move[0] == "start" and not program.is_unordered:
+        if move[0] == "start" and not (program.is_unordered or program.worker_init == "failing"):
             moves += [move, ("take", move[1], 1)]
         elif move[0] != "draw" or not program.is_unordered:
             moves.append(move)
