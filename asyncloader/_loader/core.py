@@ -17,6 +17,8 @@ from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._order.base import OrderIterator, Position
 from asyncloader._order.cursor import Cursor
 from asyncloader._order.iterable import BufferedIterator, IterableOrder
+from asyncloader._order.partition_pass import PartitionPass
+from asyncloader._order.partitions import PartitionOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._placement.copies import secure
 from asyncloader._placement.placement import Placement
@@ -34,6 +36,7 @@ from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.accelerators import has_accelerate_ranks, has_accelerator
 from asyncloader._util.exceptions import warn
 from asyncloader._workers.steps import choose_builder
+from asyncloader._workers.streams import StreamExecutor
 from asyncloader.errors import UsageError
 from asyncloader.samplers._shard import launched_ranks
 
@@ -60,7 +63,11 @@ class LoaderCore:
             device_memory=options.device_memory,
         )
         self.options = options
-        self.builder = builder = choose_builder(self.source, options, placement)
+        self._stream_executor = mapper = (
+            StreamExecutor(self.order, options) if isinstance(self.order, PartitionOrder) else None
+        )
+        batch_options = mapper.batch_options() if mapper else options
+        self.builder = builder = choose_builder(self.source, batch_options, placement)
         plan_checks.check_batch_size(builder, options.batch_size)
         plan_checks.check_sharded_rows(builder)
         plan_checks.warn_of_unused_getitem(builder)
@@ -103,6 +110,9 @@ class LoaderCore:
             backend=placement.backend,
             memory=placement.pinned or placement.host,
         )
+        if mapper and mapper.count:
+            executor = options.executor or "thread"
+            self.options = replace(self.options, num_workers=mapper.count, executor=executor)
 
     @property
     def live(self) -> Run | None:
@@ -139,6 +149,8 @@ class LoaderCore:
             on_callers_loop=caller is not None and loop is caller,
             in_order=self.options.in_order,
         )
+        if isinstance(order, BufferedIterator):
+            context.stop_hooks[order.interrupt] = None
         prefetcher = Prefetcher(
             self._epoch_plan(order, start, context, limit),
             context,
@@ -232,7 +244,10 @@ class LoaderCore:
             if peeked.start == start and not elsewhere and not peeked.failed:
                 return peeked
             self._close_peeked()
-        return self.order.iterator(start)
+        order = self.order.iterator(start)
+        if self._stream_executor and isinstance(order, PartitionPass):
+            order.workers = self._stream_executor.begin(start.skipped)
+        return order
 
     def end(self, reason: str) -> None:
         """Close the loop in progress, if there is one."""
@@ -248,17 +263,22 @@ class LoaderCore:
 
     def release(self) -> list[threading.Thread]:
         """Let go of files and idle memory. Returns threads for joining."""
-        return [*self.order.release(), *self.builder.release()]
+        streaming = self._stream_executor.release() if self._stream_executor else []
+        return [*streaming, *self.order.release(), *self.builder.release()]
 
     def abandon(self) -> None:
         """The loader is gone."""
         self.stop()
         self.executors.dismiss()
         self.builder.abandon()
+        if self._stream_executor:
+            self._stream_executor.abandon()
 
     def stats(self) -> Stats:
         counters, segments, prefetch = self.counters, self._tuner.segments(), self._prefetch()
         plan = planning.describe(segments[: len(self._segments)])
+        if self._stream_executor and self._stream_executor.count:
+            plan = f"{self._stream_executor} | {plan}"
         return Stats(
             stage_stats(counters, self.current.jobs.chain.stages if self.current else ()),
             f"{plan} | {self.bundling}" if self.bundling else plan,
@@ -295,6 +315,7 @@ class LoaderCore:
         peeked, self.peeked = self.peeked, None
         if peeked is None:
             return
+        peeked.interrupt()
         if self._segments[0].runs_on == "threads":
             self.executors.pool(self._segments[0]).post(peeked.close)
         else:

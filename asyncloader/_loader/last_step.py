@@ -5,6 +5,7 @@ from typing import NamedTuple
 from asyncloader._loader.core import LoaderCore
 from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.iterable import BufferedIterator
+from asyncloader._order.partitions import PartitionOrder
 
 
 class LastStep(NamedTuple):
@@ -25,7 +26,7 @@ def last_step(core: LoaderCore) -> LastStep | None:
     if not left:
         return None
     each, padding = -(-left // ranks), -left % ranks
-    in_turn = isinstance(core.order, BlockOrder)
+    in_turn = isinstance(core.order, BlockOrder | PartitionOrder)
     if in_turn:
         shares = [len(range(rank, left, ranks)) for rank in range(ranks)]
     else:

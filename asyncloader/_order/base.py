@@ -37,6 +37,7 @@ class BatchItems(NamedTuple):
     last: bool = False
     source_state: SourceState = None
     drawn_empty: bool = False  # by a batch sampler. Otherwise no items means no share of the step
+    skipped: Sequence[BaseException] = ()  # of the bad rows that the order itself left out
 
 
 class Request(NamedTuple):

@@ -192,6 +192,9 @@ class BufferedIterator(OrderIterator):
         self._batches = {step - steps: batch for step, batch in self._batches.items()}
         self._pulled -= steps
 
+    def interrupt(self) -> None:
+        """Make a read in progress give up soon, before `close`. Safe from any thread."""
+
     def close(self) -> None:
         """Close a generator that we made. For an async one, this does not wait."""
         iterator, self._ended = self._iterator, True

@@ -9,6 +9,7 @@ from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._order.base import BatchItems, OrderIterator, Request
 from asyncloader._order.iterable import BufferedIterator
 from asyncloader._steps.builder import StepBuilder
+from asyncloader._steps.skip import BadSample
 
 
 def epoch_step(builder: StepBuilder, order: OrderIterator, done: frozenset[int]) -> Step:
@@ -93,6 +94,8 @@ def _assign(
         job.end = True
         return None
     job.request, job.size, job.last = Request(batch, step, through), len(batch.items), batch.last
+    if batch.skipped:
+        job.skipped = [BadSample(-1, batch.position, error) for error in batch.skipped]
     return builder.prepare(batch.items)
 
 

@@ -33,7 +33,7 @@ _LISTED = 10_000  # the latest skipped samples that `stats` keeps
 class BadSample(NamedTuple):
     """What `Job.skipped` lists."""
 
-    offset: int  # in the batch as it was drawn
+    offset: int  # in the batch as it was drawn, or -1 if the order left it out before that
     sample: int  # its index, or its position in a stream
     error: BaseException
 
@@ -71,6 +71,15 @@ def _mark(error: Exception) -> _Failed:
     if isinstance(error, OptionTypeError) or is_machine_fault(error):
         raise error
     return _Failed(error)
+
+
+def check_skippable(skip: Skip | None, error: BaseException, count: int) -> None:
+    """Raise the error of a row that an order has met, unless it may be its `count`th skip."""
+    if skip is None or not isinstance(error, Exception):
+        raise error
+    _mark(error)
+    if count > skip.max_errors:
+        raise _one_too_many(skip, error)
 
 
 def tolerant(step: Step) -> Step:
@@ -148,7 +157,7 @@ class SkipHandler:
         batch: BatchItems = job.request.batch
         indexed = isinstance(batch.items, np.ndarray)
         items = batch.items.copy()
-        samples, job.value, job.skipped = job.value, None, []
+        samples, job.value = job.value, None
         if whole:  # it is met again below, at its own sample
             unlink(samples.error)
         results: dict[int, Any] = {}
@@ -194,9 +203,10 @@ class SkipHandler:
             raise DataError(
                 "Every sample of this batch is bad, and without indices Skip(replace=True) can "
                 "only repeat a good one of the same batch. Raise batch_size, or filter the stream."
-            ) from job.skipped[0].error
+            ) from job.skipped[-1].error
         generator, rows = self._calls.scope(job, (SUBSTITUTE, 0)).generator(), list(good)
-        return good | {bad.offset: good[rows[generator.integers(len(rows))]] for bad in job.skipped}
+        gaps = (bad.offset for bad in job.skipped if bad.offset >= 0)
+        return good | {gap: good[rows[generator.integers(len(rows))]] for gap in gaps}
 
     def _load_one(self, job: Job[Any], items: Any, offset: int) -> Any:
         batch: BatchItems = job.request.batch

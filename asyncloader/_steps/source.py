@@ -14,6 +14,7 @@ from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.chunks import ChunkOrder
 from asyncloader._order.computed import BatchOrder, IndexOrder
 from asyncloader._order.mixed import mixed_order
+from asyncloader._order.partitions import PartitionOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._order.user_sampler import Accepts, SamplerOrder
 from asyncloader._steps.options import Options
@@ -23,6 +24,7 @@ from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._readers import Readers, is_indexed, mixture_of, readers_of, unsafe_of
+from asyncloader.datasets._streams.base import PartitionedStream, partitioned
 from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.samplers import BlockShuffle, Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
@@ -63,6 +65,8 @@ def open_source(dataset: Any, options: Options) -> Source:
     _check_ranks(dataset, options)
     per_rank = 1 if options.batch_sampler is not None else options.batch_size or 1
     splitter = ShardSplitter(options.shard or Shard(0, 1), per_rank, options.drop_last)
+    if (stream := partitioned(dataset)) is not None:
+        return Source(dataset, _partition_order(stream, splitter, options), None, None, False)
     if isinstance(dataset, ChunkDataset):
         return Source(dataset, _chunk_order(dataset, splitter, options), None, None, is_torch)
     if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
@@ -105,6 +109,15 @@ def _stream_order(stream: Any, splitter: ShardSplitter, options: Options) -> Ord
     if unsafe_of(order.source):
         order.source_lock = _lock(order.source)
     return order
+
+
+def _partition_order(stream: PartitionedStream, splitter: ShardSplitter, options: Options) -> Order:
+    if options.sampler is not None or options.batch_sampler is not None:
+        raise OptionError(
+            "A stream's rows have no indices for a sampler to choose. Pass shuffle=True, or read "
+            "the files with al.datasets.JSONLDataset, which indexes them."
+        )
+    return PartitionOrder(stream, splitter, options.seed, shuffle=bool(options.shuffle))
 
 
 def _chunk_order(dataset: ChunkDataset, splitter: ShardSplitter, options: Options) -> Order:
@@ -199,7 +212,9 @@ def _check_ranks(dataset: Any, options: Options) -> None:
         )
     shard, skip = options.shard, options.on_error
     level = shard is not None and shard.world_size > 1 and shard.uneven != "exact"
-    if skip and not skip.replace and (level or sharded):
+    # A stream of partitions fills a bad row's place with the next, so only a transform leaves gaps.
+    gaps = partitioned(dataset) is None or options.transform
+    if skip and not skip.replace and gaps and (level or sharded):
         raise OptionError(
             "A rank that skips a whole batch takes fewer steps than the others, which then hang. "
             'Pass al.Skip(replace=True), or for evaluation al.Shard(..., uneven="exact").'

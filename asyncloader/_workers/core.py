@@ -24,8 +24,9 @@ from asyncloader._steps.skip import BadSample
 from asyncloader._steps.source import open_source
 from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.exceptions import add_note, summary, unlink
-from asyncloader._util.rng import GLOBALS
+from asyncloader._util.rng import GLOBALS, RngScope
 from asyncloader._workers import pickling
+from asyncloader.datasets._streams.operations import Chunk, LeftOut, Operations, apply
 from asyncloader.errors import WorkerError
 from asyncloader.memory import MemoryResource
 from asyncloader.samplers._substitutes import Substitutes
@@ -41,11 +42,13 @@ class WorkerSpec(NamedTuple):
     dataset: Any  # None for a stream, whose samples come with each task
     options: Options
     substitutes: Substitutes | None
+    operations: Sequence[Operations] = ()  # of a stream of partitions and those that it wraps
 
 
 class Task(NamedTuple):
     epoch: int
     batch: BatchItems
+    operations: int | None = None  # which of the spec's to apply to `batch.items`, a `Chunk`
 
 
 class Result(NamedTuple):
@@ -122,7 +125,7 @@ class WorkerCore:
             result = Result(error=pickling.portable(error))
         else:
             context.status[STAGE] = STAGES.index("fetch")
-            result = self._load(unpacked)
+            result = self._load(unpacked) if unpacked.operations is None else self._apply(unpacked)
         try:
             return pickling.reply(result, keep_inside)
         except Exception as error:
@@ -139,7 +142,7 @@ class WorkerCore:
             context.job, context.status[STAGE] = None, IDLE
 
     def _install(self, spec: WorkerSpec) -> None:
-        dataset, options, substitutes = spec
+        dataset, options, substitutes, self._operations = spec
         placement = Placement()
         placement.host = self._memory or placement.host
         source = open_source(iter(()) if dataset is None else dataset, options)
@@ -151,6 +154,19 @@ class WorkerCore:
         self._counter = SegmentCounter(
             self._context.counters, Segment((*self._steps,), "inline", 1)
         )
+
+    def _apply(self, task: Task) -> Result:
+        assert task.operations is not None
+        chunk: Chunk = task.batch.items
+        _seed_globals(RngScope(chunk.seed, chunk.epoch, (GLOBALS, 0), chunk.first).generator())
+        try:
+            rows = apply(self._operations[task.operations], chunk, self._context)
+        except BaseException as error:
+            return Result(error=pickling.portable(error))
+        for row in rows:
+            if type(row) is LeftOut and row.error is not None:
+                row.error = pickling.portable(row.error)
+        return Result(rows)
 
     def _load(self, task: Task) -> Result:
         context, builder, items = self._context, self._builder, task.batch.items

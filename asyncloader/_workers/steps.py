@@ -14,7 +14,7 @@ from asyncloader._placement.copies import copying
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import transfer_step
 from asyncloader._steps.builder import StepBuilder
-from asyncloader._steps.options import Options
+from asyncloader._steps.options import Executor, Function, Options
 from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._steps.source import Source
 from asyncloader._steps.user_calls import UserCalls
@@ -36,16 +36,36 @@ def choose_builder(source: Source, options: Options, placement: Placement) -> St
         executor = "process" if source.readers or functions else None
     if executor in (None, "thread") or options.num_workers == 0:
         return StepBuilder(source, options, placement)
-    count = options.num_workers or own_cores()
-    if isinstance(executor, RayExecutor):
-        count = executor.num_actors or count
-        pool: WorkerPool = ActorPool(executor, count)
-    else:
-        pins = placement.gpus and not placement.host_is_bounded
-        kind = ForkPool if executor == "fork" else ProcessPool
-        pool = kind(count, placement.gpus[0] if pins else None)
+    pins = placement.gpus and not placement.host_is_bounded
+    pool = worker_pool(executor, options.num_workers, placement.gpus[0] if pins else None)
     return WorkerStepBuilder(
-        source, replace(options, num_workers=count, executor=executor), placement, pool
+        source, replace(options, num_workers=pool.count, executor=executor), placement, pool
+    )
+
+
+def worker_pool(executor: Executor, num_workers: int | None, gpu: int | None) -> WorkerPool:
+    count = num_workers or own_cores()
+    if isinstance(executor, RayExecutor):
+        return ActorPool(executor, executor.num_actors or count)
+    return (ForkPool if executor == "fork" else ProcessPool)(count, gpu)
+
+
+def worker_options(options: Options, batch_transform: tuple[Function, ...]) -> Options:
+    """The options without what stays in the loader's process."""
+    return replace(
+        options,
+        shuffle=False,
+        sampler=None if options.sampler is None else (),
+        batch_sampler=None if options.batch_sampler is None else (),
+        shard=Shard(0, 1),
+        num_workers=0,
+        executor=None,
+        batch_transform=batch_transform,
+        dtype=None,
+        device=None,
+        backend=None,
+        memory=None,
+        device_memory=None,
     )
 
 
@@ -62,21 +82,7 @@ class WorkerStepBuilder(StepBuilder):
         # Not in the steps, which the last loop keeps: an exchange holds a copy of the dataset.
         self._opened = weakref.WeakKeyDictionary[RunContext, Exchange]()
         self.prepare = list if source.readers is None else len
-        self._worker_options = replace(
-            options,
-            shuffle=False,
-            sampler=None if options.sampler is None else (),
-            batch_sampler=None if options.batch_sampler is None else (),
-            shard=Shard(0, 1),
-            num_workers=0,
-            executor=None,
-            batch_transform=tuple(self._batch_functions),
-            dtype=None,
-            device=None,
-            backend=None,
-            memory=None,
-            device_memory=None,
-        )
+        self._worker_options = worker_options(options, tuple(self._batch_functions))
 
     def release(self) -> list[threading.Thread]:
         self._opened.clear()
@@ -134,7 +140,7 @@ def _accept(answer: Answer, job: Job[Any], context: RunContext) -> Answer:
     result = answer.result
     for stage, began, ended in result.spans:
         context.counters.worker_span(stage, began, ended, job, answer.worker)
-    job.skipped, job.dropped = result.skipped, result.dropped
+    job.skipped, job.dropped = [*job.skipped, *result.skipped], result.dropped
     if result.kept:
         indices, rows = result.kept
         batch = job.request.batch if indices is None else job.request.batch._replace(items=indices)

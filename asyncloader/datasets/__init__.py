@@ -23,6 +23,7 @@ from asyncloader.datasets._mix import Mix
 # Not in __all__, so that a star import does not hide the built-in.
 from asyncloader.datasets._open.choose import open as open
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
+from asyncloader.datasets._streams.jsonl import JSONLStream
 from asyncloader.datasets._text import TextDataset
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "IDXDataset",
     "ImageFolder",
     "JSONLDataset",
+    "JSONLStream",
     "MegatronDataset",
     "Mix",
     "NpyDataset",

@@ -70,7 +70,9 @@ def _decoder(codec: Codec) -> tuple[Any, type[Exception]]:
         return lzma.LZMADecompressor(lzma.FORMAT_XZ), lzma.LZMAError
     module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
     zstd = require(module, purpose="Reading zstd data", install="backports.zstd")
-    return zstd.ZstdDecompressor(), zstd.ZstdError
+    # `zstd --long=31` writes a window of 2 GiB. Memory is only used as the content fills it.
+    options = {zstd.DecompressionParameter.window_log_max: 31}
+    return zstd.ZstdDecompressor(options=options), zstd.ZstdError
 
 
 class _ForwardStream(io.RawIOBase):

@@ -1,9 +1,47 @@
 """The interface of a stream of partitions, which `JSONLStream` and its wrappers implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncloader.datasets._streams.operations import Chunk, Operation, Operations, apply
+from asyncloader.errors import UsageError
+
+_T = TypeVar("_T")
+
+
+class Workers:
+    """Does a pass's work, and returns functions that wait for the results.
+
+    This one does it only when those are called. A loader's works ahead, and may skip bad rows.
+    """
+
+    ahead = 0  # chunks that each partition has in flight, beyond those that it waits for
+    stopped = False
+
+    def read(self, function: Callable[[], _T]) -> Callable[[], _T]:
+        return function
+
+    def apply(self, operations: Operations, chunk: Chunk) -> Callable[[], list[Any]]:
+        return partial(apply, operations, chunk, self)
+
+    def skip(self, error: BaseException) -> None:
+        """Leave out the row that has this error, or raise it."""
+        raise error
+
+    def skipped(self) -> list[BaseException]:
+        """The errors of the rows that were left out since the last call."""
+        return []
+
+    def stop(self) -> None:
+        """Make all work of the pass give up soon. Safe from any thread."""
+        self.stopped = True
+
+    def check_running(self) -> None:
+        if self.stopped:
+            raise UsageError("This pass over the stream was closed.")
 
 
 @dataclass(frozen=True)
@@ -16,8 +54,13 @@ class Partition:
     epoch: int  # always 0 with a `length`, since all epochs are then parts of one endless pass
     shuffle: bool
     length: int | None  # of the outermost stream's epochs. With one, no partition ever ends
-    workers: Any = None
+    workers: Workers = field(default_factory=Workers)
     branch: tuple[int, ...] = ()  # which source of each enclosing mixture this is
+
+    @property
+    def patience(self) -> int:
+        """After this many passes over the files without a row, an endless partition gives up."""
+        return 16 * self.count
 
     def position(self, row: int) -> int:
         """The global position of one of its rows, counted over all epochs."""
@@ -29,6 +72,8 @@ class Partition:
 
 class PartitionReader(ABC):
     """The rows of one partition. One thread at a time calls it."""
+
+    laps = 0  # how often it has come to the end of its files, if it knows
 
     @abstractmethod
     def take(self, count: int) -> list[Any]:
@@ -56,6 +101,45 @@ class PartitionedStream(ABC):
     def _sources(self) -> Sequence["PartitionedStream"]:
         """The streams that it wraps."""
         return ()
+
+    def _release(self) -> None:
+        """Close descriptors and connections without blocking."""
+        for source in self._sources():
+            source._release()
+
+    def map(self, function: Callable[[Any], Any]) -> "PartitionedStream":
+        """A stream of `function(row)` for each row. It runs on the loader's workers."""
+        return self._then(Operation.checked("map", function))
+
+    def filter(self, function: Callable[[Any], Any]) -> "PartitionedStream":
+        """A stream of the rows for which `function(row)` is true, called as for `map`."""
+        return self._then(Operation.checked("filter", function))
+
+    def _then(self, operation: Operation) -> "PartitionedStream":
+        from asyncloader.datasets._streams.mapped import MappedStream
+
+        return MappedStream(self, (operation,))
+
+    def __iter__(self) -> Iterator[Any]:
+        """The first epoch without shuffling, read on the calling thread."""
+        count, left = self.partitions, self.length
+        partitions = (Partition(number, count, 0, 0, False, left) for number in range(count))
+        readers = [self._open(partition, None) for partition in partitions]
+        while readers:
+            for reader in readers.copy():
+                if not (rows := reader.take(1)):
+                    readers.remove(reader)
+                    continue
+                yield rows[0]
+                if left is not None and not (left := left - 1):
+                    return
+
+
+def walk(stream: PartitionedStream) -> Iterator[PartitionedStream]:
+    """The stream and all that it wraps."""
+    yield stream
+    for source in stream._sources():
+        yield from walk(source)
 
 
 def partitioned(dataset: Any) -> PartitionedStream | None:

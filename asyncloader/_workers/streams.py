@@ -1,0 +1,138 @@
+"""Where a stream of partitions reads its files and calls its `map` and `filter` functions."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from asyncloader._engine.context import RunContext
+from asyncloader._engine.counters import Counters
+from asyncloader._engine.job import Job
+from asyncloader._order.base import BatchItems
+from asyncloader._order.partitions import PartitionOrder
+from asyncloader._steps import skip
+from asyncloader._steps.options import Options
+from asyncloader._util.cores import own_cores
+from asyncloader._util.threads import ThreadPool
+from asyncloader._workers.core import Task, WorkerSpec
+from asyncloader._workers.pool import DEPTH, Exchange
+from asyncloader._workers.steps import worker_options, worker_pool
+from asyncloader.datasets._readers import unsafe_of
+from asyncloader.datasets._streams.base import Workers, walk
+from asyncloader.datasets._streams.mapped import MappedStream
+from asyncloader.datasets._streams.operations import Chunk, Operations, apply, user_functions
+
+_T = TypeVar("_T")
+_READERS = 8  # threads, which mostly wait for a disk, a network or a decompressor
+_MAX_THREADS = 8
+
+
+class StreamExecutor:
+    """A loader's threads and processes for one stream. They start when they are first needed."""
+
+    def __init__(self, order: PartitionOrder, options: Options) -> None:
+        mapped = [s._operations for s in walk(order.source) if isinstance(s, MappedStream)]
+        self.operations = [operations for operations in mapped if user_functions(operations)]
+        self.options = options
+        self.pool = None
+        functions = [f for operations in self.operations for f in user_functions(operations)]
+        if options.num_workers == 0 or not functions:
+            self.count = 0
+        elif options.executor in (None, "thread"):
+            safe = not any(map(unsafe_of, functions))
+            self.count = options.num_workers or (min(own_cores(), _MAX_THREADS) if safe else 1)
+        else:
+            self.pool = worker_pool(options.executor, options.num_workers, gpu=None)
+            self.count = self.pool.count
+        self.ahead = math.ceil(2 * DEPTH * self.count / len(order.own_partitions))
+        self.callers = ThreadPool("map", self.count * (DEPTH if self.pool else 1))
+        self.readers = ThreadPool("read", _READERS)
+
+    def batch_options(self) -> Options:
+        """For the steps after the stream. Rows go to a process again only for the user's code."""
+        options = self.options
+        own_code = options.transform or options._own_collate or options.batch_transform
+        if self.pool and not own_code:
+            return replace(options, executor=None, num_workers=None)
+        return options
+
+    def begin(self, skipped: int) -> Workers:
+        """The workers of one pass, which may leave out `skipped` fewer bad rows."""
+        return _PassWorkers(self, skipped)
+
+    def release(self) -> list[threading.Thread]:
+        workers = self.pool.close() if self.pool else []
+        return [*workers, *self.callers.dismiss(), *self.readers.dismiss()]
+
+    def abandon(self) -> None:
+        if self.pool:
+            self.pool.dismiss()
+
+    def __str__(self) -> str:
+        return f"map ({self.pool or f'{self.count} thread' + 's' * (self.count != 1)})"
+
+
+class _PassWorkers(Workers):
+    def __init__(self, executor: StreamExecutor, skipped: int) -> None:
+        self.ahead = executor.ahead
+        self._executor = executor
+        self._context = RunContext(Counters(), lambda *_: "in the stream's map or filter")
+        self._lock = threading.Lock()
+        self._exchange: Exchange | None = None
+        self._errors: list[BaseException] = []
+        self._skipped = skipped
+        if executor.pool and executor.pool.opens_in_caller:
+            self._opened()
+
+    def stop(self) -> None:
+        super().stop()
+        self._context.stop()
+
+    def read(self, function: Callable[[], _T]) -> Callable[[], _T]:
+        if self._executor.options.num_workers == 0:
+            return function
+        return self._executor.readers.submit(self._unless_stopped, function).result
+
+    def apply(self, operations: Operations, chunk: Chunk) -> Callable[[], list[Any]]:
+        executor = self._executor
+        if not (executor.count and user_functions(operations)):
+            return super().apply(operations, chunk)
+        call = functools.partial(apply, operations, chunk, self)
+        if executor.pool:
+            number = [id(known) for known in executor.operations].index(id(operations))
+            call = functools.partial(self._send, number, chunk)
+        return executor.callers.submit(self._unless_stopped, call).result
+
+    def skip(self, error: BaseException) -> None:
+        self._skipped += 1
+        skip.check_skippable(self._executor.options.on_error, error, self._skipped)
+        self._errors.append(error)
+
+    def skipped(self) -> list[BaseException]:
+        errors, self._errors = self._errors, []
+        return errors
+
+    def _unless_stopped(self, function: Callable[[], _T]) -> _T:
+        self.check_running()
+        return function()
+
+    def _opened(self) -> Exchange:
+        executor = self._executor
+        with self._lock:
+            self.check_running()  # it must not start workers after `close`
+            if self._exchange is None:
+                assert executor.pool is not None
+                bare = replace(executor.options, transform=(), collate_fn=None)
+                spec = WorkerSpec(None, worker_options(bare, ()), None, executor.operations)
+                self._exchange = executor.pool.open(spec, self._context)
+            return self._exchange
+
+    def _send(self, number: int, chunk: Chunk) -> list[Any]:
+        task = Task(chunk.epoch, BatchItems(chunk, chunk.first, 1, 0), number)
+        result = self._opened()(task, Job(0, None, size=len(chunk.rows)), self._context).result
+        if result.error is not None:
+            raise result.error
+        self.check_running()
+        return result.value  # type: ignore[no-any-return]

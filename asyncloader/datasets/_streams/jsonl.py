@@ -1,0 +1,124 @@
+"""`JSONLStream`, and the parsing of its lines."""
+
+import functools
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from asyncloader._util import checks, filenames
+from asyncloader.datasets._formats.tables import search
+from asyncloader.datasets._formats.tables.datasets import _names
+from asyncloader.datasets._streams.lines import MAX_LINE, Line, LineStream
+from asyncloader.datasets._streams.mapped import MappedStream
+from asyncloader.datasets._streams.operations import LeftOut, Operation
+from asyncloader.errors import DataError
+
+MAX_DEPTH = 30
+_CONTAINERS = frozenset((dict, list))
+
+
+class JSONLStream(MappedStream):
+    """The objects of JSON Lines files, plain or compressed, as `json.loads` gives them.
+
+    Nothing is counted or unpacked beforehand. The files are dealt to partitions, the order takes a
+    row from each in turn, and ranks share them out. See `ParquetDataset` for URLs.
+
+    Args:
+        paths: A path, a folder, a URL, a glob, a brace pattern, or a list of them.
+        columns: The keys to keep. One that an object lacks is None.
+        partitions: How many files are read side by side, at most. Choose a multiple of every
+            number of ranks that the run may have.
+        length: With it, the stream repeats for ever and an epoch is this many rows. Without it, an
+            epoch has each row once.
+    """
+
+    def __init__(
+        self,
+        paths: filenames.Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        partitions: int = 64,
+        length: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        parse = functools.partial(_parse, _names("columns", columns))
+        partitions = checks.integer("partitions", partitions, minimum=1)
+        if length is not None:
+            length = checks.integer("length", length, minimum=1, maximum=2**63 - 1)
+        found = search.find(
+            paths,
+            search.JSON,
+            storage_options=storage_options,
+            cache=cache,
+            cache_bytes=cache_bytes,
+        )
+        super().__init__(LineStream(found.files, partitions, length), (Operation("parse", parse),))
+
+
+def _parse(columns: list[str] | None, lines: list[Line]) -> list[Any]:
+    """msgspec is faster than `json`, and gives the same values for all text that it accepts."""
+    from msgspec.json import decode
+
+    rows = []
+    for line in lines:
+        try:
+            row = decode(line[2])  # type: ignore[arg-type]
+            if not _CONTAINERS.isdisjoint(map(type, row.values())) and _is_too_deep(row):
+                row = _parse_slowly(line)
+        except Exception:
+            row = _parse_slowly(line)
+        if columns is not None and type(row) is dict:
+            row = _select(row, columns, line)
+        rows.append(row)
+    return rows
+
+
+def _parse_slowly(line: Line) -> dict[str, Any] | LeftOut:
+    """What `json` makes of the line, or says is wrong with it."""
+    if (text := line[2]) is None:
+        return _bad(line, f"is longer than the limit of {MAX_LINE >> 20} MiB")
+    too_deep = f"is nested more than {MAX_DEPTH} levels deep"
+    try:
+        if not (decoded := text.decode("utf-8-sig", "surrogatepass")).strip():
+            return LeftOut()  # only a byte order mark
+        row = json.loads(decoded)
+    except RecursionError:
+        return _bad(line, too_deep)
+    except UnicodeDecodeError as error:
+        return _bad(line, f"is not UTF-8 text at byte {error.start + 1}. Save the file as UTF-8")
+    except json.JSONDecodeError as error:
+        fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+    except ValueError as error:
+        fault = str(error)[:100]
+    else:
+        if type(row) is dict:
+            return _bad(line, too_deep) if _is_too_deep(row) else row
+        fault = "it is another kind of value"
+    return _bad(
+        line,
+        f"is not a JSON object: {fault}. It begins {decoded[:40]!r}. A stream needs one whole "
+        "object on each line; JSONLDataset also reads arrays of objects",
+    )
+
+
+def _is_too_deep(row: dict[str, Any]) -> bool:
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        groups = (value.values() if type(value) is dict else value for value in level)
+        nested = (group for group in groups if not _CONTAINERS.isdisjoint(map(type, group)))
+        if not (level := [v for group in nested for v in group if type(v) in _CONTAINERS]):
+            return False
+    return True
+
+
+def _select(row: dict[str, Any], columns: list[str], line: Line) -> dict[str, Any] | LeftOut:
+    if row.keys().isdisjoint(columns):
+        keys = [key[:80] for key in list(row)[:20]]
+        return _bad(line, f"has none of the columns {columns}. It has {keys}")
+    return {name: row.get(name) for name in columns}
+
+
+def _bad(line: Line, fault: str) -> LeftOut:
+    return LeftOut(DataError(f"The text in line {line[1]} of {line[0]!r} {fault}."))
