@@ -1,7 +1,7 @@
 /* Gathers rows, and casts and normalises them, in one pass and without the GIL.
  *
- * It also stacks samples, computes the shuffle, and reads many ranges of files in one call. The
- * caller of each function has Python code that gives the same bits.
+ * It also stacks samples, computes the shuffle, packs documents, and reads many ranges of files in
+ * one call. The caller of each function has Python code that gives the same bits.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -359,6 +359,78 @@ static PyObject *shuffle(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+/* best_fit(sizes, capacity, bins), for int64 arrays. _kernels/packing.py states the rule. */
+static PyObject *best_fit(PyObject *module, PyObject *args) {
+    Py_buffer sizes, bins;
+    Py_ssize_t capacity, open = 0, opened = 0;
+    if (!PyArg_ParseTuple(args, "y*nw*", &sizes, &capacity, &bins)) return NULL;
+    Py_ssize_t count = Py_MIN(sizes.len, bins.len) / 8;
+    struct { int64_t room, bin; } *rooms = PyMem_Malloc((count + 1) * sizeof *rooms); /* rising */
+    for (Py_ssize_t i = 0; rooms && i < count; i++) {
+        int64_t size = ((const int64_t *)sizes.buf)[i];
+        Py_ssize_t at = 0;
+        for (Py_ssize_t end = open; at < end;) {
+            Py_ssize_t middle = (at + end) / 2;
+            if (rooms[middle].room < size) at = middle + 1;
+            else end = middle;
+        }
+        if (at == open) rooms[open].room = capacity, rooms[open++].bin = opened++;
+        int64_t room = rooms[at].room - size, bin = ((int64_t *)bins.buf)[i] = rooms[at].bin;
+        if (!room) {
+            memmove(rooms + at, rooms + at + 1, (--open - at) * sizeof *rooms);
+            continue;
+        }
+        for (; at && rooms[at - 1].room >= room; at--) rooms[at] = rooms[at - 1];
+        rooms[at].room = room, rooms[at].bin = bin;
+    }
+    PyBuffer_Release(&sizes), PyBuffer_Release(&bins);
+    if (!rooms) return PyErr_NoMemory();
+    PyMem_Free(rooms);
+    Py_RETURN_NONE;
+}
+
+enum { IDS, LABELS, POSITIONS };
+
+VECTORISED static void count_up(int64_t *out, Py_ssize_t count, int64_t first, int64_t step) {
+    for (Py_ssize_t i = 0; i < count; i++, first += step) out[i] = first;
+}
+
+/* write_rows(field, pair, values, segments, eos, fill, out) is that of _kernels/packing.py. The pair
+ * converts the values to int64, and `fill` is the padding, and also a document's first label. */
+static PyObject *write_rows(PyObject *module, PyObject *args) {
+    Py_buffer values, segments, out;
+    unsigned char field, pair;
+    long long eos, fill;
+    if (!PyArg_ParseTuple(args, "bby*y*LLw*", &field, &pair, &values, &segments, &eos, &fill, &out))
+        return NULL;
+    int fits = !pair || (pair < PAIR_COUNT && pairs[pair].to_size == 8);
+    Py_ssize_t width = pair && fits ? pairs[pair].from_size : 8;
+    Py_ssize_t left = values.len / width, room = out.len / 8;
+    const char *from = values.buf;
+    const int64_t *next = segments.buf, *end = next + segments.len / 24 * 3;
+    int64_t *to = out.buf;
+    PyThreadState *state = out.len >= RELEASED_FROM ? PyEval_SaveThread() : NULL;
+    for (; fits && next < end; next += 3) {
+        int64_t count = next[0], size = count + !!next[1], padding = next[2];
+        fits = count >= 0 && count <= left && size > 0 && padding >= 0 && padding <= room - size;
+        if (!fits) break;
+        if (field == POSITIONS) {
+            count_up(to, size, 0, 1), count_up(to + size, padding, 0, 1);
+        } else {
+            if (pair) pairs[pair].loop(from, to, count, NULL, NULL, 0);
+            else memcpy(to, from, count * 8);
+            if (size > count) to[count] = eos;
+            if (field == LABELS) to[0] = fill;
+            count_up(to + size, padding, fill, 0);
+        }
+        from += count * width, left -= count, to += size + padding, room -= size + padding;
+    }
+    if (state) PyEval_RestoreThread(state);
+    PyBuffer_Release(&values), PyBuffer_Release(&segments), PyBuffer_Release(&out);
+    if (!fits || room) return PyErr_Format(PyExc_ValueError, "The segments do not fit the rows.");
+    Py_RETURN_NONE;
+}
+
 #ifdef __APPLE__
 #define st_mtim st_mtimespec
 #endif
@@ -423,6 +495,8 @@ static PyMethodDef methods[] = {
     {"stack", stack, METH_VARARGS, NULL},
     {"read", read_ranges, METH_O, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},
+    {"best_fit", best_fit, METH_VARARGS, NULL},
+    {"write_rows", write_rows, METH_VARARGS, NULL},
     {"catch_bus_errors", catch_bus_errors, METH_NOARGS, NULL},
     {NULL},
 };

@@ -77,8 +77,17 @@ def affine_kernel(
 
 
 def _kernel(source: np.dtype[Any], out: np.dtype[Any], constants: bytes, run: int) -> Kernel | None:
-    if native and source.isnative and out.isnative:
-        for number, (*names, normalises) in enumerate(native.PAIRS):
-            if names == [source.name, out.name] and (normalises or not constants):
-                return functools.partial(native.gather, number, constants, run)
+    pair = pair_of(source, out) if native else None
+    if pair is None or (constants and not native.PAIRS[pair][2]):
+        return None
+    return functools.partial(native.gather, pair, constants, run)
+
+
+@functools.lru_cache(maxsize=256)
+def pair_of(source: np.dtype[Any], out: np.dtype[Any]) -> int | None:
+    """The number of the extension's loop between these dtypes, if it has one."""
+    if source.isnative and out.isnative:
+        for number, (*names, _) in enumerate(native.PAIRS):
+            if names == [source.name, out.name]:
+                return number
     return None

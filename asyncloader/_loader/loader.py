@@ -248,6 +248,8 @@ class DataLoader:
 
     def _identity(self) -> dict[str, Any]:
         order, length = self._core.order.identity(), self._core.source.length()
+        if (readers := self._core.source.readers) and readers.packings:
+            order = {**order, "packing": list(map(dict, readers.packings))}
         return {"seed": self.options.seed, "length": length, "order": order}
 
     def _layout(self) -> Layout:

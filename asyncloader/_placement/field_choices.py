@@ -10,6 +10,7 @@ from asyncloader._util import dtypes
 from asyncloader._util.dtypes import DType
 from asyncloader._util.layout import Field
 from asyncloader._util.trees import Structure, field_name
+from asyncloader.collate._packed import offset_leaves
 from asyncloader.errors import OptionError
 from asyncloader.memory import Device
 from asyncloader.transforms._affine import Affine
@@ -47,6 +48,7 @@ def plan_fields(
         for _, span, named in specs.assign("device", options["device"], structure)
         if named
     }
+    whole = offset_leaves(structure) - alone  # Every device of a sharding gets all of these.
     plans = []
     for leaf, (origin, dtype) in enumerate(zip(origins, chosen_dtypes, strict=True)):
         if origin is None or dtype is None:
@@ -64,9 +66,8 @@ def plan_fields(
         dtype = backends.held_as(backend, dtype, names[leaf])
         sharding = None
         if shardings.is_sharding(device):
-            sharding = shardings.for_field(
-                device, origin[0].shape, names[leaf], named=leaf in alone
-            )
+            shape = () if leaf in whole else origin[0].shape
+            sharding = shardings.for_field(device, shape, names[leaf], named=leaf in alone)
             device = CPU
         elif device != CPU:
             frameworks.check_sees(backend, device.index or 0)
@@ -94,6 +95,8 @@ def _choose_dtypes(
 ) -> list[DType | None]:
     chosen_dtypes = [dtypes.native(field.dtype) if field else None for field in fields]
     kinds = [dtypes.category(field.dtype) if field else "other" for field in fields]
+    for leaf in offset_leaves(structure):  # Attention kernels take only int32 there.
+        kinds[leaf] = "offsets" if fields[leaf] else "other"
     for dtype, span, named in specs.assign("dtype", spec, structure):
         kind = dtypes.category(dtype)
         chosen = [i for i in span if kinds[i] == kind or (named and kinds[i] != "other")]

@@ -17,6 +17,7 @@ from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import Field
 from asyncloader._util.subclasses import Subclass
 from asyncloader._util.trees import Path, Structure, field_name
+from asyncloader.collate import _packed
 from asyncloader.errors import CastError, CollateError, DataError
 
 # Names a sample in a message, given its offset in the batch.
@@ -53,7 +54,39 @@ def by_offset(offset: int) -> str:
 def stack(samples: Sequence[Any], name_of: NameOf) -> Columns:
     """The default collate."""
     structure, fields = transpose(samples, name_of)
-    return structure, [column(values, path, name_of) for path, values in fields]
+    leaves = [column(values, path, name_of) for path, values in fields]
+    return with_length_keys((structure, leaves), samples)
+
+
+def with_length_keys(columns: Columns, samples: Sequence[Any]) -> Columns:
+    """The same batch, in which any packed rows get their length keys and one `use_cache`."""
+    structure, leaves = columns
+    if not _packed.occur_in(structure):
+        return columns
+    pairs, taken = {}, 0
+    is_packed = _packed.has_marks(structure) and _packed.are_rows(samples)
+    for number, (key, child) in enumerate(zip(structure.keys, structure.children, strict=True)):
+        own = leaves[taken : (taken := taken + len(child.paths()))]
+        pairs[key] = child, own
+        if _packed.occur_in(child):
+            below = [list(trees.values_of(sample, structure.keys))[number] for sample in samples]
+            pairs[key] = with_length_keys((child, own), below)
+    if is_packed:
+        offsets = _packed.offsets_of([np.asarray(sample["position_ids"]) for sample in samples])
+        pairs |= {key: (trees.LEAF, [leaf]) for key, leaf in packed_leaves(offsets).items()}
+    children = tuple(child for child, _ in pairs.values())
+    leaves = [leaf for _, own in pairs.values() for leaf in own]
+    return structure._replace(keys=tuple(pairs), children=children), leaves
+
+
+def packed_leaves(offsets: Array) -> dict[str, Any]:
+    """What a packed batch has besides its rows, given where its documents start and end."""
+    longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
+    return {
+        "use_cache": False,  # With a cache, transformers ignores where the positions restart.
+        **dict.fromkeys(_packed.OFFSET_KEYS, Column.of(offsets.astype(np.int32))),
+        **dict.fromkeys(_packed.LONGEST_KEYS, longest),
+    }
 
 
 def with_all_keys(values: Sequence[Any], depth: int = 0) -> Sequence[Any]:

@@ -22,6 +22,7 @@ from asyncloader.datasets._mix import Mix
 
 # Not in __all__, so that a star import does not hide the built-in.
 from asyncloader.datasets._open.choose import open as open
+from asyncloader.datasets._pack.dataset import Pack
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.datasets._streams.jsonl import JSONLStream
 from asyncloader.datasets._text import TextDataset
@@ -50,6 +51,7 @@ __all__ = [
     "MegatronDataset",
     "Mix",
     "NpyDataset",
+    "Pack",
     "ParquetDataset",
     "RowDataset",
     "Subset",

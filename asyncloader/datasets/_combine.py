@@ -117,12 +117,13 @@ def computed(base: Readers, one: Callable[[int], int]) -> Readers:
 
 def _reindexed(base: Readers, one: Callable[[int], int], many: Callable[[Array], Array]) -> Readers:
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
-    views = base.read_views
+    views, spans = base.read_views, base.read_spans
     return dataclasses.replace(
         base,
         read_into=into and (lambda indices, out: into(many(indices), out)),
         rows=lambda indices: base.rows(many(indices)),
         read_views=views and (lambda indices: views(many(indices))),
+        read_spans=spans and (lambda indices, *parts: spans(many(indices), *parts)),
         get_batch=batch and (lambda indices: batch(many(indices))),
         get_items=items and (lambda indices: items(list(map(one, indices)))),
         get_item=item and (lambda index: item(one(index))),
@@ -151,6 +152,7 @@ def enumerated(base: Readers) -> Readers:
         read_into=into and read_into,
         arrays=(),
         read_views=None,
+        read_spans=None,
         schema=into and (Field((), np.int64), base.schema),
         get_batch=batch and _then(base, batch, number_batch),
         get_items=items and _then(base, items, number_items),
@@ -170,6 +172,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
             blocks=base.blocks,
             locate=base.locate,
             release=base.release,
+            packings=base.packings,
         )
     (base,) = _awaitable([base])
     read, apply, release = item_reader(base), function, base.release
@@ -188,6 +191,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
         blocks=base.blocks,
         locate=base.locate,
         release=release,
+        packings=base.packings,
     )
 
 
@@ -209,6 +213,7 @@ def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
             blocks=part.blocks,
             locate=part.locate,
             release=release_all([part.release, pool.release]),
+            packings=part.packings,
         )
 
     return [part if part.is_async else convert(with_own_buffers(part)) for part in parts]
@@ -302,6 +307,7 @@ def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Re
         blocks=_block_views.of_concat([part.blocks for part in parts], starts, length),
         locate=locate,
         release=release_all(part.release for part in parts),
+        packings=tuple(packing for part in parts for packing in part.packings),
     )
 
 

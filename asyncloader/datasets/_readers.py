@@ -63,6 +63,10 @@ class Readers:
     rows: Callable[[Array], Array] = np.asarray
     # It reads the same as `read_into`, with less copying, as fields that overlap in memory.
     read_views: Callable[[Array], list[Array]] | None = None
+    # For samples that are arrays of ids and have `lengths`: given indices, starts and counts, it
+    # returns those parts of the samples, end to end. It is never async.
+    read_spans: Callable[[Array, Array, Array], Array] | None = None
+    packings: tuple[dict[str, Any], ...] = ()  # A state must match these of each `Pack` beneath.
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
     optional_keys: bool = False  # A key that one sample's dict lacks is None in the batch.
     tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
@@ -226,6 +230,7 @@ def _builtin(dataset: Any, plain: bool) -> Readers:
         blocks=own.blocks if len(dataset) == held else None,
         locate=own.locate if len(dataset) == held else _no_location,
         release=own.release,
+        packings=own.packings,
     )
 
 
@@ -276,5 +281,8 @@ def _through_torch(dataset: Any, found: Readers) -> Readers:
     elif not any(part.get_items for part in parts):  # Then it only calls their __getitem__.
         found = dataclasses.replace(found, reuses_buffers=False)
     return dataclasses.replace(
-        found, unsafe=distinct(unsafe), release=release_all(part.release for part in parts)
+        found,
+        unsafe=distinct(unsafe),
+        release=release_all(part.release for part in parts),
+        packings=tuple(packing for part in parts for packing in part.packings),
     )

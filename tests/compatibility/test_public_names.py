@@ -83,6 +83,10 @@ PARAMETERS = {
         "MegatronDataset": f"paths, *, {REMOTE}",
         "Mix": "datasets, weights, length=None",
         "NpyDataset": f"paths, *, {REMOTE}",
+        "Pack": (
+            'documents, seq_len, *, strategy="split", window=1000, lengths=None, eos_id=None, '
+            "pad_id=0, length=None"
+        ),
         "ParquetDataset": f"paths, columns=None, *, fill_null=None, {REMOTE}",
         "RowDataset": "length, fields, *, files=(), blocks=None",
         "Subset": "dataset, indices",
@@ -193,6 +197,7 @@ MEMBERS = {
     "MegatronDataset": f"{ROWS}; lengths; modes",
     "Mix": f"{BUILTIN}; datasets; weights",
     "NpyDataset": ROWS,
+    "Pack": BUILTIN,
     "ParquetDataset": BLOCKS,
     "RowDataset": ROWS,
     "Subset": f"{BUILTIN}; dataset; indices",
