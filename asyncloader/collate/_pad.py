@@ -1,10 +1,11 @@
 """Collating samples of different sizes."""
 
 import cmath
+import functools
 import math
 import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,15 @@ from asyncloader.collate._stacking import Column, Columns, NameOf
 from asyncloader.errors import CastError, CollateError, OptionError, OptionTypeError
 
 
+class _Padding(NamedTuple):
+    """The options of one field."""
+
+    value: Any
+    left: bool
+    lengths: bool
+    mask: bool
+
+
 class Pad:
     """A `collate_fn` that pads each array field, on every axis, to the batch's largest sample.
 
@@ -25,6 +35,7 @@ class Pad:
     sequence axis: its padded size is rounded up to `multiple_of`, it is filled on `side`, and
     `lengths` and `mask` describe it. With those two, a padded field becomes a tuple:
     `(padded, lengths)`, `(padded, mask)` or `(padded, lengths, mask)`. The mask is True on data.
+    `side`, `lengths` and `mask` also take a dict from field to value; the others get the default.
     """
 
     thread_safe = True
@@ -36,16 +47,14 @@ class Pad:
         *,
         fields: Sequence[Hashable] | None = None,
         axis: int = 0,
-        side: Literal["right", "left"] = "right",
+        side: Literal["right", "left"] | Mapping[Any, Literal["right", "left"]] = "right",
         multiple_of: int = 1,
-        lengths: bool = False,
-        mask: bool = False,
+        lengths: bool | Mapping[Any, bool] = False,
+        mask: bool | Mapping[Any, bool] = False,
     ) -> None:
         for number in value.values() if isinstance(value, Mapping) else (value,):
             if not isinstance(number, numbers.Real | np.bool_):
                 raise OptionTypeError(f"Pad's value must be a real number, not {number!r}.")
-        if side not in ("right", "left"):
-            raise OptionError(f'side must be "right" or "left", not {side!r}.')
         if isinstance(fields, str | int):
             fields = [fields]
         if not isinstance(fields, Iterable | None):
@@ -53,10 +62,10 @@ class Pad:
         self._value = dict(value) if isinstance(value, Mapping) else value
         self._fields = None if fields is None else list(fields)
         self._axis = checks.integer("axis", axis, minimum=-trees.MAX_DEPTH)
-        self._left = side == "left"
+        self._left = _checked(side, _is_left)
         self._multiple = checks.integer("multiple_of", multiple_of, minimum=1)
-        self._lengths = checks.flag("lengths", lengths)
-        self._mask = checks.flag("mask", mask)
+        self._lengths = _checked(lengths, functools.partial(checks.flag, "lengths"))
+        self._mask = _checked(mask, functools.partial(checks.flag, "mask"))
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         """The padded batch of `samples`."""
@@ -65,42 +74,54 @@ class Pad:
 
     def _columns(self, samples: Sequence[Any], name_of: NameOf) -> Columns:
         structure, fields = _stacking.transpose(samples, name_of)
-        fills = self._fills(structure, len(fields))
+        paddings = self._paddings(structure, len(fields))
         groups = []
         for leaf, (path, values) in enumerate(fields):
-            padded = leaf in fills and not isinstance(values[0], numbers.Number | str)
+            padded = leaf in paddings and not isinstance(values[0], numbers.Number | str)
             arrays = _stacking.as_arrays(values, path, name_of) if padded else None
             dtype = _stacking.common_dtype(arrays, path, name_of) if arrays else None
             if arrays and dtype is not None and any(array.ndim for array in arrays):
                 tensor = any(map(dtypes.is_tensor, values))
-                groups.append(self._pad(arrays, dtype, fills[leaf], tensor, path, name_of))
+                groups.append(self._pad(arrays, dtype, paddings[leaf], tensor, path, name_of))
                 kinds = set(map(type, values))
                 groups[-1][0].subclass = _stacking.common_subclass(values, kinds, path)
             else:
                 groups.append([_stacking.column(values, path, name_of)])
-        if self._lengths or self._mask:
+        if any(len(group) > 1 for group in groups):
             shaped = structure.build(tuple(g) if len(g) > 1 else None for g in groups)
             structure = trees.flatten(shaped)[1]
         return structure, [column for group in groups for column in group]
 
-    def _fills(self, structure: Structure, count: int) -> dict[int, Any]:
+    def _paddings(self, structure: Structure, count: int) -> dict[int, _Padding]:
         chosen: Sequence[int] = range(count)
         if self._fields is not None:
             chosen = [i for f in self._fields for i in trees.select(structure, f, "Pad(fields=)")]
-        if not isinstance(self._value, Mapping):
-            return dict.fromkeys(chosen, self._value)
-        named = {
-            leaf: value
-            for field, value in self._value.items()
-            for leaf in trees.select(structure, field, "Pad(value=)")
-        }
-        return {leaf: named.get(leaf, 0) for leaf in chosen}
+
+        def by_leaf(name: str, option: Any, default: Any) -> list[Any]:
+            if not isinstance(option, Mapping):
+                return [option] * count
+            values = [default] * count
+            for field, value in option.items():
+                leaves = trees.select(structure, field, f"Pad({name}=)")
+                if name != "value" and value and not set(leaves) & set(chosen):
+                    raise OptionError(f"Pad({name}=) names {field!r}, which fields= leaves out.")
+                for leaf in leaves:
+                    values[leaf] = value
+            return values
+
+        options = [
+            by_leaf("value", self._value, 0),
+            by_leaf("side", self._left, False),
+            by_leaf("lengths", self._lengths, False),
+            by_leaf("mask", self._mask, False),
+        ]
+        return {leaf: _Padding(*(values[leaf] for values in options)) for leaf in chosen}
 
     def _pad(
         self,
         arrays: list[Array],
         dtype: DType,
-        fill: Any,
+        padding: _Padding,
         tensor: bool,
         path: Path,
         name_of: NameOf,
@@ -122,23 +143,35 @@ class Pad:
         sizes = np.array([array.shape for array in arrays], np.int64)
         shape = sizes.max(axis=0).tolist()
         width = shape[axis] = -(-shape[axis] // self._multiple) * self._multiple
-        fill_value = _fill_value(fill, dtype, name)
+        fill_value = _fill_value(padding.value, dtype, name)
 
         def write(out: Array) -> None:
             out[...] = fill_value
             for row, array in zip(out, arrays, strict=True):
                 where = [slice(size) for size in array.shape]
-                if self._left:
+                if padding.left:
                     where[axis] = slice(width - array.shape[axis], width)
                 row[tuple(where)] = array
 
         columns = [Column(Field((len(arrays), *shape), dtype), write, tensor)]
-        if self._lengths:
+        if padding.lengths:
             columns.append(Column.of(sizes[:, axis], tensor))
-        if self._mask:
+        if padding.mask:
             mask = np.arange(width) < sizes[:, axis, None]
-            columns.append(Column.of(mask[:, ::-1] if self._left else mask, tensor))
+            columns.append(Column.of(mask[:, ::-1] if padding.left else mask, tensor))
         return columns
+
+
+def _checked(option: Any, check: Callable[[Any], bool]) -> bool | dict[Hashable, bool]:
+    if isinstance(option, Mapping):
+        return {field: check(value) for field, value in option.items()}
+    return check(option)
+
+
+def _is_left(side: Any) -> bool:
+    if side not in ("right", "left"):
+        raise OptionError(f'side must be "right" or "left", not {side!r}.')
+    return bool(side == "left")
 
 
 def _fill_value(value: Any, dtype: DType, name: str) -> Array:
