@@ -44,7 +44,9 @@ def find(paths: filenames.Paths, extensions: set[str], **storage: Any) -> TableF
     for url in (entry for entry in given if filenames.is_url(entry) and entry not in names):
         root = filenames.shown(url).removesuffix("/") + "/"
         below = [name for name in names if name.startswith(root)]
-        left_out |= set(below) - set(_of_format(root, below, extensions))
+        left_out |= set(below) - set(kept := _of_format(root, below, extensions))
+        if root.startswith("hf://"):  # A repository usually keeps its splits side by side.
+            _checked(root, kept)
     files = [file for file in files if file.path not in left_out] or files
     return TableFiles(files, [name for name in empty if name not in left_out], given)
 
@@ -88,7 +90,7 @@ def _without(root: str, paths: list[str], doubtful: set[str], which: str) -> lis
 
 
 def _checked(root: str, paths: list[str]) -> list[str]:
-    """The files of a local folder, which must be one table."""
+    """The files of a folder, which must be one table."""
     # A partition such as split=test becomes a column, so it does not go unnoticed.
     folders.refuse_splits(root, [root + _PARTITION.sub("", path[len(root) :]) for path in paths])
     if os.path.isdir(os.path.join(root, "_delta_log")):

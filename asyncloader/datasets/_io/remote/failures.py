@@ -26,6 +26,13 @@ class RangeOutside(DownloadError):
     """The object ends before the range starts."""
 
 
+class Refused(Exception):
+    """A failed request of another library, worded as obstore's are so that `Failure` reads it."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"status code: {status}")
+
+
 class Failure:
     """What went wrong with one request. It keeps no reference to obstore's error."""
 

@@ -45,8 +45,11 @@ def current_version(store: Store, location: Location) -> ObjectVersion:
 def find(store: Store, names: Iterable[str]) -> Iterator[tuple[str, ObjectVersion | None]]:
     """Replace each remote glob or prefix with its matches, and give their listed versions."""
     listing = functools.lru_cache(1)(functools.partial(_listing, store))
-    for name in names:
-        if not filenames.is_url(name) or not (pattern := Location(name)).is_pattern:
+    for name in store.checked(names):
+        pattern = Location(name) if filenames.is_url(name) else None
+        if pattern and pattern.on_hub:
+            store.pin(pattern)
+        if not (pattern and pattern.is_pattern):
             yield name, None
             continue
         parts = pattern.key.split("/")

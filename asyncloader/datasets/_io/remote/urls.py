@@ -9,6 +9,10 @@ from asyncloader.errors import OptionError
 _BUCKETS = ("s3", "gs", "az")
 _WEB = ("http", "https")
 _UNESCAPED = "/!$&'()*+,;=:@[]|^"  # obstore sends these characters of a key as they are.
+_ON_HUB = re.compile(
+    r"(hf://datasets/([^/@]+/[^/@]+)(?:@(refs/convert/[^/]+|refs/pr/\d+|[^/]+))?)(?:/(.*))?",
+    re.DOTALL | re.IGNORECASE,
+)
 _LONE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 
 
@@ -23,8 +27,12 @@ class Location:
         scheme, _, rest = url.partition("://")
         self.scheme = scheme.lower()
         self.on_web = self.scheme in _WEB
+        self.on_hub = self.scheme == "hf"
+        if self.on_hub:
+            self._split_for_hub()
+            return
         if not self.on_web and self.scheme not in _BUCKETS:
-            known = ", ".join(f"{name}://" for name in _BUCKETS + _WEB)
+            known = ", ".join(f"{name}://" for name in (*_BUCKETS, "hf", *_WEB))
             raise OptionError(f"{self.path!r} is neither a path nor a URL with one of {known}.")
         host, _, self.key = rest.partition("/")
         if not host:
@@ -37,6 +45,15 @@ class Location:
         self.root = f"{self.scheme}://{host}"
         if self.on_web:
             self._split_for_web()
+
+    def _split_for_hub(self) -> None:
+        if not (parts := _ON_HUB.fullmatch(self.url)):
+            raise OptionError(
+                f"{self.path!r} is not of the form 'hf://datasets/owner/name/path', where "
+                "'@revision' may follow the name."
+            )
+        self.root, self.repository, revision, self.key = parts.groups("")
+        self.revision = unquote(revision) or "main"
 
     def _split_for_web(self) -> None:
         try:
