@@ -18,6 +18,7 @@ MODULES = {
     "spdl": "spdl.pipeline",
     "grain": "grain",
     "webdataset": "webdataset",
+    "datasets": "datasets",
     "batched": "batched.aio",
 }
 

@@ -19,6 +19,7 @@ from . import (
     start,
     tables,
     tar,
+    text,
     tokens,
 )
 
@@ -37,6 +38,8 @@ WORKLOADS = {
     "jpeg": jpeg.cases,
     "tables": tables.cases,
     "tables-scale": tables.scale_cases,
+    "text": text.cases,
+    "text-scale": text.scale_cases,
     "format": formats.cases,
     "latency": latency.cases,
     "overlap": overlap.cases,
