@@ -1,6 +1,6 @@
 """The order of a `Mix`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from asyncloader._order.blocks import BlockOrder
@@ -11,11 +11,23 @@ from asyncloader.samplers._shard import ShardSplitter
 
 
 def mixed_order(sampler: Mixed, splitter: ShardSplitter, seed: int) -> IndexOrder:
-    kind = _MixedBlockOrder if sampler._blocked else IndexOrder
+    kind = _MixedBlockOrder if sampler._blocked else _MixedOrder
     return kind(sampler, splitter, seed, lambda: sampler._size, follows_dataset=False)
 
 
-class _MixedBlockOrder(BlockOrder):
+class _MixedOrder(IndexOrder):
+    sampler: Mixed
+
+    def identity_until(
+        self, identity: Mapping[str, Any], epoch: int, position: int
+    ) -> Mapping[str, Any]:
+        return self.sampler._identity_until(identity, epoch, position)
+
+    def weight_changes(self, epoch: int) -> Sequence[int]:
+        return self.sampler._weight_changes(epoch)
+
+
+class _MixedBlockOrder(_MixedOrder, BlockOrder):
     """Each rank mixes blocks of its own."""
 
     sampler: Mixed  # type: ignore[assignment]

@@ -2,17 +2,15 @@
 
 import bisect
 import dataclasses
-import math
-import numbers
-from collections.abc import AsyncIterable, Iterable, Mapping, Set
-from fractions import Fraction
+from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
 from asyncloader._util import checks
 from asyncloader._util.permutation import MAX_SIZE
+from asyncloader.datasets import _weights
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._dataset import CheckedDataset, Concat, Dataset
-from asyncloader.datasets._mixture import MIN_SHARE, Mixture
+from asyncloader.datasets._mixture import Mixture
 from asyncloader.datasets._readers import Readers, is_indexed, mixture_of
 from asyncloader.errors import OptionError, OptionTypeError
 
@@ -24,6 +22,9 @@ class Mix(CheckedDataset):
     reshuffled under `shuffle`. Each epoch goes on where the one before left each dataset. An epoch
     has `length` samples: by default as many as the datasets with a weight above 0 have together.
 
+    Weights such as `{0: [8, 2], 5_000_000: [5, 5]}` change at those positions, which count samples
+    over all epochs and ranks. A state is accepted if the weights up to its position agree.
+
     `mix[i]` is sample i of the first epoch without shuffling. `Enumerate` and the loader's messages
     number samples as `Concat(datasets)` does.
     """
@@ -31,20 +32,23 @@ class Mix(CheckedDataset):
     _al_mixture: Mixture
 
     def __init__(
-        self, datasets: Iterable[Any], weights: Iterable[float], length: int | None = None
+        self,
+        datasets: Iterable[Any],
+        weights: Iterable[float] | Mapping[int, Iterable[float]],
+        length: int | None = None,
     ) -> None:
         sources = _sources(datasets)
         self._joined = Concat(sources)
-        sizes, shares = list(map(len, sources)), _shares(weights, len(sources))
-        for number, (size, share) in enumerate(zip(sizes, shares, strict=True)):
-            if share and not size:
-                raise OptionError(
-                    f"datasets[{number}] ({type(sources[number]).__name__}) is empty, so it cannot "
-                    f"give {share:.3g} of a Mix. Give it the weight 0, or leave it out."
-                )
-        self._al_mixture = Mixture(sources, sizes, shares)
+        self._al_mixture = mixture = Mixture(sources, _weights.stages_of(weights, len(sources)))
+        for _, shares in mixture.stages:
+            for number, (size, share) in enumerate(zip(mixture.sizes, shares, strict=True)):
+                if share and not size:
+                    raise OptionError(
+                        f"datasets[{number}] ({type(sources[number]).__name__}) is empty, so it "
+                        f"cannot give {share:.3g} of a Mix. Give it the weight 0, or leave it out."
+                    )
         if length is None:
-            length = sum(size for size, share in zip(sizes, shares, strict=True) if share)
+            length = sum(mixture.sizes[number] for number in mixture.used(1))
         self._al_length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
 
     @property
@@ -54,7 +58,7 @@ class Mix(CheckedDataset):
 
     @property
     def weights(self) -> tuple[float, ...]:
-        """Each dataset's share of the samples. They add up to 1."""
+        """Each dataset's share of the samples at position 0. They add up to 1."""
         return self._al_mixture.shares
 
     def _al_readers(self, plain: bool) -> Readers:
@@ -67,15 +71,11 @@ class Mix(CheckedDataset):
         return dataclasses.replace(joined, locate=locate)
 
     def _al_details(self) -> list[str]:
-        return [f"weights {', '.join(f'{share:.3g}' for share in self.weights)}"]
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | Set)
+        return _weights.described(self._al_mixture)
 
 
 def _sources(datasets: Any) -> list[Any]:
-    if isinstance(datasets, Dataset) or not _is_list(datasets):
+    if isinstance(datasets, Dataset) or not _weights.is_list(datasets):
         raise OptionTypeError("Mix takes a list of datasets: Mix([first, second], [0.9, 0.1]).")
     sources = list(datasets)
     if not sources:
@@ -96,32 +96,3 @@ def _sources(datasets: Any) -> list[Any]:
                 "stream that mixes them, such as Hugging Face's interleave_datasets."
             )
     return sources
-
-
-def _shares(weights: Any, count: int) -> list[float]:
-    given = weights.tolist() if hasattr(weights, "tolist") else weights
-    if not _is_list(given):
-        raise OptionTypeError(f"weights must be a list of numbers, not {weights!r}.")
-    exact = [_exact(number, weight) for number, weight in enumerate(given)]
-    if len(exact) != count:
-        raise OptionError(f"Mix needs a weight for each of {count} datasets, but got {len(exact)}.")
-    if not (total := sum(exact)):
-        raise OptionError(f"None of the {count} weights is above 0: nothing can be drawn.")
-    for number, weight in enumerate(exact):
-        if 0 < weight / total < MIN_SHARE:
-            raise OptionError(
-                f"weights[{number}] is less than {MIN_SHARE:g} of their sum, which is too little "
-                "to be drawn. Raise it, or make it 0."
-            )
-    return [float(weight / total) for weight in exact]
-
-
-def _exact(number: int, weight: Any) -> Fraction:
-    if isinstance(weight, bool) or not isinstance(weight, numbers.Real):
-        raise OptionTypeError(f"weights[{number}] must be a number, not {weight!r}.")
-    if weight < 0 or not weight < math.inf:
-        raise OptionError(f"weights[{number}] is {weight}, but must be finite and 0 or more.")
-    if isinstance(weight, numbers.Rational):
-        return Fraction(int(weight.numerator), int(weight.denominator))
-    # As it was written, so that 0.7 and 0.3 make the same mixture as 7 and 3.
-    return Fraction(repr(float(weight)))

@@ -1,19 +1,19 @@
 """The order of a `Mix`. The constants and every step here are part of the stored order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from asyncloader._util.permutation import MIXED, Indices, KeyedHash, Permutation
-from asyncloader.datasets._mixture import MAX_RUN, Mixture
+from asyncloader.datasets import _weights
+from asyncloader.datasets._mixture import MAX_RUN, PERIOD, Mixture
 from asyncloader.samplers._base import IndexSampler, Take
 from asyncloader.samplers._block_shuffle import BlockShuffle
 from asyncloader.samplers._substitutes import SameSource, Substitutes, Uniform
 
 _SHORT_LAP = 1024  # the laps of a source up to this size are shuffled many at a time
-_PERIOD = 2**62  # draws, after which the epochs repeat
 _INSTANT_SOURCES = 32  # decides between inline and a thread, and never changes the order
 
 
@@ -33,8 +33,8 @@ class Mixed(IndexSampler):
         self._mixture, self._length, self._size = mixture, length, mixture.size
         self._shuffle = bool(shuffle)
         self._blocked: dict[int, BlockShuffle] = {}
-        for number, dataset in enumerate(mixture.datasets if shuffle == "blocks" else ()):
-            if mixture.shares[number] and (blocks := _SourceShuffle(dataset))._window is not None:
+        for number in sorted(mixture.used()) if shuffle == "blocks" else ():
+            if (blocks := _SourceShuffle(mixture.datasets[number]))._window is not None:
                 self._blocked[number] = blocks
         self._instant = not self._blocked and len(mixture.sizes) <= _INSTANT_SOURCES
 
@@ -45,12 +45,33 @@ class Mixed(IndexSampler):
         identity: dict[str, Any] = {
             "kind": "mix",
             "sizes": list(self._mixture.sizes),
-            "weights": list(self._mixture.shares),
+            "weights": _weights.stored(self._mixture),
             "shuffle": "blocks" if self._blocked else self._shuffle,
         }
         if self._blocked:
             identity["blocks"] = [[k, b._window, b._digest] for k, b in self._blocked.items()]
         return identity
+
+    def _identity_until(
+        self, identity: Mapping[str, Any], epoch: int, position: int
+    ) -> Mapping[str, Any]:
+        """Check an identity's weights before that place, and return what is left to compare."""
+        if identity.get("kind") != "mix":
+            return identity
+        reached = max(1, epoch * self._length + min(position, self._length))
+        _weights.check_agreement(self._mixture, identity.get("weights"), reached)
+        rest = {key: value for key, value in identity.items() if key != "weights"}
+        if isinstance(blocks := identity.get("blocks"), list):
+            used = [[number] for number in self._mixture.used(reached)]
+            rest["blocks"] = [b for b in blocks if not isinstance(b, list) or b[:1] in used]
+        return rest
+
+    def _weight_changes(self, epoch: int) -> list[int]:
+        first = self._cycled(epoch) * self._length
+        return [at - first for at, _ in self._mixture.stages if first < at < first + self._length]
+
+    def _cycled(self, epoch: int) -> int:
+        return epoch % max(1, PERIOD // self._length)
 
     def _substitutes(self) -> Substitutes:
         parts = [
@@ -64,9 +85,14 @@ class Mixed(IndexSampler):
 
     def _of_rank(self, seed: int, epoch: int, rank: int, ranks: int) -> Take:
         """The epoch of a rank that mixes its own part of each lap of each source."""
-        mixture = self._mixture
         length = max(1, (self._length - rank + ranks - 1) // ranks)
-        earlier = epoch % max(1, _PERIOD // self._length) * length
+
+        def draw_at(position: int) -> int:
+            epochs, rest = divmod(position, self._length)
+            return epochs * length + (rest - rank + ranks - 1) // ranks
+
+        mixture = self._mixture.renumbered(draw_at) if ranks > 1 else self._mixture
+        earlier = self._cycled(epoch) * length
 
         @cache
         def order(number: int) -> Take:
