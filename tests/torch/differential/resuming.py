@@ -15,7 +15,7 @@ EPOCHS = 3
 
 
 def resumable_program(seed):
-    """A random program, less what no loader could resume. Its moves are not used."""
+    """A random program, less what a state cannot hold. Its moves are not used."""
     program = random_program(seed, doubtful=False)
     program.moves = ()
     program.options.pop("in_order", None)
@@ -24,6 +24,8 @@ def resumable_program(seed):
         program.worker_init = None
     if program.sampler == "failing":
         program.sampler = "list"
+    if program.dataset == "stateful_stream":
+        program.bad_samples = ()  # its state does not say that an error ended its generator
     if program.dataset == "endless_stream":
         program.dataset = "stream"
     return program
