@@ -17,6 +17,7 @@ MODULES = {
     "torchdata": "torchdata.nodes",
     "spdl": "spdl.pipeline",
     "grain": "grain",
+    "trl": "trl.data_utils",
     "webdataset": "webdataset",
     "datasets": "datasets",
     "batched": "batched.aio",

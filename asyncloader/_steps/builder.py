@@ -57,7 +57,10 @@ class StepBuilder:
         )
         # Our own readers are fastest a batch at a time, also when samples are wanted.
         own_reader = readers.read_into and not readers.unsafe and options.batched
-        self.takes_lists = bool(  # whether the reader wants a list of ints, not an array
+        self._by_columns = bool(readers.get_columns and options.batched) and not (
+            options.transform or options.collate_fn or options.on_error or self._batch_functions
+        )
+        self.takes_lists = not self._by_columns and bool(  # It wants a list of ints, not an array.
             self._by_samples and not own_reader and (readers.get_items or readers.get_item)
         )
         # From what the order drew to what the first step takes. get_batch may sort it in place.
@@ -107,7 +110,10 @@ class StepBuilder:
         return needed + (needed == 2)
 
     def steps(self, calls: UserCalls) -> list[Step]:
-        if self._by_samples:
+        if self._by_columns and (get_columns := self.readers.get_columns):
+            assemble = self._allocating(lambda job: self.placement.assemble(job.value))
+            steps, placed = [self._read(calls, get_columns), assemble], True
+        elif self._by_samples:
             steps = [*self._fetch_samples(calls)]
             for number, function in enumerate(self.options.transform):
                 steps.append(self._call(calls, "fetch", function, (TRANSFORM, number), each=True))

@@ -117,13 +117,14 @@ def computed(base: Readers, one: Callable[[int], int]) -> Readers:
 
 def _reindexed(base: Readers, one: Callable[[int], int], many: Callable[[Array], Array]) -> Readers:
     into, batch, items, item = base.read_into, base.get_batch, base.get_items, base.get_item
-    views, spans = base.read_views, base.read_spans
+    views, spans, columns = base.read_views, base.read_spans, base.get_columns
     return dataclasses.replace(
         base,
         read_into=into and (lambda indices, out: into(many(indices), out)),
         rows=lambda indices: base.rows(many(indices)),
         read_views=views and (lambda indices: views(many(indices))),
         read_spans=spans and (lambda indices, *parts: spans(many(indices), *parts)),
+        get_columns=columns and (lambda indices: columns(many(indices))),
         get_batch=batch and (lambda indices: batch(many(indices))),
         get_items=items and (lambda indices: items(list(map(one, indices)))),
         get_item=item and (lambda index: item(one(index))),
@@ -153,6 +154,7 @@ def enumerated(base: Readers) -> Readers:
         arrays=(),
         read_views=None,
         read_spans=None,
+        get_columns=None,
         schema=into and (Field((), np.int64), base.schema),
         get_batch=batch and _then(base, batch, number_batch),
         get_items=items and _then(base, items, number_items),

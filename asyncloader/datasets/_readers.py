@@ -15,6 +15,7 @@ from asyncloader._util import dtypes, trees
 from asyncloader._util.columns import ArrayColumn, arrays_of, is_dense
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
+from asyncloader.collate._stacking import Columns
 from asyncloader.datasets import _methods
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._blocks._cache import Blocks
@@ -66,6 +67,8 @@ class Readers:
     # For samples that are arrays of ids and have `lengths`: given indices, starts and counts, it
     # returns those parts of the samples, end to end. It is never async.
     read_spans: Callable[[Array, Array, Array], Array] | None = None
+    # It reads what the default collate makes of `get_items`, without the samples in between.
+    get_columns: Callable[[Array], Columns] | None = None
     packings: tuple[dict[str, Any], ...] = ()  # A state must match these of each `Pack` beneath.
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
     optional_keys: bool = False  # A key that one sample's dict lacks is None in the batch.

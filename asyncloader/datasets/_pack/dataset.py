@@ -10,7 +10,7 @@ import numpy as np
 
 from asyncloader._util.dtypes import Array
 from asyncloader._util.progress import Progress
-from asyncloader.collate import _stacking
+from asyncloader.collate._stacking import build
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._pack.indexed import packed
 from asyncloader.datasets._pack.lengths import lengths_of
@@ -94,13 +94,8 @@ class Pack(CheckedDataset):
         return dataclasses.replace(readers, packings=(self._identity,))
 
     def _al_batch_reader(self) -> Callable[[Array], Any] | None:
-        read = self._al_reading.get_items
-        if read is None or self._al_reading.is_async:
-            return None
-        return lambda indices: _stacking.build(
-            _stacking.stack(read(indices.tolist()), _stacking.by_offset),
-            lambda field: np.empty(field.shape, field.dtype),
-        )
+        read = self._al_reading.get_columns
+        return read and (lambda rows: build(read(rows), lambda f: np.empty(f.shape, f.dtype)))
 
     def _al_details(self) -> list[str]:
         options = self._options

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util.dtypes import Array
+from asyncloader.collate._stacking import Columns
 from asyncloader.datasets import _combine
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._pack.layouts import BestFit, Split
@@ -37,6 +38,10 @@ def packed(base: Readers, options: Packing, layout: Split | BestFit, lengths: Ar
         rows = plan(indices)
         return rows.samples(*tokens(rows))
 
+    def get_columns(indices: Array) -> Columns:
+        rows = plan(indices)
+        return rows.columns(*tokens(rows))
+
     async def get_items_async(indices: list[int]) -> list[Any]:
         wanted = _documents(rows := plan(indices))
         return rows.samples(*cut(rows, wanted, await _combine.gather(map(read_one, wanted))))
@@ -49,6 +54,7 @@ def packed(base: Readers, options: Packing, layout: Split | BestFit, lengths: Ar
     read_list, read_one = list_reader(base), _combine.item_reader(base)
     return Readers(
         get_items=get_items_async if base.is_async else get_items,
+        get_columns=None if base.is_async else get_columns,
         is_async=base.is_async,
         unsafe=base.unsafe,
         blocks=_blocks(base.blocks, layout),

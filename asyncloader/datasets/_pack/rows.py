@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,10 @@ import numpy as np
 from asyncloader._kernels import packing
 from asyncloader._util import checks
 from asyncloader._util.dtypes import Array
+from asyncloader._util.layout import Field
 from asyncloader._util.progress import Progress
+from asyncloader._util.trees import LEAF, Structure
+from asyncloader.collate._stacking import Column, Columns, packed_leaves
 from asyncloader.datasets._pack.documents import Document
 from asyncloader.datasets._pack.layouts import BestFit, Pieces, Split
 from asyncloader.errors import OptionError
@@ -17,6 +21,7 @@ from asyncloader.errors import OptionError
 _VERSION = 1  # of the layouts
 _MAX_SEQ_LEN = 2**24
 _MAX_ID = 2**63 - 1
+_INT64 = np.dtype(np.int64)
 _KEYS = {"input_ids": packing.IDS, "labels": packing.LABELS, "position_ids": packing.POSITIONS}
 
 
@@ -99,6 +104,18 @@ class Rows:
             {"input_ids": tokens, "labels": targets, "position_ids": places, "use_cache": False}
             for tokens, targets, places in zip(*arrays, strict=True)
         ]
+
+    def columns(self, ids: Array, labels: Array) -> Columns:
+        """What the default collate would make of `samples`."""
+        rows, offsets = Field(self.shape, _INT64), np.zeros(2 * len(self.counts) + 1, np.int64)
+        offsets[1::2], offsets[2::2] = self.pieces.sizes, self._segments[:, 2]
+        leaves = {
+            key: Column(
+                rows, partial(self._write, field, labels if key == "labels" else ids), False
+            )
+            for key, field in _KEYS.items()
+        } | packed_leaves(np.append(0, offsets[offsets > 0].cumsum()))
+        return Structure(dict, tuple(leaves), (LEAF,) * len(leaves)), list(leaves.values())
 
     def _write(self, field: int, values: Array, out: Array) -> None:
         options = self._options

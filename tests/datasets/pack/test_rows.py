@@ -61,7 +61,7 @@ def test_no_token_is_lost(strategy, lengths, seq_len, window, eos_id):
         cut = [d[at : at + seq_len] for d in whole for at in range(0, len(d), seq_len)]
         assert sorted(pieces_of(rows)) == sorted(cut)
         return
-    tokens, ends = sum(whole, []), [*itertools.accumulate(map(len, whole))]
+    tokens, ends = [*itertools.chain(*whole)], [*itertools.accumulate(map(len, whole))]
     cuts = sorted({*range(0, len(tokens), seq_len), *ends})
     assert pieces_of(rows) == [tokens[start:stop] for start, stop in itertools.pairwise(cuts)]
     assert len(rows) == -(-len(tokens) // seq_len)
@@ -200,7 +200,7 @@ def test_a_block_shuffle_decodes_each_block_at_most_twice(strategy):
     rows = Pack(shards := Shards(), 9, strategy=strategy, window=30)
     sampler = al.samplers.BlockShuffle(rows, window=2)
     with al.DataLoader(rows, 4, sampler=sampler, num_workers=0) as loader:
-        tokens = sum(pieces_of(rows_of(loader)), [])
+        tokens = [*itertools.chain(*pieces_of(rows_of(loader)))]
     assert tokens != sorted(tokens) == np.concatenate(shards.documents).tolist()
     assert 50 <= shards.decoded <= 100
 

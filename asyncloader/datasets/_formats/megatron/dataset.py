@@ -1,5 +1,6 @@
 """The sequences of Megatron's `.bin` and `.idx` pairs."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from asyncloader.datasets._formats.megatron.pairs import find_pairs
 from asyncloader.datasets._formats.megatron.shard import Shard
 from asyncloader.datasets._formats.rows import check_joinable, map_files
 from asyncloader.datasets._protocol import RowDataset
+from asyncloader.datasets._readers import Readers
 
 _T = TypeVar("_T")
 
@@ -89,6 +91,12 @@ class MegatronDataset(RowDataset):
         tokens, lengths = self._al_tokens(indices)
         bounds = itertools.pairwise([0, *lengths.cumsum().tolist()])
         out[:] = np.fromiter((tokens[a:b].copy() for a, b in bounds), object, len(out))
+
+    def _al_readers(self, plain: bool) -> Readers:
+        readers = super()._al_readers(plain)
+        if type(self) is not MegatronDataset or self._al_dtype.kind == "f":
+            return readers
+        return dataclasses.replace(readers, read_spans=lambda *spans: self._al_tokens(*spans)[0])
 
     def _al_tokens(
         self, indices: Array, starts: Array | None = None, counts: Array | None = None
