@@ -90,7 +90,8 @@ class Pad:
         if any(len(group) > 1 for group in groups):
             shaped = structure.build(tuple(g) if len(g) > 1 else None for g in groups)
             structure = trees.flatten(shaped)[1]
-        return structure, [column for group in groups for column in group]
+        columns = [column for group in groups for column in group]
+        return _stacking.with_length_keys((structure, columns), samples)
 
     def _paddings(self, structure: Structure, count: int) -> dict[int, _Padding]:
         chosen: Sequence[int] = range(count)

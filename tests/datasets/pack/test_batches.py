@@ -27,6 +27,7 @@ def load(dataset, size=3, **options):
         {"transform": lambda row: {key: torch.as_tensor(value) for key, value in row.items()}},
         {"batch_transform": dict, "dtype": "int64"},
         {"on_error": al.Skip()},
+        {"collate_fn": al.collate.Pad()},
         {"backend": "torch", "dtype": "int64"},
         {"executor": "process", "num_workers": 1, "backend": "torch", "dtype": "int64"},
     ],
