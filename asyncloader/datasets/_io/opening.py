@@ -11,7 +11,7 @@ from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._io.remote import objects
 from asyncloader.datasets._io.remote.cache import Cache
 from asyncloader.datasets._io.remote.file import RemoteFile
-from asyncloader.datasets._io.remote.store import Store
+from asyncloader.datasets._io.remote.store import PinnedOptions, Store
 from asyncloader.datasets._io.remote.urls import Location
 from asyncloader.errors import DataError, LoaderError, MissingFileError, OptionError
 
@@ -86,6 +86,14 @@ def open_one(dataset: str, path: filenames.PathLike, **storage: Any) -> File:
             f"{files[1].path!r}. Name one, or join a dataset for each with Concat."
         )
     return files[0]
+
+
+def pinned(storage: dict[str, Any]) -> dict[str, Any]:
+    """The storage arguments for a dataset that finds its files in several calls, at one commit."""
+    options = storage.get("storage_options")
+    if isinstance(options, PinnedOptions) or not isinstance(options, Mapping | None):
+        return storage
+    return {**storage, "storage_options": PinnedOptions(options or {})}
 
 
 def empty_error(path: str) -> DataError:

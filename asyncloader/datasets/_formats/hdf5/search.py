@@ -11,7 +11,7 @@ from asyncloader._util.dtypes import DType
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5.parts import choose
 from asyncloader.datasets._formats.spool import Spool
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.opening import open_files, pinned
 from asyncloader.errors import DataError, MissingFileError, OptionError
 
 _MAX_LISTED = 1000  # Listing the keys looks at no more links than this.
@@ -35,8 +35,8 @@ class LinkResolver:
     """Looks into the files at `paths`, and into those that they refer to. Close it afterwards."""
 
     def __init__(self, paths: filenames.Paths, **storage: Any) -> None:
-        self._storage, self._spool = storage, Spool()
-        self.given = [_h5.H5File(file, self._spool) for file in open_files(paths, **storage)]
+        self._storage, self._spool = pinned(storage), Spool()
+        self.given = [_h5.H5File(file, self._spool) for file in open_files(paths, **self._storage)]
         self.files = list(self.given)
         self._by_path = {file.path: file for file in self.given}
         self._folders = {_resolved(file.path, "") for file in self.given}

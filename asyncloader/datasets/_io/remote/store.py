@@ -27,6 +27,14 @@ _TIMEOUTS = {"read_timeout": "30s", "timeout": "1day"}
 _started_in: int | None = None
 
 
+class PinnedOptions(dict[str, Any]):
+    """`storage_options` whose stores share the commit of each revision on the Hub."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        super().__init__(options)
+        self.repositories: dict[tuple[str, str], hub.Repository] = {}
+
+
 class Store:
     """The clients, threads and cache of one dataset. Nothing in it belongs to an event loop.
 
@@ -45,7 +53,7 @@ class Store:
         self._retries = pacing.Retries(self._options.get("retry_config", {}))
         self._limiter = pacing.RequestLimiter()
         self._clients: OrderedDict[tuple[str, bool], Any] = OrderedDict()
-        self._repositories: dict[tuple[str, str], hub.Repository] = {}
+        self._repositories = options.repositories if isinstance(options, PinnedOptions) else {}
         self._connecting = forks.lock()
         self._for_files = ThreadPool("remote-files", pacing.MOST_REQUESTS)
         self._for_requests = ThreadPool("remote", pacing.MOST_REQUESTS)

@@ -2,6 +2,7 @@ import pickle
 import threading
 import traceback
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,8 +10,11 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import open_files
+from tests.datasets.io.compressors import COMPRESS
 from tests.datasets.io.remote.hub import REPOSITORY, TOKEN, Hub
 from tests.datasets.io.remote.support import MIB, noise, saved, whole
+from tests.datasets.io.test_every_source import FORMATS
+from tests.datasets.support import read
 
 
 @pytest.fixture
@@ -90,6 +94,36 @@ def test_worker_processes_read_the_pinned_commit(hub):
     hub.push({"rows.npy": saved(np.save, -np.arange(8))})
     with al.DataLoader(rows, 4, transform=int, num_workers=1, executor="process") as loader:
         assert np.concatenate(list(loader)).tolist() == list(range(8))
+
+
+def test_a_file_that_another_links_to_comes_from_the_same_commit(hub):
+    def hdf5(value):
+        def write(buffer):
+            with h5py.File(buffer, "w") as file:
+                file["x"] = value
+
+        return saved(write)
+
+    link = hdf5(h5py.ExternalLink("b.h5", "x"))
+    old, new = ({"a.h5": link, "b.h5": hdf5([number])} for number in (1, 2))
+    hub.push(old)
+    hub.storage.fault = lambda request: hub.push(new) and None
+    assert al.datasets.HDF5Dataset(f"{REPOSITORY}/a.h5", "x", storage_options=hub.options)[0] == 1
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_row_formats_are_read(hub, name):
+    _, content, options, rows = FORMATS[name]
+    hub.push({"data": content})
+    dataset = al.datasets.open(f"{REPOSITORY}/data", storage_options=hub.options, **options)
+    assert read(dataset, [3, 0]) == [rows[3], rows[0]]
+
+
+def test_a_stream_reads_compressed_shards(hub):
+    hub.push({f"{n}.jsonl.zst": COMPRESS[".zst"](b'{"n": %d}\n' % n) for n in range(5)})
+    stream = al.datasets.JSONLStream(f"{REPOSITORY}/*.zst", storage_options=hub.options)
+    with al.DataLoader(stream, 5) as loader:
+        assert [batch["n"].tolist() for batch in loader] == [[0, 1, 2, 3, 4]]
 
 
 def test_open_reads_a_repository_of_tables_past_its_card(hub):
