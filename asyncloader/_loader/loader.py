@@ -205,16 +205,18 @@ class DataLoader:
         """
         return self._packed(self._present_state())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next loop yield exactly the samples that were still to come.
 
         A state of another seed, order or dataset length is refused, and then changes nothing. So
-        is one that needs another rank or layout.
+        is one that needs another rank or layout. To change the layout then, pass a list of the
+        states of all ranks that saved, in any order.
         """
         start = self._format.load(state, self._identity())
         self._warn_of_dataset_state()
         self._core.end("load_state_dict() was called")
         self._core.updated_cursor().move_to(start)
+        self._core.order.adopt(start)
 
     def _prepare(self, **changes: Any) -> None:
         """Go on from the same place with these options, for a framework that runs the loops."""
@@ -223,7 +225,7 @@ class DataLoader:
             options = replace(self._given, **changes)
             other = DataLoader(self.dataset, **vars(options))
             start = self._core.updated_cursor().next_start()
-            if start.position or start.done or start.source_state:
+            if start.position or start.done or start.source_state or self._core.order.parts:
                 other.load_state_dict(self._packed(self._upcoming_state()))
             else:
                 other.set_epoch(start.epoch)

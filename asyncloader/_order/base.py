@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from asyncloader._engine.job import ExecutorKind, StageName
 from asyncloader._order.layout import Layout
+from asyncloader._order.remainder import Remainder
+from asyncloader._util.dtypes import Array
 from asyncloader.errors import OptionError, UsageError
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
@@ -25,6 +27,8 @@ class Position(NamedTuple):
     source_state: SourceState = None  # set only if it came from a saved state
     done: frozenset[int] = frozenset()  # later steps that were delivered out of order
     skipped: int = 0  # bad samples in the batches delivered
+    remainder: Remainder | None = None  # what was left of the epoch when the layout last changed
+    parts: int = 0  # the world size for which a block shuffle was cut, if that has changed since
 
 
 class BatchItems(NamedTuple):
@@ -38,6 +42,16 @@ class BatchItems(NamedTuple):
     source_state: SourceState = None
     drawn_empty: bool = False  # by a batch sampler. Otherwise no items means no share of the step
     skipped: Sequence[BaseException] = ()  # of the bad rows that the order itself left out
+    positions: Sequence[int] = ()  # of the items, where they are not evenly spaced
+
+    def position_of(self, offset: int) -> int:
+        """The place of one item in the global order."""
+        return self.positions[offset] if self.positions else self.position + offset * self.stride
+
+    def at(self, positions: Array) -> "BatchItems":
+        """The same, with these positions. Any further items are padding, and keep theirs."""
+        padding = map(self.position_of, range(len(positions), len(self.items)))
+        return self._replace(positions=[*positions.tolist(), *padding])
 
 
 class Request(NamedTuple):
@@ -77,6 +91,7 @@ class Order(ABC):
     per_rank = False  # whether a saved position is valid on one rank only
     per_world = False  # whether it is valid for one number of ranks only
     merges = False  # whether `merge` can take all ranks' positions to another layout
+    parts = 0  # as in `Position`, for an order that keeps them in later epochs
     needs_source_state = False  # whether every position within an epoch comes with one
     typical_size = 1  # of a batch, for sizing defaults
 
@@ -126,6 +141,13 @@ class Order(ABC):
     def merge(self, starts: Sequence[Position], saved_by: Layout) -> Position:
         """Where this rank begins, given each rank's position under another layout."""
         raise NotImplementedError
+
+    def adopt(self, start: Position) -> None:  # noqa: B027
+        """Keep what outlasts the epoch of a position that has been loaded."""
+
+    def reach(self, remainder: Remainder | None) -> int:
+        """A position before which lies all that was delivered before a change of layout."""
+        return 0
 
     def identity_until(
         self, identity: Mapping[str, Any], epoch: int, position: int

@@ -1,22 +1,27 @@
 """Orders from our own samplers, in which any step can be computed without those before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, check_within_epoch
+from asyncloader._order.layout import Layout
+from asyncloader._order.ranks import steps_ahead
+from asyncloader._order.remainder import Range, Remainder, joined
 from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
 from asyncloader.samplers._base import BatchSampler, IndexSampler
-from asyncloader.samplers._shard import ShardSplitter
+from asyncloader.samplers._shard import Shard, ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
 _CACHED = 8192  # positions computed at a time
 
 
 class _ComputedOrder(Order):
+    merges = True
+
     def __init__(
         self, sampler: Any, splitter: ShardSplitter, seed: int, length: Callable[[], int]
     ) -> None:
@@ -60,6 +65,70 @@ class _ComputedOrder(Order):
         self._last_seen = position
         return position
 
+    def check_resumable(self, start: Position) -> None:
+        if start.remainder is None:
+            return
+        total, behind = len(self.sampler), self._units(start.epoch, [start.position])[0]
+        if max(start.remainder.ranges)[1] > total or behind < total - start.remainder.size:
+            raise StateError("The state is damaged: its remainder does not fit its position.")
+
+    def merge(self, starts: Sequence[Position], saved_by: Layout) -> Position:
+        total, ranks = len(self.sampler), len(starts)
+        slowest = min(range(ranks), key=lambda rank: starts[rank][:2])
+        first = starts[slowest]
+        for start in starts:
+            _ComputedOrder.check_resumable(self, start)
+        uneven, size = saved_by["uneven"] or "pad", saved_by["batch_size"] or 1
+        old = [
+            ShardSplitter(Shard(r, ranks, uneven), size, saved_by["drop_last"])
+            for r in range(ranks)
+        ]
+        behind = self._units(first.epoch, [start.position for start in starts])
+        if behind[slowest] > total:
+            raise StateError(f"The state is damaged: its position is {first.position}.")
+        dealt = self._remainder_of(first, ranks)
+        base = total - dealt.size
+        # All that lies behind the slowest rank counts as one large step.
+        each = -(-(behind[slowest] - base) // ranks)
+        shares = [(r * each, min((r + 1) * each, behind[slowest] - base)) for r in range(ranks)]
+        taken = [self._offsets(s.shard, dealt.size, 0, shares[s.shard.rank]) for s in old]
+        for rank, begin in steps_ahead(starts, slowest, behind, size * ranks, total):
+            if share := old[rank].share(total - begin):
+                taken.append(self._offsets(old[rank].shard, dealt.size, begin - base, share))
+        left = dealt.without(taken)
+        if behind[slowest] == total or not left.size:
+            following = Position(first.epoch + 1, parts=first.parts)
+            return self._going_on(following, Remainder([(0, total)]), ranks)
+        position = self._position(first.epoch, total - left.size)
+        batches, skipped = max(s.batches for s in starts), max(s.skipped for s in starts)
+        start = Position(first.epoch, position, batches, skipped=skipped, parts=first.parts)
+        return self._going_on(start, left, ranks)
+
+    def reach(self, remainder: Remainder | None) -> int:
+        first, stop = remainder.ranges[-1] if remainder else (0, 0)
+        return first if stop == len(self.sampler) else len(self.sampler)
+
+    def _units(self, epoch: int, positions: list[int]) -> list[int]:
+        """How many units lie before each position."""
+        return positions
+
+    def _position(self, epoch: int, units: int) -> int:
+        return units
+
+    def _remainder_of(self, start: Position, ranks: int) -> Remainder:
+        """What was dealt to the ranks that saved `start`."""
+        return start.remainder or Remainder([(0, len(self.sampler))])
+
+    def _offsets(self, shard: Shard, size: int, behind: int, share: Range) -> Range:
+        """Where a rank's share of a step lies in a remainder of that size."""
+        return behind + share[0], behind + share[1]
+
+    def _going_on(self, start: Position, left: Remainder, ranks: int) -> Position:
+        """Add what is left to `start`, unless the position says it all. `ranks` saved it."""
+        total = len(self.sampler)
+        is_tail = left == Remainder([(total - left.size, total)])
+        return start._replace(remainder=None if is_tail else left)
+
 
 class IndexOrder(_ComputedOrder):
     sampler: IndexSampler
@@ -101,6 +170,7 @@ class IndexOrder(_ComputedOrder):
         return Position(start.epoch, position, batch), None
 
     def check_resumable(self, start: Position) -> None:
+        super().check_resumable(start)
         if start.position > len(self.sampler):
             raise StateError(
                 f"The state is damaged: its position is {start.position}, "
@@ -123,7 +193,12 @@ class _IndexIterator(OrderIterator):
 
     @cached_property
     def _take(self) -> Callable[[int, int], Array]:
-        return self._order.sampler._order(self._order.seed, self._start.epoch)
+        take = self._order.sampler._order(self._order.seed, self._start.epoch)
+        if (remainder := self._start.remainder) is None:
+            return take
+        base = self._total - remainder.size
+        places = Remainder([(0, base), *remainder.ranges])  # padding comes from the epoch's head
+        return lambda first, stop: joined(take(*span) for span in places.between(first, stop))
 
     def get(self, step: int) -> BatchItems | None:
         begin = self._start.position + step * self._per_step
@@ -143,7 +218,11 @@ class _IndexIterator(OrderIterator):
                 self._cache = self._take(first, max(stop, first + self._cache_size))
             indices = self._cache[first - self._cache_at : stop - self._cache_at]
         last = not is_inner and self._share(left - self._per_step) is None
-        return BatchItems(indices, first, 1, begin + self._per_step, last)
+        batch = BatchItems(indices, first, 1, begin + self._per_step, last)
+        if (remainder := self._start.remainder) is None:
+            return batch
+        base = self._total - remainder.size
+        return batch.at(remainder.numbers(first - base, stop - base))
 
 
 class BatchOrder(_ComputedOrder):
@@ -164,6 +243,15 @@ class BatchOrder(_ComputedOrder):
         _, bounds = self.sampler._batches(self.seed, start.epoch)
         behind = min(batch * self.splitter.per_step, len(bounds) - 1)
         return Position(start.epoch, int(bounds[behind]), batch), None
+
+    def _units(self, epoch: int, positions: list[int]) -> list[int]:
+        units: list[int] = (
+            self.sampler._batches(self.seed, epoch)[1].searchsorted(positions).tolist()
+        )
+        return units
+
+    def _position(self, epoch: int, units: int) -> int:
+        return int(self.sampler._batches(self.seed, epoch)[1][units])
 
     def user_position(self) -> tuple[int, int] | None:
         position = super().user_position()
@@ -191,6 +279,10 @@ class _BatchSamplerIterator(OrderIterator):
         if share is None:
             return None
         number = (begin + share[0]) % total
+        if (remainder := self._start.remainder) and (
+            offset := number - total + remainder.size
+        ) >= 0:
+            number = int(remainder.numbers(offset, offset + 1)[0])
         first, stop = int(bounds[number]), int(bounds[number + share[1] - share[0]])
         after = int(bounds[min(begin + splitter.per_step, total)])
         last = splitter.share(total - begin - splitter.per_step) is None

@@ -16,7 +16,8 @@ class Cursor:
     def move_to(self, start: Position) -> None:
         """Make the next loop begin at `start`."""
         done = set(start.done)
-        self.epoch, self.position, self.batches, self.source_state, _, self.skipped = start
+        self.epoch, self.position, self.batches, self.source_state, _, self.skipped = start[:6]
+        self._start = start
         self.step = 0  # of this pass: all steps before it were delivered
         self._done = done  # steps after `step` that were delivered
         self._out_of_order: dict[int, tuple[BatchItems, int]] = {}
@@ -84,5 +85,5 @@ class Cursor:
         if self._at_end:
             return self._following(self.source_state)
         done = frozenset(step - self.step for step in self._done)
-        state = self.source_state
-        return Position(self.epoch, self.position, self.batches, state, done, self.skipped)
+        moved = self.epoch, self.position, self.batches, self.source_state, done, self.skipped
+        return Position(*moved, self._start.remainder, self._start.parts)

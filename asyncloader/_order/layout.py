@@ -11,6 +11,11 @@ Layout = dict[str, Any]
 RANK_KEYS = ("rank", "world_size", "replica")  # they say whose samples these are
 STEP_KEYS = (*RANK_KEYS, "batch_size", "sampler_batch_size", "uneven")  # and how they are batched
 
+LIST_ADVICE = (
+    "To go on with another layout, pass the states of all ranks that saved, as a list: "
+    "load_state_dict([state, ...])."
+)
+
 
 def process_replica() -> list[int] | None:
     """This process's rank and the number of ranks, if it is one of several."""
@@ -35,8 +40,11 @@ def differences(saved: Mapping[str, Any], own: Mapping[str, Any], prefix: str = 
     )
 
 
-def check(saved: Any, own: Layout, owner: str, cause: str) -> None:
-    """Refuse a state that needs another layout. `cause` names what ties a state to one."""
+def check(saved: Any, own: Layout, owner: str, cause: str, *, merges: bool = False) -> None:
+    """Refuse a state that needs another layout. `cause` names what ties a state to one.
+
+    With `merges`, the states of all ranks together would serve.
+    """
     if not isinstance(saved, Mapping):
         raise StateError(f"The state is damaged: its layout is {saved!r}.")
     own = {key: own.get(key) for key in saved if key != "in_order"}
@@ -49,4 +57,4 @@ def check(saved: Any, own: Layout, owner: str, cause: str) -> None:
             f'{{f"{owner}_{{rank}}": {owner}.state_dict()}}, since torch.distributed.checkpoint '
             "keeps only one rank's value of a key that several save."
         )
-    raise StateError(message)
+    raise StateError(f"{message} {LIST_ADVICE}" if merges else message)

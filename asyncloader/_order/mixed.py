@@ -31,6 +31,7 @@ class _MixedBlockOrder(_MixedOrder, BlockOrder):
     """Each rank mixes blocks of its own."""
 
     sampler: Mixed  # type: ignore[assignment]
+    keeps_parts = True
 
     def identity(self) -> dict[str, Any]:
         # Passes over a source span epochs, so even an epoch's start depends on the world size.

@@ -1,17 +1,21 @@
 """The stored form of a loader's position. docs/order-and-resume.md describes it."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from asyncloader._order import layout as layouts
+from asyncloader._order import ranks
 from asyncloader._order.base import Order, Position
 from asyncloader._order.layout import RANK_KEYS, STEP_KEYS, Layout, differences, select
-from asyncloader._order.state_packing import VERSION, pack, placeholders, unpack
+from asyncloader._order.remainder import Remainder
+from asyncloader._order.state_packing import MERGED_VERSION, VERSION, pack, placeholders, unpack
 from asyncloader._util.exceptions import warn
 from asyncloader.errors import StateError
 
 _MAX = 2**63 - 1
+_MAX_PARTS = 2**24
 _MAX_DONE = 10_000_000
 _COUNTS = ("epoch", "position", "batches")
 _VISIBLE = ("seed", "length", "order", *_COUNTS)
@@ -49,14 +53,23 @@ class StateFormat:
             state["done"] = _ranges(start.done)
         if start.skipped:
             state["skipped"] = start.skipped
+        if start.remainder:
+            state["remainder"] = [list(span) for span in start.remainder.ranges]
+        if parts := start.parts or self._order.parts:
+            state["parts"] = parts
+        if start.remainder or parts:
+            state["version"] = MERGED_VERSION
         return state
 
     def packed(self, state: dict[str, Any]) -> dict[str, Any]:
         """What `state_dict()` returns for a state from `dump`."""
         details = {key: state[key] for key in state if key not in ("version", *_VISIBLE)}
-        if state["mark"] or "rank" in self._needed:
+        if state["mark"] or "rank" in self._needed or "remainder" in state:
             details |= select(state, _COUNTS)  # the visible ones may come from other ranks
-        stored = {"version": pack(details), **copy.deepcopy(select(state, _VISIBLE))}
+        stored = {
+            "version": pack(details, state["version"]),
+            **copy.deepcopy(select(state, _VISIBLE)),
+        }
         if fresh := self._order.fresh_state():
             if layout := select(self._needed, _VERSION_1_LAYOUT):
                 stored["layout"] = placeholders(layout)
@@ -64,39 +77,87 @@ class StateFormat:
         return stored
 
     def load(self, state: Any, identity: dict[str, Any]) -> Position:
-        """Return the position in `state`, after checking that it belongs to such a loader."""
-        if not isinstance(state, Mapping):
-            kind = type(state).__name__
-            raise StateError(f"A state is the dict from state_dict(), not a {kind}.")
-        state = unpack(state)
-        if missing := [key for key in ("version", *_VISIBLE) if key not in state]:
-            raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
-        for key in (*_COUNTS, "skipped"):
-            if type(number := state.get(key, 0)) is not int or not 0 <= number <= _MAX:
-                raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
-        for key in ("order", "mark"):
-            if not isinstance(state.get(key, {}), Mapping):
-                raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
-        if found := differences(state, select(identity, ("seed", "length"))):
-            raise StateError(f"The state belongs to another loader: {found}.")
-        ahead = max(_done_steps(state), default=-1) + 1
-        reach = state["epoch"], state["position"] + ahead * self._order.splitter.per_step
-        saved = self._order.identity_until(state["order"], *reach)
-        order = dict.fromkeys(saved) | dict(self._order.identity_until(identity["order"], *reach))
-        if found := differences(saved, order, "order "):
-            raise StateError(f"The state belongs to another order (shuffle or sampler): {found}.")
+        """Return the position in a state, or in a list of all ranks' states, after checking it."""
+        if isinstance(state, list | tuple):
+            return self._load_all(state, identity)
+        state = _checked(state)
+        start = self._position_in(state, identity)
         cause = "a stream, a block shuffle or in_order=False"
-        layouts.check(state.get("layout", {}), self.layout, "loader", cause)
+        needed = state.get("layout", {})
+        layouts.check(needed, self.layout, "loader", cause, merges=self._order.merges)
         if state.get("done") and self.layout["in_order"]:
-            raise StateError("The state was saved with in_order=False, but here in_order=True.")
-        source = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
-        epoch, position, batches = (state[key] for key in _COUNTS)
-        done, skipped = _done_steps(state), state.get("skipped", 0)
-        start = Position(epoch, position, batches, source, done, skipped)
-        if state["version"] == 1 and (position or batches):
+            advice = f" {layouts.LIST_ADVICE}" * self._order.merges
+            raise StateError(
+                f"The state was saved with in_order=False, but here in_order=True.{advice}"
+            )
+        if state["version"] == 1 and (start.position or start.batches):
             self._check_lost_keys(state)
         self._order.check_resumable(start)
         return start
+
+    def _load_all(self, states: Sequence[Any], identity: dict[str, Any]) -> Position:
+        unpacked = []
+        for number, state in enumerate(states):
+            with _naming(f"State {number} of the list"):
+                unpacked.append(_checked(state))
+        states, starts = ranks.by_rank(unpacked), []
+        saved_by = states[0]["saved_by"]
+        if "world_size" in identity["order"]:
+            identity = identity | {"order": identity["order"] | select(saved_by, ("world_size",))}
+        for rank, state in enumerate(states):
+            with _naming(f"The state of rank {rank}"):
+                starts.append(self._position_in(state, identity))
+        rank, count = ranks.rank_of(self.layout)
+        merges = self._order.merges and not saved_by.get("replica")
+        if ranks.shared_part(saved_by) == ranks.shared_part(self.layout):
+            level = len({(start.epoch, start.batches) for start in starts}) == 1
+            if level or not merges or saved_by["uneven"] == "exact":
+                return self.load(states[rank], identity)
+        if merges:
+            start = self._order.merge(starts, saved_by)
+            self._order.check_resumable(start)
+            return start
+        if not self._order.per_rank:
+            ranks.check_same_step(starts)
+            if not (self._order.merges or saved_by.get("replica")):
+                self._order.check_resumable(starts[0])
+                return starts[0]
+        elif count != len(states) and any(state["layout"] for state in states):
+            raise StateError(
+                f"The states were saved by {len(states)} ranks, and this job has {count}. Only "
+                "the stream itself knows its place, so it needs the same world_size. A "
+                "JSONLStream with a shard, or an indexed dataset, resumes on any."
+            )
+        return self.load(states[rank % len(states)], identity)
+
+    def _position_in(self, state: dict[str, Any], identity: dict[str, Any]) -> Position:
+        """The position in a checked state, which must be of this order but may be of any layout."""
+        if found := differences(state, select(identity, ("seed", "length"))):
+            raise StateError(f"The state belongs to another loader: {found}.")
+        source = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
+        epoch, position, batches = (state[key] for key in _COUNTS)
+        done, skipped, parts = _done_steps(state), state.get("skipped", 0), state.get("parts", 0)
+        start = Position(epoch, position, batches, source, done, skipped, _remainder(state), parts)
+        reach = epoch, self._reach(start, state.get("saved_by"))
+        saved = self._order.identity_until(state["order"], *reach)
+        order = dict.fromkeys(saved) | dict(self._order.identity_until(identity["order"], *reach))
+        if found := differences(saved, order, "order "):
+            message = f"The state belongs to another order (shuffle or sampler): {found}."
+            only_ranks = found == differences(saved, select(order, ("world_size",)), "order ")
+            raise StateError(f"{message} {layouts.LIST_ADVICE}" if only_ranks else message)
+        return start
+
+    def _reach(self, start: Position, saved_by: Any) -> int:
+        """A position before which lies every sample that was delivered."""
+        reach, order = start.position, self._order
+        if start.done:
+            per_step = order.splitter.per_step
+            if ranks.is_sound(saved_by):
+                per_step = (saved_by["batch_size"] or 1) * saved_by["world_size"]
+            reach += (max(start.done) + 1) * per_step
+        if start.remainder or (start.parts and reach):
+            reach = max(reach, order.reach(start.remainder))
+        return reach
 
     def _check_lost_keys(self, state: dict[str, Any]) -> None:
         """Version 1 had optional keys, which torch.distributed.checkpoint does not load."""
@@ -127,6 +188,45 @@ class StateFormat:
                 f"The state lacks its layout, perhaps because {cause}. If other ranks saved it "
                 "with a block shuffle or in_order=False, this epoch repeats or misses samples."
             )
+
+
+def _checked(state: Any) -> dict[str, Any]:
+    """The unpacked state, with all its keys and values of the right kinds."""
+    if not isinstance(state, Mapping):
+        raise StateError(f"A state is the dict from state_dict(), not a {type(state).__name__}.")
+    state = unpack(state)
+    if missing := [key for key in ("version", *_VISIBLE) if key not in state]:
+        raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
+    for key in (*_COUNTS, "skipped", "parts"):
+        most = _MAX_PARTS if key == "parts" else _MAX
+        if type(number := state.get(key, 0)) is not int or not 0 <= number <= most:
+            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
+    for key in ("order", "mark"):
+        if not isinstance(state.get(key, {}), Mapping):
+            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
+    return dict(state)
+
+
+@contextlib.contextmanager
+def _naming(which: str) -> Iterator[None]:
+    try:
+        yield
+    except StateError as error:
+        raise StateError(f"{which} is refused. {error}") from None
+
+
+def _remainder(state: Mapping[str, Any]) -> Remainder | None:
+    if "remainder" not in state:
+        return None
+    try:
+        ranges = [(first, stop) for first, stop in state["remainder"]]
+        edges = [0, *(edge for span in sorted(ranges) for edge in span)]
+        sound = set(map(type, edges)) == {int} and edges == sorted(edges)
+        if sound and (remainder := Remainder(ranges)).size:
+            return remainder
+    except (TypeError, ValueError):
+        pass
+    raise StateError(f"The state is damaged: its remainder is {state['remainder']!r:.200}.")
 
 
 def _ranges(steps: frozenset[int]) -> list[list[int]]:

@@ -115,3 +115,17 @@ def parse(state: Any) -> tuple[Place, Any]:
         )
     place = copy.deepcopy(state["source"]), position, done, state.get("began")
     return place, state.get("layout", {})
+
+
+def joined(states: Sequence[Any], *, from_loader: bool) -> dict[str, Any]:
+    """One state from those of all ranks. Its source's state is the list of theirs."""
+    places = [parse(state)[0] for state in states]
+    if not from_loader or any(done for _, _, done, _ in places):
+        cause = "items left a map out of order" if from_loader else "its source is no loader"
+        raise StateError(
+            f"This pipeline cannot resume from a list of states, because {cause}. Give each rank "
+            "its own state, under the layout that saved it."
+        )
+    sources = [source for source, *_ in places]
+    position = max((position for _, position, *_ in places), default=0)
+    return {"version": VERSION, "position": position, "done": [], "source": sources, "layout": {}}

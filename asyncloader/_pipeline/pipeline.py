@@ -4,7 +4,7 @@ import asyncio
 import os
 import queue
 import weakref
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -192,17 +192,24 @@ class Pipeline:
         if isinstance(source, Pipeline):
             source._check_traceable()
 
+    def _reads_loader(self) -> bool:
+        source = self._core.source
+        return source._reads_loader() if isinstance(source, Pipeline) else is_ours(source)
+
     def _gpus(self) -> set[int]:
         return self._core.gpus()
 
     def _keeps_order(self) -> bool:
         return all(op.in_order for op in self._core.operations if isinstance(op, Call))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next loop yield what was still to come.
 
-        The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`.
+        The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`. With
+        a loader, a list of the states of all ranks resumes on another layout, as it does there.
         """
+        if isinstance(state, list | tuple):
+            state = checkpoint.joined(state, from_loader=self._reads_loader())
         (source_state, position, done, began), needed = checkpoint.parse(state)
         core, kind = self._core, type(self._core.source).__name__
         stateful = is_stateful(core.source)
@@ -220,7 +227,9 @@ class Pipeline:
                     f"The state is at item {reach}, but the source has {len(core.source)}."
                 )
         cause = "a stream, a filter, Skip, max_delay or in_order=False"
-        layout.check(needed, self._source_layout, "pipeline", cause)
+        layout.check(
+            needed, self._source_layout, "pipeline", cause, merges=self._reads_loader() and not done
+        )
         if is_ours(core.source):
             core.source.load_state_dict(source_state)  # the last that may refuse
             source_state = core.source._upcoming_state()

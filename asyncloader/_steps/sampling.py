@@ -63,7 +63,9 @@ def peek_step(builder: StepBuilder, order: OrderIterator, first: int, size: int 
             # A transform may change a sample in place, and the loop will transform it again.
             samples = [sample for batch in batches for sample in batch.items][:size]
             return batches[0]._replace(items=copy.deepcopy(samples))
-        return batches[0]._replace(items=np.concatenate([b.items for b in batches])[:size])
+        indices = np.concatenate([batch.items for batch in batches])[:size]
+        positions = [position for batch in batches for position in batch.positions]
+        return batches[0]._replace(items=indices, positions=positions)
 
     def run(job: Job[None]) -> Any:
         while take():

@@ -210,8 +210,8 @@ class SkipHandler:
 
     def _load_one(self, job: Job[Any], items: Any, offset: int) -> Any:
         batch: BatchItems = job.request.batch
-        position = batch.position + offset * batch.stride
-        value = self._load(job, batch._replace(items=items[offset : offset + 1], position=position))
+        one, position = items[offset : offset + 1], batch.position_of(offset)
+        value = self._load(job, batch._replace(items=one, position=position, positions=()))
         return value[0] if self._by_samples and value and type(value) is not _Failed else value
 
     def _load(self, job: Job[Any], batch: BatchItems) -> Any:

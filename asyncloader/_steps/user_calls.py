@@ -33,6 +33,7 @@ class UserCalls:
     def scope(self, job: Job[Any], stream: Stream) -> RngScope:
         batch = job.request.batch
         scope = RngScope(self.seed, self.epoch, stream, batch.position, batch.stride)
+        scope.positions = batch.positions
         return narrowed(scope, job.request.rows) if job.request.rows else scope
 
     def each(self, function: Callable[[Any], Any], stream: Stream) -> Callable[..., Any]:

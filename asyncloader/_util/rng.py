@@ -14,7 +14,17 @@ READ, TRANSFORM, COLLATE, BATCH_TRANSFORM, SUBSTITUTE, GLOBALS = range(6)
 class RngScope:
     """What seeds `rng()` in the running call of user code. The caller advances `offset`."""
 
-    __slots__ = ("_at", "_generator", "epoch", "offset", "position", "seed", "stream", "stride")
+    __slots__ = (
+        "_at",
+        "_generator",
+        "epoch",
+        "offset",
+        "position",
+        "positions",
+        "seed",
+        "stream",
+        "stride",
+    )
 
     def __init__(
         self, seed: int, epoch: int, stream: tuple[int, int], position: int, stride: int = 1
@@ -24,13 +34,17 @@ class RngScope:
         self.stream = stream  # the kind of function, and its place in a list of them
         self.position = position
         self.stride = stride
+        self.positions: Sequence[int] = ()  # in place of those two, where they are uneven
         self.offset = 0
         self._at = -1
 
     def generator(self) -> np.random.Generator:
         """The generator of the sample at `offset`; the same object until `offset` moves."""
         if self._at != self.offset:
-            position = self.position + self.offset * self.stride
+            if self.positions:
+                position = self.positions[self.offset]
+            else:
+                position = self.position + self.offset * self.stride
             key = struct.pack("<3Q2I", self.seed, self.epoch, position, *self.stream)
             words = np.frombuffer(key, "<u4").astype(np.uint32)
             self._generator = np.random.Generator(np.random.PCG64(words))
@@ -51,6 +65,7 @@ current_scope: ContextVar[RngScope | None] = ContextVar("asyncloader.scope", def
 def narrowed(scope: RngScope, rows: Sequence[int]) -> RngScope:
     """The scope of a call that takes only these rows."""
     inner = _RowsScope(scope.seed, scope.epoch, scope.stream, scope.position, scope.stride)
+    inner.positions = scope.positions
     if isinstance(scope, _RowsScope):
         inner.offsets = [scope.offsets[row] for row in rows]
     else:

@@ -114,7 +114,7 @@ class WorkerStepBuilder(StepBuilder):
                 return None
             batch: BatchItems = job.request.batch
             items = job.value if stream else batch.items
-            task = Task(calls.epoch, BatchItems(items, batch.position, batch.stride, batch.after))
+            task = Task(calls.epoch, batch._replace(items=items, source_state=None, skipped=()))
             return _accept(exchange(task, job, context), job, context)
 
         def adopt(job: Job[Answer]) -> HostBatch:

@@ -1,7 +1,8 @@
 """Any order, front, stopping point and new layout resumes exactly, or is refused."""
 
 import contextlib
-from itertools import islice
+from collections import Counter
+from itertools import count, islice
 
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from tests.pipeline.support import Driver, numbers
 
 # How batches reach the consumer. In those that are "late", one batch waits at a gate.
 ROUTES = ["loader", "late loader", "map", "filter", "late map", "nested late map"]
+COMPUTED = ["sequential", "shuffled", "weighted", "by length", "blocks", "mix", "mix of blocks"]
 PLAIN = ("plain", "plain")
 # The world size, the batch size and `uneven`.
 layouts = st.tuples(st.integers(1, 3), st.integers(1, 3), st.sampled_from(["exact", "pad"]))
@@ -46,6 +48,8 @@ def handed_out(states, sharing, fresh):
     for rank, blank in enumerate(fresh):
         if sharing == "own":
             yield states[rank % len(states)]
+        elif sharing == "all":
+            yield states[::-1]
         elif sharing == "first":
             yield states[0]
         else:  # as torch.distributed.checkpoint does: the fresh keys, each from any rank
@@ -66,7 +70,7 @@ def handed_out(states, sharing, fresh):
     new=st.none() | layouts,
     stop=st.integers(0, 20),
     waiting=st.tuples(*[st.integers(0, 4)] * 3),
-    sharing=st.sampled_from(["own", "first", 0, 1]),
+    sharing=st.sampled_from(["own", "first", "all", 0, 1]),
 )
 @example("blocks", "loader", PLAIN, (2, 2, "pad"), (3, 2, "pad"), 3, (0, 0, 0), 0)
 @example("sequential", "late loader", PLAIN, (2, 2, "exact"), None, 3, (4, 0, 0), 0)
@@ -97,9 +101,109 @@ def test_a_resume_is_exact_or_refused(order, route, fronts, old, new, stop, wait
                 seen += front.take(source)
         except StateError:
             assert new or (sharing != "own" and old[0] > 1), "a rank's own state was refused"
+            if sharing == "all" and not route.endswith("late map"):
+                assert new, "the same layout was refused"
+                assert order not in COMPUTED or order == "by length", (
+                    "the list should serve any layout"
+                )
             assert order != "shuffled" or route not in ("loader", "map"), "any state should serve"
         else:
             world_size, batch_size, uneven = new or old
             padding = (world_size - 1) * batch_size if uneven == "pad" else 0
             assert set(numbers(seen)) == set(expected := numbers(flat(whole)))
             assert len(numbers(seen)) <= len(expected) + padding
+
+
+def with_draw(sample):
+    return int(sample) * 1000 + int(al.rng().integers(1000))
+
+
+def loaders(order, layout, *, in_order=True, before=()):
+    ranks, size, uneven, drop_last = layout
+    options = {"in_order": in_order, "num_workers": 2}
+    if order == "by length":  # its batches are part of the order
+        size = 3
+    else:
+        options["drop_last"] = drop_last
+    for rank in range(ranks):
+        transform = [with_draw, *before[rank : rank + 1]]
+        shard = al.Shard(rank, ranks, uneven)
+        yield loader_of(order, size, shard=shard, transform=transform, **options)
+
+
+def rest_of(epoch, loader):
+    return [batch.tolist() for batch in loader] if loader.position[0] == epoch else []
+
+
+def at_call(gate):
+    calls = count()
+    return lambda sample: (gate(next(calls)), sample)[1]
+
+
+unevens = st.sampled_from(["exact", "pad", "drop"])
+tails = st.tuples(st.integers(1, 5), st.integers(1, 4), unevens, st.booleans())
+# A layout, and for each rank the steps that it takes and the sample at which a batch is held up.
+legs = st.tuples(
+    tails,
+    st.integers(0, 12).map(lambda n: [n] * 5)
+    | st.lists(st.integers(0, 12), min_size=5, max_size=5),
+    st.none() | st.lists(st.integers(0, 12), min_size=5, max_size=5),
+)
+
+
+@settings(max_examples=100)
+@given(order=st.sampled_from(COMPUTED), legs=st.lists(legs, min_size=1, max_size=3), final=tails)
+def test_the_layout_can_change_again_and_again(order, legs, final):
+    """Each sample comes once, with the draw that it has in an unbroken run on the first layout."""
+    states, seen, padding, dropped = None, [], 0, 0
+    first = legs[0][0]
+    for layout, stops, held in legs:
+        with contextlib.ExitStack() as stack:
+            gates = [at_call(stack.enter_context(Gate(call))) for call in held or ()]
+            twins = loaders(order, layout, in_order=not held)
+            job = loaders(order, layout, in_order=not held, before=gates)
+            if not seen and order != "mix of blocks":
+                first = layout
+            saved = []
+            for twin, loader, stop in zip(twins, job, stops, strict=False):
+                if states:
+                    twin.load_state_dict(states)
+                    loader.load_state_dict(states[::-1])
+                steps = len(rest_of(0, twin))
+                batches = iter(loader)
+                taken = min(stop, max(0, steps - 1) if held else steps)
+                seen += flat(batch.tolist() for batch in islice(batches, taken))
+                saved.append(through_json(loader.state_dict()))
+                del batches
+        states = saved
+        most = tail_of(order, layout)
+        padding, dropped = padding + most[0], max(dropped, most[1])
+
+    steps, later = set(), []
+    for loader in loaders(order, final):
+        loader.load_state_dict(states)
+        batches = rest_of(0, loader)
+        steps.add(len(batches))
+        seen += flat(batches)
+        later += flat(rest_of(1, loader))
+    assert max(steps) - min(steps) <= (final[2] == "exact") or final == layout
+    unbroken = list(loaders(order, (*first[:2], "exact", False)))
+    padding, dropped = padding + tail_of(order, final)[0], max(dropped, tail_of(order, final)[1])
+    expected = Counter(flat(flat(rest_of(0, loader) for loader in unbroken)))
+    assert (Counter(seen) - expected).total() <= padding
+    assert (expected - Counter(seen)).total() <= dropped
+    if not dropped:
+        assert {n // 1000 for n in seen} == {n // 1000 for n in expected}
+    if order == "mix of blocks":  # its passes span epochs, so the next must fit this one
+        expected = Counter(flat(flat(rest_of(1, loader) for loader in unbroken)))
+        assert (Counter(later) - expected).total() <= tail_of(order, final)[0]
+        assert (expected - Counter(later)).total() <= tail_of(order, final)[1]
+
+
+def tail_of(order, layout):
+    """The most samples that the end of an epoch repeats, and the most that it leaves out."""
+    ranks, size, uneven, drop_last = layout
+    if drop_last and order != "by length":
+        return 0, ranks * size - 1
+    most = (ranks - 1) * (3 if order == "by length" else 1)
+    return most * (uneven == "pad"), most * (uneven == "drop")

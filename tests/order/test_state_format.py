@@ -47,7 +47,7 @@ def test_a_stored_state_gives_the_batches_that_it_always_gave(sync, name, versio
     assert sync.take(loader) == EXAMPLES[name]["rest"]
 
 
-@pytest.mark.parametrize("version", [3, "3:{}", "2:", "2:[]", '2:{"mark":{"$":["object",0]}}', []])
+@pytest.mark.parametrize("version", [3, "4:{}", "2:", "2:[]", '2:{"mark":{"$":["object",0]}}', []])
 def test_an_unknown_or_damaged_version_is_refused(sync, version):
     with pytest.raises(al.errors.StateError, match="version"):
         loader_for(sync, "shuffled").load_state_dict(STATES_V2["shuffled"] | {"version": version})
