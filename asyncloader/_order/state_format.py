@@ -194,7 +194,7 @@ def _checked(state: Any) -> dict[str, Any]:
     """The unpacked state, with all its keys and values of the right kinds."""
     if not isinstance(state, Mapping):
         raise StateError(f"A state is the dict from state_dict(), not a {type(state).__name__}.")
-    state = unpack(state)
+    state = unpack(state, MERGED_VERSION)
     if missing := [key for key in ("version", *_VISIBLE) if key not in state]:
         raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
     for key in (*_COUNTS, "skipped", "parts"):

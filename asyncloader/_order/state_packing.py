@@ -19,7 +19,6 @@ from asyncloader.errors import StateError
 
 VERSION = 2
 MERGED_VERSION = 3  # only for a state with details that a reader of version 2 would overlook
-_PREFIXES = (f"{VERSION}:", f"{MERGED_VERSION}:")
 _USER_DEFINED = 2  # such a dtype, as bfloat16 is, does not come back from np.save
 
 
@@ -30,23 +29,22 @@ def pack(details: dict[str, Any], version: int = VERSION) -> str | tuple[Any, ..
     return (text, *objects) if objects else text
 
 
-def unpack(state: Mapping[str, Any]) -> dict[str, Any]:
+def unpack(state: Mapping[str, Any], newest: int = VERSION) -> dict[str, Any]:
     """The state with its details as keys of their own, and a number as its version."""
     version = state.get("version", 1)
+    prefixes = tuple(f"{number}:" for number in range(VERSION, newest + 1))
     text, *objects = version if isinstance(version, list | tuple) and version else [version]
-    if isinstance(text, str) and text.startswith(_PREFIXES):
+    if isinstance(text, str) and text.startswith(prefixes):
         try:
             details = json.loads(text[2:], object_hook=lambda d: _decode(d, objects))
             return {**state, **details, "version": int(text[0])}
         except (TypeError, ValueError, LookupError, EOFError, RecursionError, MemoryError) as error:
             raise StateError(f"The state is damaged: its version is {text!r:.200}.") from error
-    if type(version) is int and (
-        version == 1 or (f"{version}:" in _PREFIXES and "layout" in state)
-    ):
+    if type(version) is int and (version == 1 or (f"{version}:" in prefixes and "layout" in state)):
         return dict(state)
     raise StateError(
-        f"The state has version {version!r:.40}, but this asyncloader reads 1, "
-        '"2:..." and "3:...". Pass what state_dict() gave, or upgrade asyncloader.'
+        f"The state has version {version!r:.40}, but this asyncloader reads 1 to "
+        f'"{newest}:...". Pass what state_dict() gave, or upgrade asyncloader.'
     )
 
 
