@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import inspect
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ from asyncloader._util.permutation import MAX_SIZE
 from asyncloader.datasets import _weights
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._dataset import CheckedDataset, Concat, Dataset
-from asyncloader.datasets._mixture import Mixture
+from asyncloader.datasets._mixture import Mixture, Schedule
 from asyncloader.datasets._readers import Readers, is_indexed, mixture_of
+from asyncloader.datasets._streams.base import PartitionedStream, partitioned
+from asyncloader.datasets._streams.mixed import MixedStream
 from asyncloader.errors import OptionError, OptionTypeError
 
 
@@ -25,6 +28,9 @@ class Mix(CheckedDataset):
     Weights such as `{0: [8, 2], 5_000_000: [5, 5]}` change at those positions, which count samples
     over all epochs and ranks. A state is accepted if the weights up to its position agree.
 
+    Streams with equal `partitions`, such as `JSONLStream`s or `Pack`s of them, give a stream, and
+    need a `length`. They cannot be mixed with indexed datasets.
+
     `mix[i]` is sample i of the first epoch without shuffling. `Enumerate` and the loader's messages
     number samples as `Concat(datasets)` does.
     """
@@ -37,7 +43,8 @@ class Mix(CheckedDataset):
         weights: Iterable[float] | Mapping[int, Iterable[float]],
         length: int | None = None,
     ) -> None:
-        sources = _sources(datasets)
+        sources = vars(self).pop("_listed", None) or _listed(datasets)
+        _check_indexed(sources)
         self._joined = Concat(sources)
         self._al_mixture = mixture = Mixture(sources, _weights.stages_of(weights, len(sources)))
         for _, shares in mixture.stages:
@@ -50,6 +57,20 @@ class Mix(CheckedDataset):
         if length is None:
             length = sum(mixture.sizes[number] for number in mixture.used(1))
         self._al_length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        if cls is not Mix or not (arguments or options):  # Unpickling gives no arguments.
+            return super().__new__(cls)
+        given = inspect.signature(cls).bind(*arguments, **options).arguments
+        sources = _listed(given["datasets"])
+        if streams := _streams(sources):
+            schedule = Schedule(_weights.stages_of(given["weights"], len(streams)))
+            return MixedStream(streams, schedule, given.get("length"))
+        mix = super().__new__(cls)
+        vars(mix)["_listed"] = sources  # A generator can be read only once.
+        return mix
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # It gives the signature.
 
     @property
     def datasets(self) -> tuple[Any, ...]:
@@ -74,25 +95,46 @@ class Mix(CheckedDataset):
         return _weights.described(self._al_mixture)
 
 
-def _sources(datasets: Any) -> list[Any]:
-    if isinstance(datasets, Dataset) or not _weights.is_list(datasets):
+def _name(number: int, source: Any) -> str:
+    return f"datasets[{number}] ({type(source).__name__})"
+
+
+def _listed(datasets: Any) -> list[Any]:
+    if isinstance(datasets, Dataset | PartitionedStream) or not _weights.is_list(datasets):
         raise OptionTypeError("Mix takes a list of datasets: Mix([first, second], [0.9, 0.1]).")
     sources = list(datasets)
     if not sources:
         raise OptionError("Mix needs at least one dataset.")
     for number, source in enumerate(sources):
-        name = f"datasets[{number}] ({type(source).__name__})"
-        if mixture_of(source):
+        if mixture_of(source) or isinstance(source, MixedStream):
             raise OptionError(
-                f"{name} is a mixture itself. List its datasets in the outer Mix, and multiply "
-                "their weights by its own."
+                f"datasets[{number}] is a mixture itself. List its datasets in the outer Mix, and "
+                "multiply their weights by its own."
             )
+    return sources
+
+
+def _streams(sources: list[Any]) -> list[PartitionedStream]:
+    """The sources if they are streams of partitions, and an empty list if none is."""
+    found = list(map(partitioned, sources))
+    streams = [stream for stream in found if stream is not None]
+    if streams and len(streams) < len(sources):
+        stream, other = found.index(streams[0]), found.index(None)
+        raise OptionTypeError(
+            f"datasets[{stream}] is a stream with partitions, but {_name(other, sources[other])} "
+            "is not, and a Mix cannot have both. Read all of them with JSONLStream, or all with "
+            "indexed datasets, such as JSONLDataset."
+        )
+    return streams
+
+
+def _check_indexed(sources: list[Any]) -> None:
+    for number, source in enumerate(sources):
         is_stream = isinstance(source, Iterable | AsyncIterable | ChunkDataset)
         if is_stream and not is_indexed(source):
             raise OptionTypeError(
-                f"{name} is a stream, but Mix needs datasets with __len__ and __getitem__, to find "
-                "each one's place in any epoch. Read the files with an indexed dataset, such as "
-                "TokenDataset, ParquetDataset, JSONLDataset or TarDataset, or give the loader one "
-                "stream that mixes them, such as Hugging Face's interleave_datasets."
+                f"{_name(number, source)} is a stream in which this Mix cannot keep a place. Read "
+                "the files with JSONLStream or an indexed dataset, such as TokenDataset, "
+                "ParquetDataset or TarDataset, or give the loader one stream that mixes them, such "
+                "as Hugging Face's interleave_datasets."
             )
-    return sources

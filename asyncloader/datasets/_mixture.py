@@ -113,6 +113,11 @@ class Schedule:
             yield self._stage(number), first, end
             first = end
 
+    def source(self, draw: int, position: int) -> int:
+        """The source of a draw, under the weights that hold at a position near it."""
+        stage = self._stage(self._stage_number(position))
+        return _leaf(stage.root, draw - stage.start)[0]
+
     def run(self, first: int, count: int) -> Iterator[tuple[int, int, Array]]:
         """Runs of these draws: a source's number, its draws before the run, and their places."""
         for stage, start, stop in self._pieces(first, count):

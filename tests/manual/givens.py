@@ -116,7 +116,11 @@ def images():
 
 @page
 def mixtures():
-    return {name: al.datasets.ArrayDataset(LABELS) for name in ("web", "books", "code")}
+    for name in ("web", "code"):
+        for shard in range(8):
+            new(f"{name}/{shard}.jsonl").write_text('{"text": "some words"}\n' * 50)
+    sources = {name: al.datasets.ArrayDataset(LABELS) for name in ("web", "books", "code")}
+    return sources | {"tokenize": lambda row: list(row["text"].encode())}
 
 
 @page
