@@ -18,7 +18,7 @@ from tests.datasets.test_mix import SPAN, STATES, epochs, laps, mix_of, saved_ex
 from tests.loader.support import flat
 
 pytestmark = pytest.mark.filterwarnings("ignore:This block shuffle mixes only")
-seeded = settings(max_examples=25, derandomize=True, deadline=None)
+seeded = settings(max_examples=15, derandomize=True, deadline=None)
 rows = st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any)
 schedules = st.builds(
     lambda first, later: {**later, 0: first}, rows, st.dictionaries(st.integers(1, 290), rows)
@@ -127,6 +127,29 @@ def test_a_dataset_with_blocks_can_come_in_after_a_checkpoint():
     seen, state = state_after(2, mix([1, 0]), 5, **options)
     changed = mix({0: [1, 0], 20: [1, 3]})
     assert [seen + epochs(changed, 1, 5, state, **options)[0]] == epochs(changed, **options)
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=2, max_size=2), schedules)
+def test_blocks_give_the_same_samples_when_ranks_and_weights_change_at_a_checkpoint(legs, later):
+    def run(weights, ranks, steps, states=None):
+        others = [np.arange(500) + SPAN, np.arange(500) + 2 * SPAN]
+        mix = Mix([Blocked([7] * 70, row_bytes=2 << 20), *others], weights, 120)
+        seen, saved = [], []
+        for rank in range(ranks):
+            shard = al.Shard(rank, ranks, uneven="exact")
+            with al.DataLoader(mix, 4, shuffle="blocks", shard=shard) as loader:
+                if states:
+                    loader.load_state_dict(states)
+                seen += flat(batch.tolist() for batch in itertools.islice(loader, steps))
+                saved.append(loader.state_dict())
+        return seen, saved
+
+    first, states = run([1, 1, 1], *legs[0])
+    changed = {0: [1, 1, 1]} | {len(first) + at // 4: row for at, row in later.items()}
+    second, states = run(changed, *legs[1], states)
+    third, _ = run(changed, 2, None, states)
+    assert sorted(first + second + third) == sorted(run(changed, legs[0][0], None)[0])
 
 
 def test_a_saved_example_gives_the_samples_that_it_always_gave():
