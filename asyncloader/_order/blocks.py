@@ -104,7 +104,10 @@ class BlockOrder(IndexOrder):
                 f"The state is damaged: its position is {start.position}, "
                 f"which {ranks} ranks cannot have reached."
             )
-        if not self.keeps_parts and bool(start.parts) != bool(start.remainder):
+
+    def _check_remainder(self, start: Position) -> None:
+        super()._check_remainder(start)
+        if bool(start.parts) != bool(start.remainder) and not (start.parts and self.keeps_parts):
             raise StateError("The state is damaged: it has only one of parts and remainder.")
 
     def user_position(self) -> tuple[int, int] | None:

@@ -12,14 +12,14 @@ from asyncloader._order.remainder import Range, Remainder, joined
 from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
-from asyncloader.samplers._base import BatchSampler, IndexSampler
+from asyncloader.samplers._base import IndexSampler
 from asyncloader.samplers._shard import Shard, ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
 _CACHED = 8192  # positions computed at a time
 
 
-class _ComputedOrder(Order):
+class ComputedOrder(Order):
     merges = True
 
     def __init__(
@@ -66,6 +66,9 @@ class _ComputedOrder(Order):
         return position
 
     def check_resumable(self, start: Position) -> None:
+        self._check_remainder(start)
+
+    def _check_remainder(self, start: Position) -> None:
         if start.remainder is None:
             return
         total, behind = len(self.sampler), self._units(start.epoch, [start.position])[0]
@@ -77,7 +80,7 @@ class _ComputedOrder(Order):
         slowest = min(range(ranks), key=lambda rank: starts[rank][:2])
         first = starts[slowest]
         for start in starts:
-            _ComputedOrder.check_resumable(self, start)
+            self._check_remainder(start)
         uneven, size = saved_by["uneven"] or "pad", saved_by["batch_size"] or 1
         old = [
             ShardSplitter(Shard(r, ranks, uneven), size, saved_by["drop_last"])
@@ -130,7 +133,7 @@ class _ComputedOrder(Order):
         return start._replace(remainder=None if is_tail else left)
 
 
-class IndexOrder(_ComputedOrder):
+class IndexOrder(ComputedOrder):
     sampler: IndexSampler
 
     def __init__(
@@ -223,67 +226,3 @@ class _IndexIterator(OrderIterator):
             return batch
         base = self._total - remainder.size
         return batch.at(remainder.numbers(first - base, stop - base))
-
-
-class BatchOrder(_ComputedOrder):
-    sampler: BatchSampler
-    runs_on = "threads"
-
-    def __init__(
-        self, sampler: BatchSampler, splitter: ShardSplitter, seed: int, length: Callable[[], int]
-    ) -> None:
-        super().__init__(sampler, splitter, seed, length)
-        self.typical_size = max(1, sampler._size // max(1, len(sampler)))
-
-    def iterator(self, start: Position) -> OrderIterator:
-        self.check_size()
-        return _BatchSamplerIterator(self, start)
-
-    def seek(self, start: Position, batch: int) -> tuple[Position, None]:
-        _, bounds = self.sampler._batches(self.seed, start.epoch)
-        behind = min(batch * self.splitter.per_step, len(bounds) - 1)
-        return Position(start.epoch, int(bounds[behind]), batch), None
-
-    def _units(self, epoch: int, positions: list[int]) -> list[int]:
-        units: list[int] = (
-            self.sampler._batches(self.seed, epoch)[1].searchsorted(positions).tolist()
-        )
-        return units
-
-    def _position(self, epoch: int, units: int) -> int:
-        return int(self.sampler._batches(self.seed, epoch)[1][units])
-
-    def user_position(self) -> tuple[int, int] | None:
-        position = super().user_position()
-        if position is None or position[1] == 0:
-            return position
-        epoch, batches = position
-        return epoch, int(self.sampler._batches(self.seed, epoch)[1][batches])
-
-
-class _BatchSamplerIterator(OrderIterator):
-    def __init__(self, order: BatchOrder, start: Position) -> None:
-        self._order = order
-        self._start = start
-
-    @cached_property
-    def _epoch(self) -> tuple[Array, Array, int]:
-        indices, bounds = self._order.sampler._batches(self._order.seed, self._start.epoch)
-        return indices, bounds, int(np.searchsorted(bounds, self._start.position))
-
-    def get(self, step: int) -> BatchItems | None:
-        indices, bounds, delivered = self._epoch
-        splitter, total = self._order.splitter, len(bounds) - 1
-        begin = delivered + step * splitter.per_step
-        share = splitter.share(total - begin)
-        if share is None:
-            return None
-        number = (begin + share[0]) % total
-        if (remainder := self._start.remainder) and (
-            offset := number - total + remainder.size
-        ) >= 0:
-            number = int(remainder.numbers(offset, offset + 1)[0])
-        first, stop = int(bounds[number]), int(bounds[number + share[1] - share[0]])
-        after = int(bounds[min(begin + splitter.per_step, total)])
-        last = splitter.share(total - begin - splitter.per_step) is None
-        return BatchItems(indices[first:stop], first, 1, after, last)

@@ -2,23 +2,25 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from asyncloader._order import layout as layouts
 from asyncloader._order import ranks
 from asyncloader._order.base import Order, Position
 from asyncloader._order.layout import RANK_KEYS, STEP_KEYS, Layout, differences, select
-from asyncloader._order.remainder import Remainder
-from asyncloader._order.state_packing import MERGED_VERSION, VERSION, pack, placeholders, unpack
+from asyncloader._order.state_packing import MERGED_VERSION, VERSION, pack, placeholders
+from asyncloader._order.state_values import (
+    COUNTS,
+    VISIBLE,
+    checked,
+    done_in,
+    ranges_of,
+    remainder_in,
+)
 from asyncloader._util.exceptions import warn
 from asyncloader.errors import StateError
 
-_MAX = 2**63 - 1
-_MAX_PARTS = 2**24
-_MAX_DONE = 10_000_000
-_COUNTS = ("epoch", "position", "batches")
-_VISIBLE = ("seed", "length", "order", *_COUNTS)
 _VERSION_1_LAYOUT = ("rank", "world_size", "in_order", "batch_size")
 
 
@@ -50,7 +52,7 @@ class StateFormat:
             "mark": start.source_state or {},
         }
         if start.done:
-            state["done"] = _ranges(start.done)
+            state["done"] = ranges_of(start.done)
         if start.skipped:
             state["skipped"] = start.skipped
         if start.remainder:
@@ -63,12 +65,12 @@ class StateFormat:
 
     def packed(self, state: dict[str, Any]) -> dict[str, Any]:
         """What `state_dict()` returns for a state from `dump`."""
-        details = {key: state[key] for key in state if key not in ("version", *_VISIBLE)}
+        details = {key: state[key] for key in state if key not in ("version", *VISIBLE)}
         if state["mark"] or "rank" in self._needed or "remainder" in state:
-            details |= select(state, _COUNTS)  # the visible ones may come from other ranks
+            details |= select(state, COUNTS)  # the visible ones may come from other ranks
         stored = {
             "version": pack(details, state["version"]),
-            **copy.deepcopy(select(state, _VISIBLE)),
+            **copy.deepcopy(select(state, VISIBLE)),
         }
         if fresh := self._order.fresh_state():
             if layout := select(self._needed, _VERSION_1_LAYOUT):
@@ -80,7 +82,7 @@ class StateFormat:
         """Return the position in a state, or in a list of all ranks' states, after checking it."""
         if isinstance(state, list | tuple):
             return self._load_all(state, identity)
-        state = _checked(state)
+        state = checked(state)
         start = self._position_in(state, identity)
         cause = "a stream, a block shuffle or in_order=False"
         needed = state.get("layout", {})
@@ -95,11 +97,29 @@ class StateFormat:
         self._order.check_resumable(start)
         return start
 
+    def completed(self, own: Any, others: Iterable[Any]) -> Any:
+        """For a framework: `own`, or the list of all ranks' states if only that can serve.
+
+        `others` is read no further than needed, and may repeat a rank.
+        """
+        order, saved_by = self._order, checked(own).get("saved_by")
+        if not (order.merges and saved_by and ranks.is_sound(saved_by)) or saved_by == self.layout:
+            return own
+        if saved_by["in_order"] and not (order.per_rank or order.per_world):
+            return own
+        found = {}
+        for state in others:
+            if ranks.is_sound(layout := checked(state).get("saved_by", {})):
+                found[ranks.rank_of(layout)] = state
+            if len(found) == ranks.rank_of(saved_by)[1]:
+                return list(found.values())
+        return own
+
     def _load_all(self, states: Sequence[Any], identity: dict[str, Any]) -> Position:
         unpacked = []
         for number, state in enumerate(states):
             with _naming(f"State {number} of the list"):
-                unpacked.append(_checked(state))
+                unpacked.append(checked(state))
         states, starts = ranks.by_rank(unpacked), []
         saved_by = states[0]["saved_by"]
         if "world_size" in identity["order"]:
@@ -135,9 +155,11 @@ class StateFormat:
         if found := differences(state, select(identity, ("seed", "length"))):
             raise StateError(f"The state belongs to another loader: {found}.")
         source = copy.deepcopy(dict(state["mark"])) if state.get("mark") else None
-        epoch, position, batches = (state[key] for key in _COUNTS)
-        done, skipped, parts = _done_steps(state), state.get("skipped", 0), state.get("parts", 0)
-        start = Position(epoch, position, batches, source, done, skipped, _remainder(state), parts)
+        epoch, position, batches = (state[key] for key in COUNTS)
+        done, skipped, parts = done_in(state), state.get("skipped", 0), state.get("parts", 0)
+        start = Position(
+            epoch, position, batches, source, done, skipped, remainder_in(state), parts
+        )
         reach = epoch, self._reach(start, state.get("saved_by"))
         saved = self._order.identity_until(state["order"], *reach)
         order = dict.fromkeys(saved) | dict(self._order.identity_until(identity["order"], *reach))
@@ -190,62 +212,9 @@ class StateFormat:
             )
 
 
-def _checked(state: Any) -> dict[str, Any]:
-    """The unpacked state, with all its keys and values of the right kinds."""
-    if not isinstance(state, Mapping):
-        raise StateError(f"A state is the dict from state_dict(), not a {type(state).__name__}.")
-    state = unpack(state, MERGED_VERSION)
-    if missing := [key for key in ("version", *_VISIBLE) if key not in state]:
-        raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
-    for key in (*_COUNTS, "skipped", "parts"):
-        most = _MAX_PARTS if key == "parts" else _MAX
-        if type(number := state.get(key, 0)) is not int or not 0 <= number <= most:
-            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
-    for key in ("order", "mark"):
-        if not isinstance(state.get(key, {}), Mapping):
-            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
-    return dict(state)
-
-
 @contextlib.contextmanager
 def _naming(which: str) -> Iterator[None]:
     try:
         yield
     except StateError as error:
         raise StateError(f"{which} is refused. {error}") from None
-
-
-def _remainder(state: Mapping[str, Any]) -> Remainder | None:
-    if "remainder" not in state:
-        return None
-    try:
-        ranges = [(first, stop) for first, stop in state["remainder"]]
-        edges = [0, *(edge for span in sorted(ranges) for edge in span)]
-        sound = set(map(type, edges)) == {int} and edges == sorted(edges)
-        if sound and (remainder := Remainder(ranges)).size:
-            return remainder
-    except (TypeError, ValueError):
-        pass
-    raise StateError(f"The state is damaged: its remainder is {state['remainder']!r:.200}.")
-
-
-def _ranges(steps: frozenset[int]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for step in sorted(steps):
-        if ranges and ranges[-1][1] == step:
-            ranges[-1][1] += 1
-        else:
-            ranges.append([step, step + 1])
-    return ranges
-
-
-def _done_steps(state: Mapping[str, Any]) -> frozenset[int]:
-    try:
-        ranges = [range(first, stop) for first, stop in state.get("done", ())]
-        valid = all(0 < r.start < r.stop for r in ranges)
-        valid = valid and sum(map(len, ranges)) <= min(state["batches"], _MAX_DONE)
-    except (TypeError, ValueError, OverflowError):
-        valid = False
-    if not valid:
-        raise StateError(f"The state is damaged: its done is {state['done']!r}.")
-    return frozenset(step for steps in ranges for step in steps)

@@ -12,7 +12,8 @@ from typing import Any
 from asyncloader._order.base import Order
 from asyncloader._order.blocks import BlockOrder
 from asyncloader._order.chunks import ChunkOrder
-from asyncloader._order.computed import BatchOrder, IndexOrder
+from asyncloader._order.computed import IndexOrder
+from asyncloader._order.computed_batches import BatchOrder
 from asyncloader._order.mixed import mixed_order
 from asyncloader._order.partitions import PartitionOrder
 from asyncloader._order.stream import StreamOrder

@@ -72,6 +72,8 @@ def _save(accelerator: Any, _models: Any, _weights: Any, folder: str) -> None:
 def _load(accelerator: Any, _models: Any, folder: str) -> None:
     for name, loader in _named_loaders(accelerator).items():
         if (state := _state_files.read(folder, name, accelerator.process_index)) is not None:
+            if isinstance(base := loader.base_dataloader, NativeLoader):
+                state = base._format.completed(state, _state_files.read_all(folder, name))
             loader.load_state_dict(state)
         else:
             warn(

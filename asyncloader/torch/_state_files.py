@@ -1,5 +1,7 @@
 """A loader's state as a file in a framework's checkpoint folder, one for each rank."""
 
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,14 @@ def read(folder: str, name: str, rank: int) -> Any:
         if path.exists():
             return load(path)
     return None
+
+
+def read_all(folder: str, name: str) -> Iterator[Any]:
+    """The states of rank 0, rank 1 and so on, as far as their files are there."""
+    for rank in itertools.count():
+        if not _path(folder, name, rank).exists():
+            return
+        yield read(folder, name, rank)
 
 
 def _path(folder: str, name: str, rank: int) -> Path:

@@ -80,11 +80,12 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         loader = self._loader_for_training
         if checkpoint is not None and is_prepared(loader) and not self.args.ignore_data_skip:
             saved = _state_files.read(checkpoint, "train", self.args.process_index)
-            if saved is not None and (saved["version"], saved["steps"]) == (
-                _VERSION,
-                self._steps(),
-            ):
-                loader.load_state_dict(saved["loader"])
+            if saved is not None and saved["version"] == _VERSION and self._fits(saved["steps"]):
+                state = saved["loader"]
+                if _is_native(loader):
+                    others = (s["loader"] for s in _state_files.read_all(checkpoint, "train"))
+                    state = loader._format.completed(state, others)
+                loader.load_state_dict(state)
                 self._loader_was_restored = True
                 if _length(loader) is None:  # then the trainer does not know how many passes ended
                     epoch = loader.iteration
@@ -111,6 +112,13 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         loader, args = self._loader_for_training, self.args
         kind = "native" if _is_native(loader) else "drop-in"
         return [kind, args.world_size, args.gradient_accumulation_steps, _length(loader)]
+
+    def _fits(self, saved: list[Any]) -> bool:
+        """Whether a state with these `_steps` is at the batch that the trainer has counted."""
+        own, loader = self._steps(), self._loader_for_training
+        if _is_native(loader) and loader._core.order.merges:  # on any number of ranks
+            own[1] = saved[1]
+        return saved == own
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         """The trainer weighs each batch's loss by its own batch size, so give it the loader's."""

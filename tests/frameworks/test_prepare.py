@@ -14,7 +14,7 @@ import transformers
 import asyncloader as al
 from asyncloader._loader.last_step import last_step
 from asyncloader.errors import OptionError, OptionTypeError, StateError, UsageError
-from asyncloader.torch import DataLoader, TrainerMixin, prepare
+from asyncloader.torch import DataLoader, TrainerMixin, _state_files, prepare
 from tests import ROOT
 from tests.frameworks.support import (
     EVERY_SAMPLE,
@@ -28,6 +28,9 @@ from tests.frameworks.support import (
     noted,
 )
 from tests.frameworks.trainer_checks import trained
+from tests.loader.support import flat
+from tests.order.orders import loader_of
+from tests.order.test_resume_list import job, run
 
 either = pytest.mark.parametrize("make", [native, drop_in])
 
@@ -222,3 +225,35 @@ def test_a_subclass_keeps_its_own_device_attribute_to_itself():
         device = "meta"
 
     assert [batch.tolist() for batch in prepare(new_accelerator(), Own([1, 2], 2))] == [[1, 2]]
+
+
+def on_three_ranks(steps):
+    """A block shuffle's samples of so many steps, and each rank's state after them."""
+    return run(job("blocks", 3, 2, "pad"), steps)
+
+
+def test_load_state_joins_the_files_of_other_ranks(tmp_path):
+    before, states = on_three_ranks(2)
+    accelerator = new_accelerator()
+    loader = prepare(accelerator, loader_of("blocks", 6))
+    accelerator.save_state(tmp_path)
+    for rank, state in enumerate(states):
+        _state_files.write(tmp_path, "loader_0", rank, state)
+    accelerator.load_state(tmp_path)
+    assert sorted(flat(before) + torch.cat(list(loader)).tolist()) == list(range(48))
+    (tmp_path / "asyncloader_loader_0_rank_2.pt").unlink()
+    with pytest.raises(StateError, match="states of all ranks"):
+        accelerator.load_state(tmp_path)
+
+
+def test_the_trainer_joins_the_files_of_other_ranks(tmp_path):
+    def blocks():
+        return loader_of("blocks", 6, transform=lambda index: Numbers(48)[int(index)])
+
+    trained(tmp_path, data=blocks, max_steps=1)
+    before, states = on_three_ranks(2)  # one step of the trainer
+    for rank, state in enumerate(states):
+        saved = {"version": 1, "steps": ["native", 3, 2, 8], "loader": state}
+        _state_files.write(tmp_path / "checkpoint-1", "train", rank, saved)
+    batches, _ = trained(tmp_path, tmp_path / "checkpoint-1", data=blocks, max_steps=4)
+    assert sorted(flat(before) + indices(batches)) == list(range(48))
