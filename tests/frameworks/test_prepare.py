@@ -250,8 +250,8 @@ def test_the_trainer_joins_the_files_of_other_ranks(tmp_path):
     def blocks():
         return loader_of("blocks", 6, transform=lambda index: Numbers(48)[int(index)])
 
-    trained(tmp_path, data=blocks, max_steps=1)
     before, states = on_three_ranks(2)  # one step of the trainer
+    trained(tmp_path, data=blocks, max_steps=1)
     for rank, state in enumerate(states):
         saved = {"version": 1, "steps": ["native", 3, 2, 8], "loader": state}
         _state_files.write(tmp_path / "checkpoint-1", "train", rank, saved)
