@@ -5,7 +5,7 @@ from abc import abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from asyncloader._order.base import BatchItems, Position
-from asyncloader._order.iterable import BufferedIterator
+from asyncloader._order.iterable import END, BufferedIterator
 from asyncloader._order.partition_mark import FINISHED, Mark, Place
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._streams.base import PartitionReader, Workers
@@ -28,7 +28,8 @@ class PartitionPass(BufferedIterator):
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._places = places
         self._readers: dict[int, PartitionReader] = {}
-        self._rows: dict[int, int] = {}  # how many each of those has given, from its very start
+        # For each partition, rows that were taken ahead, and how many come before those.
+        self._spare: list[tuple[int, list[Any]]] = [(0, [])] * self._count
 
     @abstractmethod
     def _next_batch(self) -> BatchItems | None:
@@ -43,6 +44,7 @@ class PartitionPass(BufferedIterator):
     def close(self) -> None:
         self.interrupt()
         self._readers.clear()
+        self._spare.clear()
         super().close()
 
     def _pull(self) -> None:
@@ -58,28 +60,28 @@ class PartitionPass(BufferedIterator):
         if (latest := self._batches.get(self._pulled - 1)) and (bad := self.workers.skipped()):
             self._batches[self._pulled - 1] = latest._replace(skipped=(*latest.skipped, *bad))
 
-    def _open_reader(self, number: int, row: int) -> PartitionReader:
+    def _open_reader(self, number: int, row: int) -> None:
         """It begins to read in the background, so open all that a batch needs before taking any."""
         place = self._places.get(number)
-        self._rows[number], cursor = place if place and place.row <= row else (0, None)
+        first, cursor = place if place and place.row <= row else (0, None)
         partition = self.order.partition(number, self.start.epoch, self.workers)
-        reader = self._readers[number] = self.order.source._open(partition, cursor)
-        return reader
+        self._readers[number] = self.order.source._open(partition, cursor)
+        self._spare[number] = first, []
 
-    def _take(self, number: int, row: int) -> list[Any]:
-        """That row of a partition in a list, which is empty past the partition's end."""
-        reader = self._readers.get(number) or self._open_reader(number, row)
-        while (gap := row - self._rows[number]) > 0:
-            if not (passed := len(reader.take(min(gap, _PASSED_OVER_AT_ONCE)))):
-                return []
-            self._rows[number] += passed
+    def _take(self, number: int, row: int) -> Any:
+        """That row of a partition, or `END`. Each call for a partition asks for a later row."""
+        first, spare = self._spare[number]
+        if row - first < len(spare):
+            return spare[row - first]
+        if number not in self._readers:
+            self._open_reader(number, row)
+        reader, at = self._readers[number], self._spare[number][0] + len(spare)
+        while at < row and (passed := reader.take(min(row - at, _PASSED_OVER_AT_ONCE))):
+            at += len(passed)
         taken = reader.take(1)
-        self._rows[number] = row + len(taken)
-        return taken
-
-    def _note_places(self, numbers: set[int]) -> None:
-        for number in numbers:
-            self._places[number] = Place(self._rows[number], self._readers[number].cursor())
+        self._places[number] = Place(at + len(taken), reader.cursor())
+        self._spare[number] = at + len(taken), reader.take_spare()
+        return taken[0] if taken else END
 
     def _own(self, position: int) -> int:
         """This rank's first position from that one on."""
@@ -111,17 +113,15 @@ class EndlessPass(PartitionPass):
                     self._open_reader(
                         position % count, before[position % count] + position // count
                     )
-        rows, padded = [], positions[-1] >= length
-        real = positions[:-1] if padded else positions
-        for position in real:
-            rows += self._take(position % count, before[position % count] + position // count)
-        self._note_places({position % count for position in real})
-        if padded:  # with a row that the next epoch has too, so the cursors stay before it
-            row, number = divmod(positions[-1], count)
-            rows += self._take(number, before[number] + row)
+        real = positions if positions[-1] < length else positions[:-1]
+        rows = [self._take(p % count, before[p % count] + p // count) for p in real]
+        state = Mark(self._places).dump(endless=True)
+        # The padding is a row that the next epoch has too, so the saved cursors stay before it.
+        rows += [
+            self._take(p % count, before[p % count] + p // count) for p in positions[len(real) :]
+        ]
         self.position = min(length, self.position + self.order.splitter.per_step)
         self._ended = not self._positions()
-        state = Mark(self._places).dump(endless=True)
         return BatchItems(rows, positions[0], self._ranks, self.position, source_state=state)
 
     def _positions(self) -> range:
@@ -169,7 +169,7 @@ class SinglePass(PartitionPass):
                 if position % count not in self._readers:
                     self._open_reader(position % count, position // count)
         rows: list[Any] = []
-        touched, idle = set(), 0
+        idle = 0
         while len(rows) < size and idle < self._cycle:
             row, number = divmod(position := self._next, count)
             self._next += ranks
@@ -178,15 +178,15 @@ class SinglePass(PartitionPass):
                 idle += 1
                 continue
             idle = 0
-            if position >= had:
-                touched.add(number)
-                rows += (taken := self._take(number, row))
-                if not taken:
-                    self._exhausted.add(number)
+            if position < had:
+                continue
+            if (taken := self._take(number, row)) is END:
+                self._exhausted.add(number)
+            else:
+                rows.append(taken)
         self._ended = len(rows) < size
         if not rows or (self._ended and self.order.splitter.drop_last):
             return None
-        self._note_places(touched)
         self._earlier = tuple(nexts for nexts in self._earlier if max(nexts) > self._next)
         state = Mark(self._places, self._next, self._earlier).dump(endless=False)
         first, self.position = self.position + self._rank, self.position + len(rows) * ranks

@@ -101,7 +101,13 @@ class PartitionOrder(StreamOrder):
         places = {n: place for n, place in earliest(marks).items() if n in self.own_partitions}
         first = min(starts, key=lambda start: start.epoch)
         if self.length is not None:
-            check_same_step(starts)
+            # Under "exact", a rank with no share of the last step is in the next epoch already.
+            ranks, left = len(starts), self.length - first.position
+            idle = {(first.position + turn) % ranks for turn in range(left, ranks)}
+            ahead = (first.epoch + 1, 0)
+            check_same_step(
+                [first if r in idle and s[:2] == ahead else s for r, s in enumerate(starts)]
+            )
             state = Mark(places).dump(endless=True) if places or first.position else None
             return first._replace(source_state=state, skipped=0)
         nexts = []

@@ -8,6 +8,7 @@ from asyncloader._engine.plan import Segment
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._util.cores import own_cores
+from asyncloader.datasets._streams.base import partitioned
 
 _PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
 _HALF_EMPTY = 0.5  # the occupancy below which a segment is not what limits the rate
@@ -64,6 +65,11 @@ def _for_the_work(stage: StageName, segment: Segment, builder: StepBuilder) -> s
         )
     if stage == "transfer":
         return "making the backend's arrays is slowest: raise batch_size, or use fewer fields"
+    if segment.first == 0 and stage == "fetch" and partitioned(builder.source.dataset):
+        return (
+            "the stream is slowest: if it has map or filter functions, raise num_workers, and pass "
+            'executor="process" if they hold the GIL'
+        )
     if segment.first == 0 and builder.source.readers is None and stage == "fetch":
         return "a stream has one reader: move its slow work to transform=, and raise num_workers"
     rereads = blocks.rereads(options.batch_size or 1) if blocks and options.shuffle is True else 1

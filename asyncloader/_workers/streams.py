@@ -77,6 +77,7 @@ class StreamExecutor:
 class _PassWorkers(Workers):
     def __init__(self, executor: StreamExecutor, skipped: int) -> None:
         self.ahead = executor.ahead
+        self.skips = executor.options.on_error is not None
         self._executor = executor
         self._context = RunContext(Counters(), lambda *_: "in the stream's map or filter")
         self._lock = threading.Lock()

@@ -303,6 +303,8 @@ def _tensor_column(values: Sequence[Any], path: Path, name_of: NameOf) -> Column
 
 def as_arrays(values: Sequence[Any], path: Path, name_of: NameOf) -> list[Array] | None:
     """Each value as an array, or None if they are not arrays, numbers or lists of numbers."""
+    if set(map(type, values)) == {str}:
+        return None
     arrays = [_as_array(value, path, name_of, i) for i, value in enumerate(values)]
     found = [i for i, array in enumerate(arrays) if array is not None]
     if len(found) == len(values):

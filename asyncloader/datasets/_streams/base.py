@@ -19,6 +19,7 @@ class Workers:
     """
 
     ahead = 0  # chunks that each partition has in flight, beyond those that it waits for
+    skips = False  # whether `skip` may return
     stopped = False
 
     def read(self, function: Callable[[], _T]) -> Callable[[], _T]:
@@ -78,6 +79,14 @@ class PartitionReader(ABC):
     @abstractmethod
     def take(self, count: int) -> list[Any]:
         """The next rows. Fewer than `count` means that the partition has ended."""
+
+    def take_some(self, count: int) -> list[Any]:
+        """Like `take`, but it may stop early rather than wait. Nothing means the end."""
+        return self.take(count)
+
+    def take_spare(self) -> list[Any]:
+        """The next rows that are at hand, if reading them again after a resume costs little."""
+        return []
 
     @abstractmethod
     def cursor(self) -> Any:

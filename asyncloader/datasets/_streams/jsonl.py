@@ -8,7 +8,7 @@ from typing import Any
 from asyncloader._util import checks, filenames
 from asyncloader.datasets._formats.tables import search
 from asyncloader.datasets._formats.tables.datasets import _names
-from asyncloader.datasets._streams.lines import MAX_LINE, Line, LineStream
+from asyncloader.datasets._streams.lines import Line, LineStream, too_long
 from asyncloader.datasets._streams.mapped import MappedStream
 from asyncloader.datasets._streams.operations import LeftOut, Operation
 from asyncloader.errors import DataError
@@ -78,7 +78,7 @@ def _parse(columns: list[str] | None, lines: list[Line]) -> list[Any]:
 def _parse_slowly(line: Line) -> dict[str, Any] | LeftOut:
     """What `json` makes of the line, or says is wrong with it."""
     if (text := line[2]) is None:
-        return _bad(line, f"is longer than the limit of {MAX_LINE >> 20} MiB")
+        return LeftOut(too_long(*line[:2]))
     too_deep = f"is nested more than {MAX_DEPTH} levels deep"
     try:
         if not (decoded := text.decode("utf-8-sig", "surrogatepass")).strip():

@@ -75,20 +75,23 @@ class _LineReader(PartitionReader):
 
     def take(self, count: int) -> list[Line]:
         taken: list[Line] = []
-        while len(taken) < count:
-            if self._taken >= len(self._window.lines):
-                if (window := (self._next or self._read_ahead())()) is None:
-                    self._next = lambda: None
-                    break
-                if window[:3] != self._window[:3]:  # otherwise it is the one that was saved
-                    self._taken = 0
-                self._window, self._next, self.laps = window, None, window.lap
-            lines = self._window.lines[self._taken : self._taken + count - len(taken)]
-            self._taken += len(lines)
+        while len(taken) < count and (lines := self.take_some(count - len(taken))):
             taken += lines
+        return taken
+
+    def take_some(self, count: int) -> list[Line]:
+        while self._taken >= len(self._window.lines):
+            if (window := (self._next or self._read_ahead())()) is None:
+                self._next = lambda: None
+                return []
+            if window[:3] != self._window[:3]:  # otherwise it is the one that was saved
+                self._taken = 0
+            self._window, self._next, self.laps = window, None, window.lap
+        lines = self._window.lines[self._taken : self._taken + count]
+        self._taken += len(lines)
         if self._next is None and 4 * self._taken > len(self._window.lines):
             self._next = self._read_ahead()
-        return taken
+        return lines
 
     def _read_ahead(self) -> Callable[[], _Window | None]:
         windows = self._windows
@@ -123,11 +126,18 @@ def _windows(
                     fruitful_lap = lap
                     yield _Window(lap, turn, first, lines)
                 first += len(texts)
+                if texts[-1] is None and not partition.workers.skips:
+                    raise too_long(file.path, first)  # rather than search for the line's end
             turn, first = turn + 1, 0
         if partition.length is None:
             return
         lap, turn = lap + 1, 0
     raise DataError(f"The stream's files, such as {stream.files[0].path!r}, have only blank lines.")
+
+
+def too_long(path: str, line: int) -> DataError:
+    limit = f"{MAX_LINE >> 20} MiB"
+    return DataError(f"The text in line {line} of {path!r} is longer than the limit of {limit}.")
 
 
 def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[bytes | None]]:

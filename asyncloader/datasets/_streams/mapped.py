@@ -61,8 +61,9 @@ class _MappedReader(PartitionReader):
         # It is part of the state format. The number of streams tells nested maps apart.
         key = (partition.seed, partition.number, len(list(walk(source))), *partition.branch)
         self._seed = int.from_bytes(hashlib.shake_128(repr(key).encode()).digest(8), "little")
-        self._ahead = partition.workers.ahead if user_functions(operations) else 0
-        self._size = _FIRST_CHUNK if user_functions(operations) else _LARGEST_CHUNK
+        self._only_parses = not user_functions(operations)
+        self._ahead = 0 if self._only_parses else partition.workers.ahead
+        self._size = _LARGEST_CHUNK if self._only_parses else _FIRST_CHUNK
         self._drawn: int | None = None  # rows of the source, once it has caught up with the cursor
         self._exhausted = False
         self._flying = deque[tuple[Any, int, Callable[[], list[Any]]]]()
@@ -91,6 +92,11 @@ class _MappedReader(PartitionReader):
                     self._partition.workers.skip(row.error)
         return taken
 
+    def take_spare(self) -> list[Any]:
+        spare = self._rows[self._used :] if self._only_parses and self._whole else []
+        self._used += len(spare)
+        return spare
+
     def _advance(self, wanted: int) -> bool:
         """Take the next chunk in hand, and start enough for `wanted` rows. False at the end."""
         self._partition.workers.check_running()
@@ -118,12 +124,12 @@ class _MappedReader(PartitionReader):
     def _start_chunk(self, before: int, size: int) -> None:
         start, partition = self._source.cursor(), self._partition
         try:
-            rows = self._source.take(size)
+            rows = self._source.take_some(size)
         except Exception as error:  # it comes after the rows that are in flight
             self._flying.append((start, before, partial(_raise, error)))
             self._exhausted = True
             return
-        self._drawn, self._exhausted = before + len(rows), len(rows) < size
+        self._drawn, self._exhausted = before + len(rows), not rows
         self._size = min(2 * self._size, _LARGEST_CHUNK)
         if rows:
             chunk = Chunk(rows, self._seed, partition.epoch, before)

@@ -66,9 +66,9 @@ def test_functions_run_side_by_side_even_in_one_partition(tmp_path):
 
 
 def test_a_dead_worker_is_an_error(stream):
-    with al.DataLoader(stream.map(lambda _: os._exit(3)), executor="fork") as loader:
-        with pytest.raises(al.errors.WorkerError, match="Worker process"):
-            list(loader)
+    loader = al.DataLoader(stream.map(lambda _: os._exit(3)), executor="fork")
+    with loader, pytest.raises(al.errors.WorkerError, match="Worker process"):
+        list(loader)
 
 
 def test_closing_ends_a_search_for_rows(tmp_path):
