@@ -479,6 +479,26 @@ static PyObject *read_ranges(PyObject *module, PyObject *requests) {
     Py_RETURN_NONE;
 }
 
+/* read_into(fd, ranges, out), where each row of the int64 `ranges` has a start in the file, a place
+ * in `out` and a size. Neighbours are read as one. It returns whether all were read whole. */
+static PyObject *read_into(PyObject *module, PyObject *args) {
+    Py_buffer ranges, out;
+    int fd, whole = 1;
+    if (!PyArg_ParseTuple(args, "iy*w*", &fd, &ranges, &out)) return NULL;
+    const int64_t *next = ranges.buf, *end = next + ranges.len / 24 * 3;
+    Py_BEGIN_ALLOW_THREADS
+    while (whole && next < end) {
+        int64_t start = next[0], place = next[1], size = 0;
+        do size += next[2], next += 3;
+        while (next < end && next[0] == start + size && next[1] == place + size);
+        whole = place >= 0 && size >= 0 && size <= out.len - place &&
+                pread(fd, (char *)out.buf + place, size, start) == size;
+    }
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&ranges), PyBuffer_Release(&out);
+    return PyBool_FromLong(whole);
+}
+
 static int fill_module(PyObject *module) {
     PyObject *listed = PyList_New(PAIR_COUNT);
     for (Py_ssize_t i = 0; listed && i < PAIR_COUNT; i++) {
@@ -494,6 +514,7 @@ static PyMethodDef methods[] = {
     {"gather", (PyCFunction)(void (*)(void))gather, METH_FASTCALL, NULL},
     {"stack", stack, METH_VARARGS, NULL},
     {"read", read_ranges, METH_O, NULL},
+    {"read_into", read_into, METH_VARARGS, NULL},
     {"shuffle", shuffle, METH_VARARGS, NULL},
     {"best_fit", best_fit, METH_VARARGS, NULL},
     {"write_rows", write_rows, METH_VARARGS, NULL},

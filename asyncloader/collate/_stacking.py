@@ -73,15 +73,15 @@ def with_length_keys(columns: Columns, samples: Sequence[Any]) -> Columns:
             pairs[key] = with_length_keys((child, own), below)
     if is_packed:
         offsets = _packed.offsets_of([np.asarray(sample["position_ids"]) for sample in samples])
-        pairs |= {key: (trees.LEAF, [leaf]) for key, leaf in packed_leaves(offsets).items()}
+        added = packed_leaves(offsets, int(np.diff(offsets).max(initial=0)))
+        pairs |= {key: (trees.LEAF, [leaf]) for key, leaf in added.items()}
     children = tuple(child for child, _ in pairs.values())
     leaves = [leaf for _, own in pairs.values() for leaf in own]
     return structure._replace(keys=tuple(pairs), children=children), leaves
 
 
-def packed_leaves(offsets: Array) -> dict[str, Any]:
+def packed_leaves(offsets: Array, longest: int) -> dict[str, Any]:
     """What a packed batch has besides its rows, given where its documents start and end."""
-    longest = int((offsets[1:] - offsets[:-1]).max(initial=0))
     return {
         "use_cache": False,  # With a cache, transformers ignores where the positions restart.
         **dict.fromkeys(_packed.OFFSET_KEYS, Column.of(offsets.astype(np.int32))),

@@ -65,7 +65,7 @@ class Readers:
     # It reads the same as `read_into`, with less copying, as fields that overlap in memory.
     read_views: Callable[[Array], list[Array]] | None = None
     # For samples that are arrays of ids and have `lengths`: given indices, starts and counts, it
-    # returns those parts of the samples, end to end. It is never async.
+    # returns those parts of the samples, end to end. Read `lengths` first. It is never async.
     read_spans: Callable[[Array, Array, Array], Array] | None = None
     # It reads what the default collate makes of `get_items`, without the samples in between.
     get_columns: Callable[[Array], Columns] | None = None

@@ -123,6 +123,12 @@ class File(ABC):
         groups = self._map(lambda request: request[0].read_ranges(*request[1:]), requests)
         return [piece for group in groups for piece in group]
 
+    def _read_into(self, ranges: Array, out: Array) -> None:
+        """Each row of the int64 `ranges` has a start, a place in the bytes of `out` and a size."""
+        starts, places, sizes = ranges.T.tolist()
+        for place, piece in zip(places, self.read_ranges(starts, sizes), strict=True):
+            out.view(np.uint8).data[place : place + len(piece)] = piece
+
     def _is_cold(self, position: int) -> bool:
         """Whether the batch that holds this byte would gain from `_advise`."""
         return False

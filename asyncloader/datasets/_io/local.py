@@ -190,6 +190,12 @@ class LocalFile(File):
             pieces += gather.native.read(tuple(reads)) or super()._read_together(group)
         return pieces
 
+    def _read_into(self, ranges: Array, out: Array) -> None:
+        handle = self._handle()
+        if not (gather.native and gather.native.read_into(handle.fd, ranges, out)):
+            super()._read_into(ranges, out)  # After a failure, it finds out what went wrong.
+        self._verify(handle.inode)
+
     def _fill(self, handle: Handle, buffer: Bytes, start: int) -> None:
         left = memoryview(buffer)
         while left:

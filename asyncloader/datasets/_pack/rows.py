@@ -74,11 +74,9 @@ class Rows:
         self._options, self.pieces = options, pieces
         self.shape = (int(pieces.rows[-1]) + 1, options.seq_len)
         self.counts: Array = np.minimum(pieces.sizes, lengths - pieces.starts)  # without end tokens
-        self._segments = segments = np.zeros((len(self.counts), 3), np.int64)
-        segments[:, 0], segments[:, 1] = self.counts, pieces.sizes - self.counts
-        if pieces.sizes.sum() < self.shape[0] * options.seq_len:
-            lasts = np.bincount(pieces.rows).cumsum() - 1
-            segments[lasts, 2] = options.seq_len - np.bincount(pieces.rows, pieces.sizes)
+        self._segments, self._offsets, self._longest = packing.segments_of(
+            pieces.rows, pieces.sizes, self.counts, options.seq_len
+        )
 
     def cut(self, documents: Mapping[int, Document] | Sequence[Document]) -> tuple[Array, Array]:
         """The ids and the labels of all pieces, end to end."""
@@ -107,14 +105,13 @@ class Rows:
 
     def columns(self, ids: Array, labels: Array) -> Columns:
         """What the default collate would make of `samples`."""
-        rows, offsets = Field(self.shape, _INT64), np.zeros(2 * len(self.counts) + 1, np.int64)
-        offsets[1::2], offsets[2::2] = self.pieces.sizes, self._segments[:, 2]
+        rows = Field(self.shape, _INT64)
         leaves = {
             key: Column(
                 rows, partial(self._write, field, labels if key == "labels" else ids), False
             )
             for key, field in _KEYS.items()
-        } | packed_leaves(np.append(0, offsets[offsets > 0].cumsum()))
+        } | packed_leaves(self._offsets, self._longest)
         return Structure(dict, tuple(leaves), (LEAF,) * len(leaves)), list(leaves.values())
 
     def _write(self, field: int, values: Array, out: Array) -> None:

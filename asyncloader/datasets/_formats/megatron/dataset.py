@@ -53,6 +53,8 @@ class MegatronDataset(RowDataset):
         self._al_bounds = np.cumsum([0, *(shard.count for shard in shards)], dtype=np.int64)
         # A remote file reads several files at once, local ones included.
         self._al_reader = next((file for file in files if file.remote), files[0])
+        alike = all(shard.dtype == self._al_dtype for shard in used)
+        self._al_reads_in_place = alike and not self._al_reader.remote
         super().__init__(int(self._al_bounds[-1]), Field((), object), files=files)
 
     @property
@@ -96,7 +98,22 @@ class MegatronDataset(RowDataset):
         readers = super()._al_readers(plain)
         if type(self) is not MegatronDataset or self._al_dtype.kind == "f":
             return readers
-        return dataclasses.replace(readers, read_spans=lambda *spans: self._al_tokens(*spans)[0])
+        return dataclasses.replace(readers, read_spans=self._al_spans)
+
+    def _al_spans(self, indices: Array, starts: Array, counts: Array) -> Array:
+        shards, dtype = self._al_shards, self._al_dtype
+        if not self._al_reads_in_place:
+            return self._al_tokens(indices, starts, counts)[0]
+        ranges, ends = np.empty((len(indices), 3), np.int64), counts.cumsum()
+        ranges[:, 0], ranges[:, 1], ranges[:, 2] = starts, ends - counts, counts
+        ranges *= dtype.itemsize
+        out = np.empty(ends[-1], dtype)
+        if len(shards) == 1:
+            shards[0].read_spans(indices, ranges, out)
+            return out
+        for number, places, rows in by_part(self._al_bounds, indices):
+            shards[number].read_spans(rows, ranges[places], out)
+        return out
 
     def _al_tokens(
         self, indices: Array, starts: Array | None = None, counts: Array | None = None

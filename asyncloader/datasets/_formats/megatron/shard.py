@@ -81,6 +81,16 @@ class Shard:
         self._check(rows, lengths, bounds[:, 0], bounds[:, 1])
         return bounds[:, 0], lengths
 
+    def read_spans(self, rows: Array, ranges: Array, out: Array) -> None:
+        """`File._read_into`, with each start counted from that of its sequence.
+
+        It trusts the entries, so `read_lengths` must have checked them.
+        """
+        self.idx.gather(rows, offsets := np.empty(len(rows), "<i8"), offset=self._offsets_at)
+        ranges[:, 0] += offsets
+        if self.bin:
+            self.bin._read_into(ranges, out)
+
     def read_lengths(self, out: Array) -> None:
         for first in range(0, self.count, _PIECE):
             count = min(_PIECE, self.count - first)
