@@ -32,6 +32,8 @@ class Corpus:
             folder.mkdir(parents=True, exist_ok=True)
             self._write(count)
         self.ids = np.asarray(np.memmap(self.prefix.with_suffix(".bin"), "<u2", "r"))
+        parts = np.array_split(self.ids, 256)
+        self.counts = sum(np.bincount(part, minlength=2 * FIRST) for part in parts)
 
     def _write(self, count):
         ids = np.random.default_rng(1).integers(1, FIRST, self.bounds[-1], np.uint16)
@@ -67,9 +69,9 @@ class FirstIds:
                     raise WrongOutput(f"{key} is wrong")
             counts += np.bincount(ids, minlength=len(counts))
             yield batch
-        if (counts != np.bincount(self.corpus.ids, minlength=len(counts)))[1:].any():
-            raise WrongOutput("tokens were lost or repeated")
         fill = 1 - counts[0] / counts.sum()
+        if (counts != self.corpus.counts)[1:].any():
+            raise WrongOutput("tokens were lost or repeated")
         if len(self.corpus.lengths) >= DOCUMENTS // 20 and fill < self.full:
             raise WrongOutput(f"the rows are only {fill:.1%} full")
 

@@ -129,6 +129,12 @@ def other_loaders():
 
 
 @page
+def packing():
+    new("corpus/0.jsonl").write_text('{"text": "A document."}\n')
+    return {"tokenize": lambda line: list(line["text"].encode())}
+
+
+@page
 def pipeline():
     return {
         "source": range(100),

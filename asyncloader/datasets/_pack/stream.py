@@ -12,7 +12,8 @@ from asyncloader._util.permutation import MAX_SIZE, WINDOWS, Permutation
 from asyncloader.datasets._pack.documents import Document, parse
 from asyncloader.datasets._pack.layouts import BestFit, Split
 from asyncloader.datasets._pack.rows import Packing, Rows
-from asyncloader.datasets._streams.base import Partition, PartitionedStream, PartitionReader
+from asyncloader.datasets._streams.base import Partition, PartitionedStream, PartitionReader, walk
+from asyncloader.datasets._streams.mixed import MixedStream
 from asyncloader.errors import DataError, OptionError
 
 _AT_ONCE = 32  # "split" takes this many documents at a time. The rows do not depend on it.
@@ -27,6 +28,11 @@ class PackedStream(PartitionedStream):
             raise OptionError(
                 f"The stream's length={documents.length} counts documents, but an epoch of a Pack "
                 "is counted in rows. Pass length= to Pack."
+            )
+        if any(isinstance(s, MixedStream) and len(s._schedule.stages) > 1 for s in walk(documents)):
+            raise OptionError(
+                "Pack cannot be applied to a Mix whose weights change, because their positions "
+                "count rows. Pack each stream and mix the Packs, whose weights count tokens."
             )
         if length is not None:
             length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)

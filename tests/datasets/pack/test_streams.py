@@ -3,6 +3,7 @@
 import itertools
 import json
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from tests.datasets.pack.support import (
     rows_of,
 )
 
+HERE = Path(__file__).parent
 DOCUMENTS = [ids.tolist() for ids in documents_of(n * n % 23 for n in range(240))]
 
 
@@ -54,7 +56,7 @@ def test_one_partition_gives_the_rows_of_the_indexed_pack(shards, strategy):
     assert listed(Pack(documents, 16, **options)) == listed(Pack(list(documents), 16, **options))
 
 
-@pytest.mark.parametrize(("strategy", "crc"), [("split", 0), ("best_fit", 0)])
+@pytest.mark.parametrize(("strategy", "crc"), [("split", 3087228631), ("best_fit", 3176330957)])
 def test_the_order_and_the_cursors_are_stored_data(shards, strategy, crc):
     rows = Pack(JSONLStream(shards), 16, strategy=strategy, window=20, length=400)
     with loader(rows) as saved:
