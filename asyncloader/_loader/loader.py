@@ -252,6 +252,8 @@ class DataLoader:
         order, length = self._core.order.identity(), self._core.source.length()
         if (readers := self._core.source.readers) and readers.packings:
             order = {**order, "packing": list(map(dict, readers.packings))}
+        if readers and readers.filters:
+            order = {**order, "filters": list(readers.filters)}
         return {"seed": self.options.seed, "length": length, "order": order}
 
     def _layout(self) -> Layout:

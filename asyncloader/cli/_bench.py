@@ -26,7 +26,7 @@ _SIZING_SHARE = 0.02  # the largest share of the time that may go to counting ba
 @dataclass(frozen=True)
 class _Report:
     dataset: str
-    length: int
+    length: int | None
     batch_size: int
     shuffle: bool | str
     collated: bool
@@ -40,8 +40,8 @@ class _Report:
 
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
-    if not len(dataset):
-        raise DataError(f"This {type(dataset).__name__} has no samples to load.")
+    if _opening.length(dataset) == 0:
+        raise _no_samples(dataset)
     try:
         report = asyncio.run(_measure(dataset, arguments, collated=True))
     except CollateError as error:
@@ -53,6 +53,10 @@ def run(arguments: Namespace) -> int:
     else:
         _output.print_lines(*_lines(report))
     return 0
+
+
+def _no_samples(dataset: Any) -> DataError:
+    return DataError(f"This {type(dataset).__name__} has no samples to load.")
 
 
 async def _measure(dataset: Any, arguments: Namespace, *, collated: bool) -> _Report:
@@ -69,7 +73,7 @@ async def _measure(dataset: Any, arguments: Namespace, *, collated: bool) -> _Re
     speed = consumer.samples / consumer.seconds
     return _Report(
         type(dataset).__name__,
-        len(dataset),
+        _opening.length(dataset),
         arguments.batch_size,
         shuffle,
         collated,
@@ -92,20 +96,22 @@ class _Consumer:
     async def run(self, loader: DataLoader, seconds: float) -> None:
         timeout, start = max(seconds, _FIRST_BATCH_SECONDS), time.perf_counter()
         end = asyncio.get_running_loop().time() + seconds
-        length, size = len(loader.dataset), loader.batch_size or 1
+        length, size = _opening.length(loader.dataset), loader.batch_size or 1
         try:
             async with asyncio.timeout(timeout) as limit:
                 while self.seconds < seconds:
-                    left = length
+                    left = length or 0
                     async for batch in loader:
                         self.seconds = time.perf_counter() - start
                         if not self.samples:
                             self.first_batch = self.seconds
                             limit.reschedule(end)
-                        self._count(batch, min(size, left))
+                        self._count(batch, min(size, left) if length else _rows(batch, size))
                         left -= size
                         if self.seconds >= seconds:
                             break
+                    if not self.samples:
+                        raise _no_samples(loader.dataset)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -122,6 +128,13 @@ class _Consumer:
             self.sized_bytes += _nbytes(batch)
             self.sized_samples += samples
             self._sizing_time += time.perf_counter() - start
+
+
+def _rows(batch: Any, usual: int) -> int:
+    """The samples in a stream's batch. It is a list of them, or a dict of their columns."""
+    if isinstance(batch, Mapping):
+        return min((_rows(column, usual) for column in batch.values()), default=usual)
+    return len(batch) if isinstance(batch, list | np.ndarray) else usual
 
 
 def _nbytes(value: Any) -> int:
@@ -147,8 +160,8 @@ def _without_consumer(stats: Stats) -> Stats:
 
 
 def _lines(report: _Report) -> list[str]:
-    epochs = report.samples / report.length
-    extent = f"{epochs:.1%} of an epoch"
+    epochs = report.samples / report.length if report.length else 0
+    extent = f"{epochs:.1%} of an epoch" if report.length else counted(report.samples, "sample")
     if epochs > 1:
         extent = f"{epochs:,.1f} epochs, so the data may have come from a cache"
     figures = [
@@ -158,7 +171,7 @@ def _lines(report: _Report) -> list[str]:
         ("ran for", f"{report.seconds:,.1f} s: {extent}"),
     ]
     return [
-        f"{report.dataset}: {counted(report.length, 'sample')}, "
+        f"{report.dataset}: {_output.extent(report.length)}, "
         f"batch_size={report.batch_size}, shuffle={report.shuffle}",
         "",
         *_output.table(figures),

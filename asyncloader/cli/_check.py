@@ -3,23 +3,27 @@
 import contextlib
 from argparse import Namespace
 
-from asyncloader.cli import _faults, _opening, _output
+from asyncloader.cli import _faults, _opening, _output, _streams
 from asyncloader.cli._faults import Fault
 from asyncloader.cli._output import counted
+from asyncloader.datasets import JSONLStream
 
 
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
-    name, length = type(dataset).__name__, len(dataset)
+    name, length, is_stream = type(dataset).__name__, 0, isinstance(dataset, JSONLStream)
     faults: list[Fault] = []
-    with (
-        _opening.open_readers(dataset) as readers,
-        _output.progress(length) as advance,
-        contextlib.closing(_faults.scan(readers, length)) as runs,
-    ):
-        for count, found in runs:
+    with contextlib.ExitStack() as stack:
+        if is_stream:  # Its bar counts files.
+            total, runs = len(_streams.files_of(dataset)), _streams.scan(dataset)
+        else:
+            readers = stack.enter_context(_opening.open_readers(dataset))
+            total, runs = len(dataset), _faults.scan(readers, len(dataset))
+        advance = stack.enter_context(_output.progress(total))
+        for count, found in stack.enter_context(contextlib.closing(runs)):
             faults += found
-            advance(count)
+            length += count
+            advance(1 if is_stream else count)
             if found and not arguments.json:
                 _output.print_lines(*map(_line, found))
     bad = sum(fault.count for fault in faults)

@@ -8,7 +8,8 @@ import numpy as np
 
 from asyncloader._util import trees
 from asyncloader._util.layout import Field
-from asyncloader.cli import _faults, _output
+from asyncloader.cli import _faults, _output, _streams
+from asyncloader.datasets import JSONLStream
 from asyncloader.datasets._combine import item_reader
 from asyncloader.datasets._readers import Readers
 
@@ -34,13 +35,22 @@ def describe(readers: Readers, length: int) -> tuple[list[FieldSummary], int | N
     """The fields, and how many samples they are from: None if the schema settles them."""
     from_schema = readers.schema is not None
     samples = [readers.schema] if from_schema else _some_samples(readers, length)
+    return _summaries(samples, from_schema), None if from_schema else len(samples)
+
+
+def describe_stream(stream: JSONLStream) -> tuple[list[FieldSummary], int | None]:
+    samples, failures = _streams.first_samples(stream, _SAMPLES)
+    _report(failures, samples)
+    return _summaries(samples, False), len(samples)
+
+
+def _summaries(samples: list[Any], from_schema: bool) -> list[FieldSummary]:
     found: dict[trees.Path, list[Any]] = {}
     for tree in samples:
         leaves, structure = trees.flatten(tree)
         for path, leaf in zip(structure.paths(), leaves, strict=True):
             found.setdefault(path, []).append(leaf)
-    fields = [_merged(path, values, from_schema) for path, values in found.items()]
-    return fields, None if from_schema else len(samples)
+    return [_merged(path, values, from_schema) for path, values in found.items()]
 
 
 def _merged(path: trees.Path, values: list[Any], from_schema: bool) -> FieldSummary:
@@ -83,12 +93,16 @@ def _some_samples(readers: Readers, length: int) -> list[Any]:
             raise
         except Exception as error:
             failures.append(error)
+    _report(failures, samples)
+    return samples
+
+
+def _report(failures: list[Exception], samples: list[Any]) -> None:
     if failures and not samples:
         raise failures[0]
     if failures:
         message = f"{_output.cause(failures[0])} asyncloader check lists every bad sample."
         warnings.warn(message, stacklevel=1)
-    return samples
 
 
 def _spread(start: int, stop: int, most: int) -> list[int]:

@@ -10,6 +10,7 @@ from asyncloader._steps.source import _MANY_REREADS
 from asyncloader.cli import _fields, _opening, _output
 from asyncloader.cli._fields import FieldSummary
 from asyncloader.cli._output import counted
+from asyncloader.datasets import JSONLStream
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.samplers import BlockShuffle
 
@@ -27,7 +28,7 @@ class _Storage:
 @dataclass(frozen=True)
 class _Report:
     dataset: str
-    length: int
+    length: int | None
     fields: list[FieldSummary]
     samples_read: int | None
     blocks: _Storage | None
@@ -38,10 +39,13 @@ class _Report:
 
 def run(arguments: Namespace) -> int:
     dataset = _opening.dataset(arguments)
-    length = len(dataset)
-    with _opening.open_readers(dataset) as readers:
-        fields, samples_read = _fields.describe(readers, length)
-    blocks = readers.blocks if length else None
+    length, blocks = _opening.length(dataset), None
+    if length is None:
+        fields, samples_read = _fields.describe_stream(dataset)
+    else:
+        with _opening.open_readers(dataset) as readers:
+            fields, samples_read = _fields.describe(readers, length)
+        blocks = readers.blocks if length else None
     report = _Report(
         type(dataset).__name__,
         length,
@@ -64,6 +68,11 @@ def _storage(blocks: Blocks) -> _Storage:
 
 
 def _shuffling(dataset: Any, blocks: Blocks | None) -> tuple[Literal[True, "blocks"], str]:
+    if isinstance(dataset, JSONLStream):
+        return True, (
+            "Use shuffle=True: it shuffles the files, and the rows in a window of each partition. "
+            f"The stream has {counted(dataset.partitions, 'partition')}, which ranks share out."
+        )
     if blocks is None or not blocks.nbytes:
         return True, "Use shuffle=True: each sample can be read on its own."
     rereads = blocks.rereads(BATCH_SIZE)
@@ -78,7 +87,7 @@ def _shuffling(dataset: Any, blocks: Blocks | None) -> tuple[Literal[True, "bloc
 
 
 def _lines(report: _Report) -> list[str]:
-    lines = [f"{report.dataset}: {counted(report.length, 'sample')}", ""]
+    lines = [f"{report.dataset}: {_output.extent(report.length)}", ""]
     if report.fields:
         rows = [_row(field, report.samples_read) for field in report.fields]
         lines += [*_output.table([("field", "dtype", "shape", ""), *rows]), *_basis(report), ""]

@@ -12,12 +12,16 @@ from asyncloader._util import filenames, threads
 from asyncloader.datasets._readers import Readers, readers_of
 from asyncloader.errors import OptionError
 
-_FLAGS = ("keys", "columns", "seq_len", "stored_dtype", "size")
+_FLAGS = ("keys", "columns", "split", "stream", "seq_len", "stored_dtype", "size")
 _CLOSING_SECONDS = 1.0
 
 
 def dataset(arguments: Namespace) -> Any:
     return datasets.open(_one_or_all(arguments.paths), **_options(arguments))
+
+
+def length(dataset: Any) -> int | None:
+    return None if isinstance(dataset, datasets.JSONLStream) else len(dataset)
 
 
 @contextlib.contextmanager

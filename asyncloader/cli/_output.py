@@ -102,6 +102,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def extent(length: int | None) -> str:
+    return "samples not counted" if length is None else counted(length, "sample")
+
+
 def in_units(nbytes: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if nbytes < 1024 or unit == "TiB":

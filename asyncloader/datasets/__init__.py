@@ -12,7 +12,12 @@ from asyncloader.datasets._formats.idx import IDXDataset
 from asyncloader.datasets._formats.megatron.dataset import MegatronDataset
 from asyncloader.datasets._formats.mnist import MNIST, FashionMNIST
 from asyncloader.datasets._formats.npy import NpyDataset
-from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDataset, ParquetDataset
+from asyncloader.datasets._formats.tables.datasets import (
+    ArrowDataset,
+    CSVDataset,
+    JSONLDataset,
+    ParquetDataset,
+)
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
@@ -32,6 +37,7 @@ __all__ = [
     "CIFAR100",
     "MNIST",
     "ArrayDataset",
+    "ArrowDataset",
     "BlockDataset",
     "CSVDataset",
     "CalibrationDataset",

@@ -175,6 +175,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
             locate=base.locate,
             release=base.release,
             packings=base.packings,
+            filters=base.filters,
         )
     (base,) = _awaitable([base])
     read, apply, release = item_reader(base), function, base.release
@@ -194,6 +195,7 @@ def mapped(base: Readers, function: Reader) -> Readers:
         locate=base.locate,
         release=release,
         packings=base.packings,
+        filters=base.filters,
     )
 
 
@@ -216,6 +218,7 @@ def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
             locate=part.locate,
             release=release_all([part.release, pool.release]),
             packings=part.packings,
+            filters=part.filters,
         )
 
     return [part if part.is_async else convert(with_own_buffers(part)) for part in parts]
@@ -310,6 +313,7 @@ def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Re
         locate=locate,
         release=release_all(part.release for part in parts),
         packings=tuple(packing for part in parts for packing in part.packings),
+        filters=tuple(digest for part in parts for digest in part.filters),
     )
 
 

@@ -70,6 +70,7 @@ class Readers:
     # It reads what the default collate makes of `get_items`, without the samples in between.
     get_columns: Callable[[Array], Columns] | None = None
     packings: tuple[dict[str, Any], ...] = ()  # A state must match these of each `Pack` beneath.
+    filters: tuple[str, ...] = ()  # And these digests of the rows that `filters=` kept.
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.
     optional_keys: bool = False  # A key that one sample's dict lacks is None in the batch.
     tensors: bool = False  # The arrays that `read_into` fills are delivered as torch tensors.
@@ -234,6 +235,7 @@ def _builtin(dataset: Any, plain: bool) -> Readers:
         locate=own.locate if len(dataset) == held else _no_location,
         release=own.release,
         packings=own.packings,
+        filters=own.filters,
     )
 
 
@@ -288,4 +290,5 @@ def _through_torch(dataset: Any, found: Readers) -> Readers:
         unsafe=distinct(unsafe),
         release=release_all(part.release for part in parts),
         packings=tuple(packing for part in parts for packing in part.packings),
+        filters=tuple(digest for part in parts for digest in part.filters),
     )

@@ -45,3 +45,9 @@ def damaged_parquet(path, groups, rows, bad):
     for group in bad:
         scribble(path, metadata.row_group(group).column(0).data_page_offset)
     return path
+
+
+def feather(path, columns):
+    table = pa.table(columns)
+    with pa.ipc.new_file(path, table.schema) as writer:
+        writer.write_table(table)

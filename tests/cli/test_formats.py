@@ -5,7 +5,7 @@ import pytest
 
 import asyncloader as al
 from tests.cli import files
-from tests.datasets.formats import tar_files
+from tests.datasets.formats import megatron_files, tar_files
 from tests.datasets.support import idx_bytes, open_under
 
 ROWS = np.arange(12, dtype=np.uint8).reshape(3, 4)
@@ -27,6 +27,8 @@ def folder(tmp_path_factory):
     (root / "a.csv").write_text("a,b\n1,x\n2,y\n3,z\n")
     (root / "a.jsonl").write_text('{"a": {"b": 1}}\n' * 3)
     np.arange(13, dtype="<u2").tofile(root / "tokens.bin")
+    megatron_files.write(root / "corpus", ROWS.tolist())
+    files.feather(root / "a.feather", {"a": [1, 2, 3]})
     files.images(root, IMAGES)
     (root / "mnist").mkdir()
     (root / "mnist/t10k-images-idx3-ubyte").write_bytes(idx_bytes(np.zeros((3, 28, 28), "u1")))
@@ -60,6 +62,9 @@ CASES = {
         "0:uint16[4] 1:uint16[4]",
         16,
     ),
+    "corpus": ("MegatronDataset", 3, ":uint16[4]", 8),
+    "a.feather": ("ArrowDataset", 3, "a:int64[]", 8),
+    "a.parquet --columns a --option filters=[('a','>',1)]": ("ParquetDataset", 2, "a:int64[]", 8),
     "images": ("ImageFolder", 3, "0:uint8[3, 4, 5] 1:int64[]", 68),
     "images --size 2x6": ("ImageFolder", 3, "0:uint8[3, 2, 6] 1:int64[]", 44),
     "mnist": ("MNIST", 3, "0:uint8[1, 28, 28] 1:int64[]", 792),

@@ -57,6 +57,7 @@ PARAMETERS = {
     },
     "al.datasets": {
         "ArrayDataset": "*arrays, **named",
+        "ArrowDataset": f"paths, columns=None, *, split=None, fill_null=None, {REMOTE}",
         "BlockDataset": "block_sizes, fields, *, files=(), nbytes=None",
         "CIFAR10": DOWNLOADED,
         "CIFAR100": DOWNLOADED,
@@ -88,7 +89,7 @@ PARAMETERS = {
             'documents, seq_len, *, strategy="split", window=1000, lengths=None, eos_id=None, '
             "pad_id=0, length=None"
         ),
-        "ParquetDataset": f"paths, columns=None, *, fill_null=None, {REMOTE}",
+        "ParquetDataset": f"paths, columns=None, *, filters=None, fill_null=None, {REMOTE}",
         "RowDataset": "length, fields, *, files=(), blocks=None",
         "Subset": "dataset, indices",
         "TarDataset": f"""paths, fields=None, *, skip_incomplete=False,
@@ -177,6 +178,7 @@ MEMBERS = {
     "Skip": "max_errors; replace",
     # al.datasets
     "ArrayDataset": ROWS,
+    "ArrowDataset": f"{BLOCKS}; lengths",
     "BlockDataset": BLOCKS,
     "CIFAR10": LABELLED,
     "CIFAR100": LABELLED,

@@ -162,6 +162,11 @@ def tables():
 
     columns = {name: np.arange(2000.0) for name in ("distance", "fare", "tip")}
     pq.write_table(pa.table(columns), new("trips/0.parquet"))
+    reviews = pa.table({"text": ["good", "bad"], "label": [1, 0]})
+    with pa.ipc.new_stream(new("reviews/train/data.arrow"), reviews.schema) as writer:
+        writer.write_table(reviews)
+    new("reviews/train/state.json").write_text('{"_data_files": [{"filename": "data.arrow"}]}')
+    new("reviews/dataset_dict.json").write_text('{"splits": ["train"]}')
     return {}
 
 

@@ -7,6 +7,7 @@ from typing import IO
 
 from asyncloader.errors import DataError
 
+ARROW = b"ARROW1"
 GZIP = b"\x1f\x8b"
 MEGATRON_INDEX = b"MMIDIDX\0\0"
 LEGACY_INDEX = b"TNTIDX\0\0"
@@ -25,6 +26,9 @@ _KNOWN = {
         "the TNTIDX index of gpt-neox and early Megatron, which is not read; preprocess the text "
         "again with --dataset-impl mmap"
     ),
+    ARROW: "an Arrow file; read it with ArrowDataset",
+    b"FEA1": "a file of Feather's version 1, which is not read; save it again with pyarrow",
+    b"PAR1": "a Parquet file; read it with ParquetDataset",
     ZIP: "a zip archive",
     b"\x89HDF": "an HDF5 file",
     b"\x00\x00\x08": "an IDX file; read it with IDXDataset",

@@ -6,22 +6,29 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from asyncloader._util import filenames, folders
+from asyncloader._util import checks, filenames, folders
 from asyncloader.datasets._dataset import Dataset
 from asyncloader.datasets._formats import cifar, headers
 from asyncloader.datasets._formats.hdf5 import calibration
 from asyncloader.datasets._formats.hdf5.calibration import CalibrationDataset
 from asyncloader.datasets._formats.hdf5.dataset import HDF5Dataset
 from asyncloader.datasets._formats.idx import IDXDataset
+from asyncloader.datasets._formats.megatron.dataset import MegatronDataset
 from asyncloader.datasets._formats.npy import NpyDataset
-from asyncloader.datasets._formats.tables.datasets import CSVDataset, JSONLDataset, ParquetDataset
+from asyncloader.datasets._formats.tables.datasets import (
+    ArrowDataset,
+    CSVDataset,
+    JSONLDataset,
+    ParquetDataset,
+)
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._io import opening
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._open import sniff, survey
+from asyncloader.datasets._open import companions, sniff, survey
 from asyncloader.datasets._open.sniff import Kind
+from asyncloader.datasets._streams.jsonl import JSONLStream
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 _DATASETS: dict[Kind, type] = {
@@ -33,40 +40,53 @@ _DATASETS: dict[Kind, type] = {
     "Parquet": ParquetDataset,
     "CSV": CSVDataset,
     "JSONL": JSONLDataset,
+    "Arrow": ArrowDataset,
+    "Megatron": MegatronDataset,
 }
-_TABLES = ("Parquet", "CSV", "JSONL")
+_TABLES = ("Parquet", "CSV", "JSONL", "Arrow")
 _ONE_PATH = (str, bytes, os.PathLike)
 _STORAGE = ("storage_options", "cache", "cache_bytes")
 _KNOWN = (
-    "open knows npy, npz, IDX, HDF5, tar, Parquet, CSV, TSV, JSON, JSONL, token files with a "
-    "header, and folders of images, MNIST or CIFAR."
+    "open knows npy, npz, IDX, HDF5, tar, Parquet, Arrow, CSV, TSV, JSON, JSONL, Megatron's pairs, "
+    "token files with a header, and folders of images, MNIST or CIFAR."
 )
 
 
-def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
+def open(path: filenames.Paths, **options: Any) -> Any:
     """The built-in dataset that fits a file, a folder, a URL, a pattern or a list of files.
 
     Content decides where it can, and the name otherwise. `options` go to the dataset, as
-    `columns=` or `size=` might; `seq_len=` asks for a `TokenDataset`. If no dataset fits, or
-    several do, the error says what was found.
+    `columns=` or `size=` might; `seq_len=` asks for a `TokenDataset`, and `stream=True` for a
+    `JSONLStream`. If no dataset fits, or several do, the error says what was found.
     """
     if isinstance(path, Iterator) and filenames.is_several(path):
         path = list(path)
+    storage = {name: options[name] for name in _STORAGE if name in options}
+    if "split" in options and companions.kind_of(path, storage) == "Arrow":
+        return _make(ArrowDataset, path, options)
     if isinstance(path, _ONE_PATH):
         name = filenames.text(path)
         if os.path.isdir(name):
             return _folder(os.path.abspath(name), options)
         if os.path.isfile(name) and (dataset := cifar.ARCHIVES.get(os.path.basename(name))):
             return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
-    storage = {name: options[name] for name in _STORAGE if name in options}
-    files, empty = opening.find_files(path, **storage)
+    try:
+        files, empty = opening.find_files(path, **storage)
+    except (MissingFileError, OptionError):
+        if (implied := companions.kind_of(path, storage)) is None:
+            raise
+        return _make(_DATASETS[implied], path, options)
     found: dict[Kind | None, list[str]] = {}
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
         local = [file for file in files if not file.remote]
         for file in [min(files, key=_doubt)] if files[0].remote else local:
             kind = sniff.kind_of(file) or ("JSONL" if sniff.is_json(file.path) else None)
-            if kind is None and "seq_len" not in options:
+            if "seq_len" in options:
+                kind = None if kind in ("Arrow", "Megatron") else kind
+            elif not file.remote and sniff.has_megatron_index(file.path):
+                kind = "Megatron"
+            elif kind is None and not (file.remote and (kind := companions.kind_of(path, storage))):
                 with file.open() as stream:
                     error = headers.wrong_format(repr(file.path), "a dataset", stream.read(64))
                 raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
@@ -78,6 +98,8 @@ def open(path: filenames.Paths, **options: Any) -> Dataset[Any]:
         raise _several("The files are of several kinds", _described(found))
     ((kind, paths),) = found.items()
     assert kind is not None
+    if kind == "Megatron":
+        return _make(MegatronDataset, path, options)
     if empty and kind not in _TABLES:
         raise opening.empty_error(empty[0])
     if kind == "image":
@@ -104,7 +126,9 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
             kind: [path for path in paths if os.path.basename(path) not in cifar.ARCHIVES]
             for kind, paths in found.items()
         }
-        found = {kind: paths for kind, paths in others.items() if paths and kind != "IDX"}
+        found = {
+            k: own for k, own in others.items() if own and k not in ("IDX", "Megatron", "Arrow")
+        }
     visible = [k for k, own in found.items() if not all(folders.is_set_aside(root, p) for p in own)]
     if len(visible) == 1 and visible[0] in _TABLES:
         found = {visible[0]: found[visible[0]]}
@@ -128,6 +152,8 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
     folders.refuse_splits(root, paths, images=kind == "image")
     if kind == "image":
         return _make(ImageFolder, root, options)
+    if kind == "Megatron":
+        return _make(MegatronDataset, root, options)
     return _of_kind(kind, paths, paths, opening.open_files(paths[0])[0], options)
 
 
@@ -155,6 +181,14 @@ def _first(paths: Any) -> str:
 
 
 def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
+    options = dict(options)
+    if checks.flag("stream", options.pop("stream", False)):
+        if dataset is not JSONLDataset:
+            raise OptionError(
+                f"Only JSON Lines is read as a stream, and {filenames.shown(_first(path))!r} is "
+                f"read by {dataset.__name__}. Leave stream out."
+            )
+        dataset = JSONLStream
     signature = inspect.signature(dataset)
     try:
         signature.bind(path, **options)

@@ -8,11 +8,15 @@ from typing import Literal
 from asyncloader._codecs.images import formats as images
 from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers, idx, token_files
+from asyncloader.datasets._formats.tables import ipc_messages
 from asyncloader.datasets._formats.tar import members
 from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.local import LocalFile
 from asyncloader.errors import DataError
 
-Kind = Literal["npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image"]
+Kind = Literal[
+    "npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image", "Megatron", "Arrow"
+]
 
 _HEAD = 1 << 16
 _HDF5 = b"\x89HDF\r\n\x1a\n"
@@ -25,6 +29,7 @@ _EXTENSIONS: dict[Kind, tuple[str, ...]] = {
     "HDF5": (".h5", ".hdf5"),
     "tar": (".tar", ".tgz", ".tbz2", ".txz", ".tzst"),
     "Parquet": (".parquet", ".pq"),
+    "Arrow": (".arrow", ".arrows", ".feather"),
     "CSV": (".csv", ".tsv"),
     "JSONL": (".jsonl", ".ndjson"),
 }
@@ -44,12 +49,22 @@ def is_json_array(file: File) -> bool:
     return is_json(file.path) and bool(_ARRAY_OF_OBJECTS.match(_start(file)))
 
 
+def has_megatron_index(path: str) -> bool:
+    """Whether a local file is the `.bin` of a pair. Its own ids could spell any magic."""
+    index = path.removesuffix(".bin") + ".idx"
+    if not (path.endswith(".bin") and os.path.isfile(index) and os.path.getsize(index)):
+        return False
+    return kind_of(LocalFile(index)) == "Megatron"
+
+
 def kind_of(file: File) -> Kind | None:
     """A damaged file still goes by its name, so that its own reader can say what is wrong."""
     start = _start(file)
     if members.is_header(start[: members.BLOCK]):
         return "tar"
     kind = _binary_kind(file, start) or ("IDX" if idx.is_idx(start) else by_name(file.path))
+    if not kind and (start.startswith(headers.ARROW) or ipc_messages.is_stream(start)):
+        return "Arrow"
     return kind or ("JSONL" if _TWO_OBJECTS.match(start) else None)
 
 
@@ -63,6 +78,8 @@ def _start(file: File) -> bytes:
 
 
 def _binary_kind(file: File, start: bytes) -> Kind | None:
+    if start.startswith((headers.MEGATRON_INDEX, headers.LEGACY_INDEX)):
+        return "Megatron"
     if start.startswith(headers.NPY):
         return "npy"
     if start.startswith(headers.ZIP):

@@ -32,8 +32,11 @@ def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
     with Progress("Finding files") as bar:
         for path in bar.each(folders.files_below(root)):
             found.setdefault(_kind(path), []).append(path)
+    arrow = found.pop("Arrow", [])  # It is often a copy or a cache, so it comes last.
     if shards := _json_shards(found):
         found.setdefault("JSONL", []).extend(shards)
+    if arrow and not any(found):
+        found["Arrow"] = arrow
     return {
         kind: paths if kind == "image" else sorted(paths, key=filenames.natural)
         for kind, paths in found.items()
@@ -59,6 +62,8 @@ def _kind(path: str) -> Kind | None:
     extension = path[path.rfind(".") :].lower()
     if extension in _image_search.EXTENSIONS:
         return "image"
+    if sniff.has_megatron_index(path):
+        return "Megatron"
     if extension in NOTES or not os.path.isfile(path) or not os.path.getsize(path):
         return sniff.by_name(path)
     return sniff.kind_of(LocalFile(path))

@@ -91,7 +91,7 @@ class Pack(CheckedDataset):
     def _al_readers(self, plain: bool) -> Readers:
         base = readers_of(self._documents, plain=True)
         readers = packed(base, self._options, self._layout, self._lengths)
-        return dataclasses.replace(readers, packings=(self._identity,))
+        return dataclasses.replace(readers, packings=(self._identity,), filters=base.filters)
 
     def _al_batch_reader(self) -> Callable[[Array], Any] | None:
         read = self._al_reading.get_columns

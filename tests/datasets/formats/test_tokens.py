@@ -168,7 +168,7 @@ def test_megatrons_index_is_not_taken_for_tokens(file, tmp_path, offset):
     with pytest.raises(DataError, match=r"corpus\.idx' .* Megatron's index"):
         TokenDataset(tmp_path / "corpus.*", 16, "uint16", offset)
     with pytest.raises(DataError, match="Megatron's index"):
-        al.datasets.open(index)
+        al.datasets.open(index, seq_len=16)
 
 
 def test_a_file_larger_than_memory_is_read_in_place(tmp_path):

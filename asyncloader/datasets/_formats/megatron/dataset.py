@@ -123,7 +123,8 @@ class MegatronDataset(RowDataset):
         With `starts` and `counts`, which must lie within the sequences, only those are read.
         """
         shards, groups = self._al_shards, by_part(self._al_bounds, indices)
-        owners, offsets, lengths, widths = np.empty((4, len(indices)), np.int64)
+        table: Array = np.empty((4, len(indices)), np.int64)
+        owners, offsets, lengths, widths = table
         entries = self._al_each(Shard.entries, [(shards[n], rows) for n, _, rows in groups])
         for (number, places, _), entry in zip(groups, entries, strict=True):
             offsets[places], lengths[places] = entry

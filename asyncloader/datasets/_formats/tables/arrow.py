@@ -143,6 +143,14 @@ def lacks_numbers(column: Any) -> bool:
     return bool(column.null_count)
 
 
+def filtered(column: Any, mask: Array) -> Any:
+    """The rows of a chunked array for which `mask` is true."""
+    try:
+        return column.filter(mask)
+    except pa.ArrowNotImplementedError:  # Views of strings lack it.
+        return column.cast(plain(column.type)).filter(mask)
+
+
 class Converter:
     """Turns one column's Arrow arrays into a block's rows, and those into what users get."""
 

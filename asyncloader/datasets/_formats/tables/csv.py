@@ -11,11 +11,13 @@ import pyarrow.compute as pc
 
 from asyncloader._util.exceptions import warn
 from asyncloader._util.progress import Progress
-from asyncloader.datasets._formats.tables import csv_syntax, records
+from asyncloader.datasets._formats.tables import csv_syntax
 from asyncloader.datasets._formats.tables.cells import CellOptions, CellParser, TypeInference
 from asyncloader.datasets._formats.tables.csv_quotes import StrayQuotes
 from asyncloader.datasets._formats.tables.csv_syntax import Cells, Header, Layout, Syntax
 from asyncloader.datasets._formats.tables.lines import Span, TextFiles, count_lines
+from asyncloader.datasets._formats.tables.names import check_known, find_column, folded, no_column
+from asyncloader.datasets._formats.tables.table_format import TableFormat
 from asyncloader.errors import DataError
 
 _TOTALS = {"total", "totals", "grand total", "sum"}
@@ -30,7 +32,7 @@ class _Block(NamedTuple):
     is_padded: bool
 
 
-class CSVBlocks(records.TableFormat):
+class CSVBlocks(TableFormat):
     def __init__(
         self,
         texts: TextFiles,
@@ -51,11 +53,11 @@ class CSVBlocks(records.TableFormat):
             with_totals = [self._index(n, layout, inferences, bar) for n in range(len(texts.files))]
         if not self._blocks:
             raise DataError(f"{texts.files[0].path!r} has no rows of data.")
-        records.check_known("types", stated, list(inferences))
-        present = set(map(records.folded, self._names))
+        check_known("types", stated, list(inferences))
+        present = set(map(folded, self._names))
         for name in columns or ():
-            if records.folded(name) not in present:
-                raise records.no_column(name, list(self._names), repr(texts.files[0].path))
+            if folded(name) not in present:
+                raise no_column(name, list(self._names), repr(texts.files[0].path))
         self._parsers = [c.conclude(self.place, self._doubts) for c in inferences.values()]
         rows = sum(self.sizes)
         self._with_nulls = {name for name, c in inferences.items() if c.filled < rows}
@@ -140,22 +142,22 @@ class CSVBlocks(records.TableFormat):
     ) -> dict[str, int]:
         """The position of each chosen column that a file has. New columns join `inferences`."""
         named = [name for position, name in enumerate(header.names) if name or position == 0]
-        known, present = set(map(records.folded, inferences)), set(map(records.folded, named))
-        new = [name for name in named if records.folded(name) not in known]
+        known, present = set(map(folded, inferences)), set(map(folded, named))
+        new = [name for name in named if folded(name) not in known]
         place = f"The header in {self._texts.where(file, header.line)}"
         if (self._columns or known) and present.isdisjoint(
-            map(records.folded, self._columns or inferences)
+            map(folded, self._columns or inferences)
         ):
-            raise records.no_column(next(iter(self._columns or inferences)), named, place)
+            raise no_column(next(iter(self._columns or inferences)), named, place)
         for name in self._columns or new:
             if name not in inferences:
                 inferences[name] = TypeInference(name, self._stated.get(name), self._options)
         self._names.update(dict.fromkeys(named))
         # Only the first column may go without a name.
         return {
-            name: records.find_column(name, header.names if name else header.names[:1], place)
+            name: find_column(name, header.names if name else header.names[:1], place)
             for name in inferences
-            if records.folded(name) in present
+            if folded(name) in present
         }
 
     def _refuse_unnamed(self, cells: list[Any], block: int) -> None:

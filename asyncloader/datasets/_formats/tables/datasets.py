@@ -1,97 +1,38 @@
-"""Parquet, CSV and JSON Lines files as datasets. pyarrow is imported when one is made."""
+"""Parquet, Arrow, CSV and JSON Lines files as datasets. pyarrow is imported when one is made."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Set
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-import numpy as np
-
-from asyncloader._util import checks, filenames
+from asyncloader._util import checks, filenames, forks
 from asyncloader._util.dtypes import Array
-from asyncloader._util.exceptions import require
-from asyncloader._util.layout import Field
-from asyncloader._util.skipping import skipping
-from asyncloader.datasets._formats.tables import search
+from asyncloader._util.exceptions import require, warn
+from asyncloader.datasets._formats.tables import saved_folders, search
+from asyncloader.datasets._formats.tables.record_dataset import RecordDataset
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import empty_error
-from asyncloader.datasets._protocol import BlockDataset
-from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.errors import OptionError, OptionTypeError
 
-if TYPE_CHECKING:
-    from asyncloader.datasets._formats.tables.records import TableFormat
+_MANY_SHARDS, _MANY_BYTES = 8, 128 << 20  # Unpacking this much takes seconds, and much room.
 
 
-class _RecordDataset(BlockDataset):
-    """Samples that are dicts, from the blocks of Arrow columns of a `TableFormat`."""
-
-    _al_copies = False  # `read_rows` makes the copies.
-
-    def __init__(self, source: "TableFormat", fill_null: Any) -> None:
-        from asyncloader.datasets._formats.tables.records import Records
-
-        self._al_records = records = Records(source, fill_null)
-        self._al_nested = [converter for converter in records.converters if converter.is_nested]
-        self._al_collates = not self._al_nested
-        super().__init__(source.sizes, records.fields, files=source.files, nbytes=records.nbytes)
-
-    def read_block(self, block: int, out: Any) -> None:
-        self._al_records.decode(block, out)
-
-    def read_rows(self, indices: Array, out: Any) -> None:
-        records, skips = self._al_records, skipping.get()
-        if skips:
-            # With its gaps left out, a column keeps its stored dtype, and `out` may have that.
-            widened = [c for c in records.converters if c.is_widened and c.field]
-            floats = {c.name: np.empty(out[c.name].shape) for c in widened}
-            super().read_rows(indices, out | floats)
-            records.refuse_gaps(indices)
-            for name, values in floats.items():
-                out[name][...] = values
-        else:
-            super().read_rows(indices, out)
-        for converter in self._al_nested:
-            try:
-                converter.to_python(out[converter.name], as_stored=skips)
-            except (OverflowError, ValueError) as error:  # A date may lie beyond the year 9999.
-                raise DataError(
-                    f"Column {converter.name!r} has a value that Python cannot hold: "
-                    f"{str(error)[:300]!r}. Leave it out with columns=."
-                ) from None
-
-    def _al_leaves(self) -> list[Field]:
-        return self._al_records.stored_fields if skipping.get() else self._al_fields.leaves
-
-    def locate(self, index: int) -> str:
-        return self._al_records.path(index)
-
-    def _al_batched(self, rows: Array) -> Any:
-        return rows.tolist() if rows.dtype.kind == "O" else rows  # Dates stay in arrays.
-
-    _al_split = _al_batched
-
-    def _al_details(self) -> list[str]:
-        source = self._al_records.source
-        files = list(dict.fromkeys(source.paths))
-        return [
-            f"{{{', '.join(map(repr, self._al_records.converters))}}}",
-            repr(files[0]) if len(files) == 1 else f"{len(files)} files",
-            f"{len(source.sizes)} blocks",
-        ]
-
-
-class ParquetDataset(_RecordDataset):
+class ParquetDataset(RecordDataset):
     """The rows of Parquet files, as dicts. Only `columns` are read, a row group at a time.
 
     `paths` may name a folder, in which folders such as `label=cat` become columns. A missing number
     is NaN, with a warning, unless `fill_null` gives a value for it: one for all numeric columns, or
-    a dict by column. The other options are for URLs.
+    a dict by column. `filters` keeps the rows that pass, in the notation of pyarrow's
+    `read_table`. The other options are for URLs.
     """
+
+    _al_filters: tuple[str, ...] = ()  # With `filters`, it holds a digest of which rows passed.
 
     def __init__(
         self,
         paths: filenames.Paths,
         columns: Iterable[str] | None = None,
         *,
+        filters: Any = None,
         fill_null: float | Mapping[str, Any] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         cache: filenames.PathLike | None = None,
@@ -112,10 +53,71 @@ class ParquetDataset(_RecordDataset):
         if found.empty:
             raise empty_error(found.empty[0])
         source = with_partitions(lambda files, names, _: RowGroups(files, names), found, chosen, {})
+        if filters is not None:
+            from asyncloader.datasets._formats.tables.filters import keep_passing
+
+            self._al_filters = (keep_passing(filters, source, found),)
         super().__init__(source, fill_null)
 
+    def _al_readers(self, plain: bool) -> Any:
+        return dataclasses.replace(super()._al_readers(plain), filters=self._al_filters)
 
-class CSVDataset(_RecordDataset):
+
+class ArrowDataset(RecordDataset):
+    """The rows of Arrow IPC files and streams, and of Feather files, as dicts.
+
+    `paths` may also name a folder from Hugging Face's `save_to_disk`, in which `split` chooses one
+    dataset of several. Local, uncompressed files are memory-mapped, and their rows are read in
+    place. Values, folders, `fill_null` and URLs are as in `ParquetDataset`.
+    """
+
+    def __init__(
+        self,
+        paths: filenames.Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        split: str | None = None,
+        fill_null: float | Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        _require_pyarrow(self)
+        from asyncloader.datasets._formats.tables.ipc import RecordBatches
+        from asyncloader.datasets._formats.tables.partitions import with_partitions
+
+        chosen = _names("columns", columns)
+        found = saved_folders.find(
+            paths, split, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
+        )
+        if found.empty:
+            raise empty_error(found.empty[0])
+
+        def blocks(files: list[File], chosen: list[str] | None, _: Any) -> RecordBatches:
+            self._al_source = RecordBatches(files, chosen)
+            return self._al_source
+
+        super().__init__(with_partitions(blocks, found, chosen, {}), fill_null)
+
+    @property
+    def lengths(self) -> Array:
+        """The length of each row's `input_ids`, read on first use. Only such a table has it."""
+        if "input_ids" not in self._al_fields.tree or not self._al_source.has_lists("input_ids"):
+            raise AttributeError("This ArrowDataset has no lengths: it has no lists in input_ids.")
+        lengths: Array = self._al_lengths
+        return lengths
+
+    @forks.cached_property
+    def _al_lengths(self) -> Array:
+        lengths = self._al_source.lengths("input_ids")
+        lengths.flags.writeable = False
+        return lengths
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: value for k, value in super().__getstate__().items() if k != "_al_lengths"}
+
+
+class CSVDataset(RecordDataset):
     """The rows of CSV files, as dicts. The files are read once here, to settle the types.
 
     `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell or NA
@@ -168,7 +170,7 @@ class CSVDataset(_RecordDataset):
         super().__init__(with_partitions(blocks, found, chosen, stated), fill_null)
 
 
-class JSONLDataset(_RecordDataset):
+class JSONLDataset(RecordDataset):
     """The objects of JSON Lines files or JSON arrays, as dicts.
 
     The files are read once here, to settle the types. `types` states the dtype of a key's numbers,
@@ -202,6 +204,7 @@ class JSONLDataset(_RecordDataset):
             cache=cache,
             cache_bytes=cache_bytes,
         )
+        _suggest_stream(found.files)
 
         def blocks(files: list[File], chosen: list[str] | None, stated: Any) -> JSONLBlocks:
             self._al_source = JSONLBlocks(JSONFiles(files, encoding), chosen, stated)
@@ -220,6 +223,16 @@ class JSONLDataset(_RecordDataset):
         for name in (converter.name for converter in self._al_nested):
             batch[name] = self._al_source.stack(name, batch[name])
         return batch
+
+
+def _suggest_stream(files: list[File]) -> None:
+    packed = [file.size for file in files if filenames.COMPRESSED.search(file.path)]
+    if len(packed) >= _MANY_SHARDS and sum(packed) >= _MANY_BYTES:
+        warn(
+            f"JSONLDataset is about to unpack {len(packed):,} compressed files of "
+            f"{sum(packed) >> 20:,} MiB into a temporary file. JSONLStream reads JSON Lines as it "
+            "goes: ask for it with open(path, stream=True), or with --stream on the command line."
+        )
 
 
 def _require_pyarrow(dataset: object) -> None:

@@ -13,15 +13,17 @@ import pyarrow as pa
 import pyarrow.json
 
 from asyncloader._util.exceptions import warn
-from asyncloader.datasets._formats.tables import arrow, json_syntax, records
+from asyncloader.datasets._formats.tables import arrow, json_syntax
 from asyncloader.datasets._formats.tables.json_files import JSONFiles
 from asyncloader.datasets._formats.tables.json_objects import ObjectConverter, stacked
 from asyncloader.datasets._formats.tables.json_types import KeyType, add_columns, by_key, examples
 from asyncloader.datasets._formats.tables.lines import Span, whole_lines
+from asyncloader.datasets._formats.tables.names import check_known, no_column
+from asyncloader.datasets._formats.tables.table_format import TableFormat
 from asyncloader.errors import DataError
 
 
-class JSONLBlocks(records.TableFormat):
+class JSONLBlocks(TableFormat):
     def __init__(self, texts: JSONFiles, columns: list[str] | None, stated: dict[str, Any]) -> None:
         super().__init__(texts.files)
         self._texts, self._columns, self._stated = texts, columns, stated
@@ -37,8 +39,8 @@ class JSONLBlocks(records.TableFormat):
             raise DataError(f"{first!r} has no object with a key.")
         for name in columns or ():
             if name not in found:
-                raise records.no_column(name, list(found), repr(first))
-        records.check_known("types", stated, columns or list(found))
+                raise no_column(name, list(found), repr(first))
+        check_known("types", stated, columns or list(found))
         self.types = {name: self._keys[name].arrow_type() for name in columns or found}
         self.large_integers = {name for name, key in self._keys.items() if key.has_large_integer}
         if texts.single_objects and sum(self.sizes) == 1:

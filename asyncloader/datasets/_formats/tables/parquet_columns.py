@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncloader.datasets._formats.tables import arrow
+from asyncloader.datasets._formats.tables.names import find_fields
 from asyncloader.datasets._formats.tables.parquet_footer import PHYSICAL_TYPES, Footer
-from asyncloader.datasets._formats.tables.records import find_column, folded
 from asyncloader.errors import DataError
 
 
@@ -62,17 +62,8 @@ class Columns:
         leaves: dict[str, list[int]] = {}
         for leaf, top in enumerate(tops):
             leaves.setdefault(top, []).append(leaf)
-        # A name that is chosen as it is spelled does not also stand for another spelling.
-        others = {folded(name) for name in set(self.spellings).difference(columns)}
-        for name in columns:
-            if name not in leaves and folded(name) not in others:
-                continue
-            field = self._schema[find_column(name, self.spellings, repr(self._path))]
-            if _is_deeper(field.type, arrow.MAX_DEPTH):
-                raise DataError(
-                    f"Column {name!r} of {self._path!r} is nested more than {arrow.MAX_DEPTH} "
-                    "levels deep. Leave it out with columns=."
-                )
+        for name, position in find_fields(columns, self._schema, self._path).items():
+            field = self._schema[position]
             self.types[name], self.names[name], first = field.type, field.name, len(self.leaves)
             self.leaves += leaves.get(field.name, ())
             self.spans[name] = slice(first, len(self.leaves))
@@ -100,8 +91,3 @@ def range_indexes(footer: Footer, rows: int) -> dict[str, range]:
                 if len(values) == rows:
                     found[index["name"]] = values
     return found
-
-
-def _is_deeper(kind: Any, levels: int) -> bool:
-    children = (kind.field(i).type for i in range(kind.num_fields))
-    return any(levels == 0 or _is_deeper(child, levels - 1) for child in children)

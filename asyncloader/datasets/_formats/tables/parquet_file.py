@@ -1,7 +1,9 @@
 """One Parquet file. pyarrow never sees a URL: it decodes bytes that we fetch."""
 
 import contextlib
+import functools
 import io
+import operator
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -100,6 +102,18 @@ class ParquetFile:
         sizes = self._chunks["decoded_bytes"][groups]
         spans = self.columns.spans
         return sum(int(sizes[..., spans[name]].sum()) for name in names if name in spans)
+
+    def groups_that_may_pass(self, expression: Any, schema: Any, facts: list[Any]) -> list[int]:
+        """By their statistics, and by expressions that are true of all the file's rows."""
+        import pyarrow.dataset as ds
+
+        source = pa.py_buffer(parquet_footer.as_file(self._footer.data))
+        known = functools.reduce(operator.and_, facts) if facts else None
+        try:
+            fragment = ds.ParquetFileFormat().make_fragment(source, partition_expression=known)
+            return [group.id for group in fragment.subset(expression, schema).row_groups]
+        except (pa.ArrowException, OSError):  # Reading the rows settles it too.
+            return list(range(len(self.sizes)))
 
     def read(self, group: int, names: list[str]) -> dict[str, Any]:
         """These columns of a row group. Timestamps beyond nanoseconds come in microseconds."""

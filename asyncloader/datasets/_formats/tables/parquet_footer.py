@@ -81,8 +81,12 @@ class Footer(NamedTuple):
         """A Parquet file without pages, whose footer lists only this row group, or none."""
         data, bounds = self.data, self.bounds
         groups = [] if group is None else [data[bounds[group] : bounds[group + 1]]]
-        data = data[: self.list_start] + thrift.short_list(groups) + data[bounds[-1] :]
-        return MAGIC + data + len(data).to_bytes(4, "little") + MAGIC
+        return as_file(data[: self.list_start] + thrift.short_list(groups) + data[bounds[-1] :])
+
+
+def as_file(data: bytes) -> bytes:
+    """A Parquet file with this footer and no pages."""
+    return MAGIC + data + len(data).to_bytes(4, "little") + MAGIC
 
 
 def parse(data: bytes, previous: Footer | None) -> tuple[Footer, list[int], Array]:

@@ -1,16 +1,18 @@
 """Columns that are stored in the names of folders, such as `label=cat`, as Hive began to do."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 
 from asyncloader._util import filenames
+from asyncloader._util.dtypes import Array
 from asyncloader.datasets._formats.tables import arrow
-from asyncloader.datasets._formats.tables.records import NoColumn, TableFormat, folded, listing
+from asyncloader.datasets._formats.tables.names import NoColumn, folded, listing
 from asyncloader.datasets._formats.tables.search import TableFiles
+from asyncloader.datasets._formats.tables.table_format import Kept, TableFormat
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
@@ -32,12 +34,10 @@ def with_partitions(
     values, keys = dict[str, dict[str, str | None]](), dict[str, None]()
     for file in found.files:
         own = values[file.path] = {}
-        for name in file.path.split("/")[:-1]:
-            key, is_pair, text = map(unquote, name.partition("="))
-            if key and is_pair:
-                own[key] = None if text == _NULL else text
-                if name not in named and (columns is None or key in columns):
-                    keys[key] = None
+        for name, key, text in _folders(file.path):
+            own[key] = None if text == _NULL else text
+            if name not in named and (columns is None or key in columns):
+                keys[key] = None
     for key in [key for key in keys if columns or key in stated]:
         if _is_stored(make, found.files[0], key):
             del keys[key]
@@ -53,7 +53,19 @@ def with_partitions(
         for key in keys
         if folded(key) not in stored
     }
-    return _Partitioned(source, added, columns) if added else source
+    return Partitioned(source, added, columns) if added else source
+
+
+def keys_in(path: str) -> list[str]:
+    return [key for _, key, _ in _folders(path)]
+
+
+def _folders(path: str) -> Iterator[tuple[str, str, str]]:
+    """The name, the key and the value of each folder in a path that is named `key=value`."""
+    for name in path.split("/")[:-1]:
+        key, is_pair, text = map(unquote, name.partition("="))
+        if key and is_pair:
+            yield name, key, text
 
 
 def _is_stored(make: Make, file: File, name: str) -> bool:
@@ -80,31 +92,46 @@ def _typed(key: str, texts: list[str | None], stated: Any) -> Any:
     return typed if stated is not None or is_number else column
 
 
-class _Partitioned(TableFormat):
+class Partitioned(TableFormat):
     """A table with more columns, each of which has one value for each block."""
 
     def __init__(self, source: TableFormat, added: dict[str, Any], order: list[str] | None) -> None:
         super().__init__(source.files)
-        self._source, self._added = source, added
-        self.sizes, self.paths = source.sizes, source.paths
+        self.source, self.added = source, added
+        self.sizes, self.paths, self.in_place = source.sizes, source.paths, source.in_place
         self.object_bytes, self.large_integers = source.object_bytes, source.large_integers
         types = source.types | {name: values.type for name, values in added.items()}
         self.types = {name: types[name] for name in order or types}
 
     def converter(self, name: str, fill_null: Any) -> arrow.Converter:
-        if name in self._added:
+        if name in self.added:
             return super().converter(name, fill_null)
-        return self._source.converter(name, fill_null)
+        return self.source.converter(name, fill_null)
 
     def find_nulls(self, names: list[str]) -> list[str]:
-        stored = self._source.find_nulls([name for name in names if name not in self._added])
-        return [*stored, *(n for n in names if n in self._added and self._added[n].null_count)]
+        stored = self.source.find_nulls([name for name in names if name not in self.added])
+        return [*stored, *(n for n in names if n in self.added and self.added[n].null_count)]
 
     def read(self, block: int) -> list[Any]:
-        columns = dict(zip(self._source.types, self._source.read(block), strict=True))
-        for name, values in self._added.items():
-            columns[name] = pa.chunked_array([pa.repeat(values[block], self.sizes[block])])
+        return self._with_added(self.source.read(block), block, self.sizes[block])
+
+    def take(self, parts: list[tuple[int, Array]]) -> list[Any]:
+        return self._with_added(self.source.take(parts), parts[0][0], sum(len(p[1]) for p in parts))
+
+    def _with_added(self, stored: list[Any], block: int, rows: int) -> list[Any]:
+        columns = dict(zip(self.source.types, stored, strict=True))
+        for name, values in self.added.items():
+            columns[name] = pa.chunked_array([pa.repeat(values[block], rows)])
         return [columns[name] for name in self.types]
 
+    def keep(self, kept: list[Kept]) -> None:
+        (source := self.source).keep(kept)
+        self.sizes, self.paths, self.object_bytes = source.sizes, source.paths, source.object_bytes
+        stays = pa.array([rows is not False for rows in kept], pa.bool_())
+        self.added = {name: values.filter(stays) for name, values in self.added.items()}
+
+    def release(self) -> None:
+        self.source.release()
+
     def place(self, block: int, row: int) -> str:
-        return self._source.place(block, row)
+        return self.source.place(block, row)

@@ -1,8 +1,9 @@
 """Samples that are dicts, from blocks of Arrow columns."""
 
-import unicodedata
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+import contextlib
+import decimal
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,102 +14,12 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import warn
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.tables import arrow
-from asyncloader.datasets._io.file import File
-from asyncloader.errors import DataError, OptionError
+from asyncloader.datasets._formats.tables.names import check_known, listing
+from asyncloader.datasets._formats.tables.table_format import TableFormat, null_advice
+from asyncloader.errors import DataError
 
 _OBJECT_BYTES = 64  # Python adds about this much to each text or array.
 _TILE_BYTES = 2 << 20  # This many bytes of rows stay in the processor's cache.
-
-
-class TableFormat(ABC):
-    """Files of one format, cut into blocks, none of them empty. It pickles."""
-
-    def __init__(self, files: list[File]) -> None:
-        self.files = files
-        self.types: dict[str, Any] = {}  # It holds the Arrow type of each chosen column.
-        self.sizes: list[int] = []  # It holds the number of rows in each block.
-        self.paths: list[str] = []  # It holds the file of each block.
-        self.object_bytes = 0  # This is the rough decoded size of all text and lists.
-        self.large_integers: set[str] = set()  # These columns are known to pass `arrow.EXACT`.
-        self._origins: dict[str, str] = {}  # It holds the file that settled each type.
-
-    def merge_type(self, name: str, kind: Any, path: str) -> None:
-        """Add a column to `types`, or widen its type so that it also holds this file's."""
-        known = self.types.get(name)
-        both = kind if known is None or known is kind else arrow.merged(known, kind)
-        if both is None:
-            raise DataError(
-                f"Column {name!r} is {known} in {self._origins[name]!r} but {kind} in {path!r}. "
-                "Leave it out with columns=, or join a dataset for each file with Concat."
-            )
-        if both is not known:
-            self.types[name], self._origins[name] = both, path
-
-    def converter(self, name: str, fill_null: Any) -> arrow.Converter:
-        return arrow.Converter(name, self.types[name], fill_null)
-
-    def refuse_rounding(self, lacking: list[str]) -> list[str]:
-        """Return these columns with missing numbers, unless NaN would cost one its exactness."""
-        for name in lacking:
-            if name in self.large_integers:
-                raise DataError(
-                    f"Column {name!r} of {self.paths[0]!r} lacks numbers, and float64, which has "
-                    f"NaN for them, would round its integers. {_fix(name)}"
-                )
-        return lacking
-
-    @abstractmethod
-    def find_nulls(self, names: list[str]) -> list[str]:
-        """Those of these columns of numbers that lack one. A null in place of a list is no gap."""
-
-    @abstractmethod
-    def read(self, block: int) -> list[Any]:
-        """For each of `types`, a chunked array of that or a narrower type. Thread-safe.
-
-        None stands for a column that the block's file lacks.
-        """
-
-    @abstractmethod
-    def place(self, block: int, row: int) -> str:
-        """Where a block's row is, for messages."""
-
-
-def folded(name: str) -> str:
-    """A column's name without what people vary as they type it."""
-    return unicodedata.normalize("NFC", name.strip().casefold())
-
-
-def find_column(name: str, names: Sequence[str], place: str) -> int:
-    """The position of the one column with this name, in another letter case if need be."""
-    found = [i for i, other in enumerate(names) if other == name]
-    found = found or [i for i, other in enumerate(names) if folded(other) == folded(name)]
-    if len(found) > 1:
-        raise DataError(
-            f"{place} has {len(found)} columns named {name!r}. Rename them, or choose others with "
-            "columns=."
-        )
-    if not found:
-        raise no_column(name, names, place)
-    return found[0]
-
-
-class NoColumn(DataError):
-    """`with_partitions` adds the columns that only it knows, and raises a plain `DataError`."""
-
-
-def no_column(name: str, names: Sequence[str], place: str) -> NoColumn:
-    return NoColumn(f"{place} has no column {name!r}. It has {listing(names)}.")
-
-
-def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
-    return ", ".join(repr(name[:80]) for name in names[:20]) + more
-
-
-def check_known(option: str, given: Mapping[str, Any], names: Sequence[str]) -> None:
-    for name in given:
-        if name not in names:
-            raise OptionError(f"{option} names {name!r}, but the columns are {listing(names)}.")
 
 
 class Records:
@@ -134,12 +45,46 @@ class Records:
         self.fields = {c.name: c.field or Field((), object) for c in self.converters}
         row_bytes = sum(_OBJECT_BYTES if field is None else field.nbytes for field in fixed)
         self.nbytes = sum(source.sizes) * row_bytes + (source.object_bytes if None in fixed else 0)
+        self.nbytes *= not source.in_place
 
     def decode(self, block: int, out: dict[str, Array]) -> None:
         samples = f"the block of samples {self._bounds[block]} to {self._bounds[block + 1] - 1}"
+        with self._reporting(block, samples):
+            columns, rows = self.source.read(block), self.source.sizes[block]
+            gaps = self._write(columns, list(out.values()), block, rows, lambda row: (block, row))
+        if gaps:
+            self._gaps[block] = {n: np.packbits(m, bitorder="little") for n, m in gaps.items()}
+
+    def take(self, indices: Array, out: dict[str, Array], refuse_gaps: bool) -> None:
+        """Fill `out` from a format that is read in place."""
+        parts = by_part(self._bounds, indices)
+        for _, own in itertools.groupby(parts, lambda part: self.source.paths[part[0]]):
+            self._take(indices, list(own), list(out.values()), refuse_gaps)
+
+    def _take(
+        self, indices: Array, parts: list[tuple[int, Array, Array]], outs: list[Array], refuse: bool
+    ) -> None:
+        block, places = parts[0][0], np.concatenate([part[1] for part in parts])
+        pieces = [np.empty((len(places), *out.shape[1:]), out.dtype) for out in outs]
+
+        def origin(row: int) -> tuple[int, int]:
+            ((block, _, rows),) = by_part(self._bounds, indices[places[row : row + 1]])
+            return block, int(rows[0])
+
+        first, last = self._bounds[block], self._bounds[parts[-1][0] + 1] - 1
+        with self._reporting(block, f"the blocks of samples {first} to {last}"):
+            columns = self.source.take([(block, rows) for block, _, rows in parts])
+            gaps = self._write(columns, pieces, block, len(places), origin)
+        for name, lacks in gaps.items() if refuse else ():
+            raise self._null_error(name, *origin(int(lacks.argmax())))
+        for out, piece in zip(outs, pieces, strict=True):
+            out[places] = piece
+
+    @contextlib.contextmanager
+    def _reporting(self, block: int, samples: str) -> Iterator[None]:
         try:
-            self._decode(block, list(out.values()))
-        except (pa.ArrowException, UnicodeDecodeError) as error:
+            yield
+        except (pa.ArrowException, UnicodeDecodeError, decimal.InvalidOperation) as error:
             raise DataError(
                 f"{self.source.paths[block]!r} is damaged or cannot be decoded in "
                 f"{samples}: {str(error)[:300]!r}."
@@ -161,10 +106,20 @@ class Records:
                 if (lacks := bits[rows >> 3] >> (rows & 7) & 1).any():
                     raise self._null_error(name, block, int(rows[lacks.argmax()]))
 
-    def _decode(self, block: int, outs: list[Array]) -> None:
-        rows, gaps = self.source.sizes[block], dict[str, Array]()
-        found = zip(self.source.types, self.source.read(block), strict=True)
-        columns = [self._conformed(name, column, block) for name, column in found]
+    def _write(
+        self,
+        stored: list[Any],
+        outs: list[Array],
+        block: int,
+        rows: int,
+        origin: Callable[[int], tuple[int, int]],
+    ) -> dict[str, Array]:
+        """Convert rows of `block`'s file, and return masks of those that got NaN for a null.
+
+        `origin` gives the block and the row that each came from.
+        """
+        found, gaps = zip(self.source.types, stored, strict=True), dict[str, Array]()
+        columns = [self.source.conformed(name, column, block, rows) for name, column in found]
         # Where the cache interleaves the fields, write all of them for a run of rows at a time.
         stride = max((out.strides[0] for out in outs if not out.flags.c_contiguous), default=0)
         step = max(1024, _TILE_BYTES // stride) if stride else rows
@@ -180,35 +135,15 @@ class Records:
                             gaps[name] = np.zeros(rows, bool)
                         gaps[name][first + lacking] = True
                 except arrow.NullFound as null:
-                    raise self._null_error(name, block, first + null.args[0]) from None
+                    raise self._null_error(name, *origin(first + null.args[0])) from None
                 except arrow.InexactInteger:
                     raise DataError(
                         f"Column {name!r} has missing values, so it is read as float64, which "
-                        f"would round its integers in {self.source.paths[block]!r}. {_fix(name)}"
+                        f"would round its integers in {self.source.paths[block]!r}. "
+                        + null_advice(name)
                     ) from None
-        if gaps:
-            self._gaps[block] = {n: np.packbits(m, bitorder="little") for n, m in gaps.items()}
-            self._warn(list(gaps))
-
-    def _conformed(self, name: str, column: Any, block: int) -> Any:
-        """A block's column in the type that all files share."""
-        rows, kind = self.source.sizes[block], self.source.types[name]
-        if kind is None:  # These are Python objects, for a converter of the format's own.
-            return column
-        if column is not None and len(column) != rows:
-            raise pa.ArrowInvalid(f"a column does not have {rows} rows")
-        if column is None or pa.types.is_null(column.type):
-            return pa.chunked_array([pa.nulls(rows, arrow.plain(kind))])
-        if column.type == kind or arrow.plain(column.type) == arrow.plain(kind):
-            return column
-        try:
-            return column.cast(arrow.plain(kind))
-        except pa.ArrowException as error:
-            raise DataError(
-                f"Column {name!r} is {column.type} in {self.source.paths[block]!r}, and other "
-                f"files make it {kind}, which cannot hold its values: {str(error)[:300]!r}. "
-                "Leave it out with columns=, or join a dataset for each file with Concat."
-            ) from None
+        self._warn(list(gaps))
+        return gaps
 
     def _warn(self, lacking: list[str]) -> None:
         if names := [name for name in lacking if name not in self._reported]:
@@ -222,12 +157,5 @@ class Records:
     def _null_error(self, name: str, block: int, row: int) -> DataError:
         return DataError(
             f"Column {name!r} lacks a number in {self.source.place(block, row)} (sample "
-            f"{self._bounds[block] + row}). {_fix(name)}"
+            f"{self._bounds[block] + row}). {null_advice(name)}"
         )
-
-
-def _fix(name: str) -> str:
-    return (
-        f"Say what stands for a null with fill_null={{{name!r}: value}}, or leave the column out "
-        "with columns=."
-    )

@@ -11,6 +11,7 @@ from asyncloader.datasets._io.opening import find_files
 from asyncloader.errors import MissingFileError
 
 PARQUET, CSV, JSON = {"parquet", "parq", "pq"}, {"csv", "tsv"}, {"jsonl", "ndjson", "json"}
+ARROW = {"arrow", "arrows", "feather", "ipc"}
 
 _FOREIGN = set().union(
     PARQUET | CSV | JSON,
@@ -70,16 +71,16 @@ def _of_format(root: str, paths: list[str], extensions: set[str]) -> list[str]:
 
     paths = _visible(root, list(filter(is_data, paths)) or paths)
     notes = {path for path in paths if _LONE_JSON.fullmatch(os.path.basename(path))}
-    return _without(root, paths, notes, "JSON files without a number beside other shards")
+    return without(root, paths, notes, "JSON files without a number beside other shards")
 
 
 def _visible(root: str, paths: list[str]) -> list[str]:
     """pyarrow and Spark pass over names that start with an underscore."""
     aside = {path for path in paths if folders.is_set_aside(root, path)}
-    return _without(root, paths, aside, "Files and folders that start with an underscore")
+    return without(root, paths, aside, "Files and folders that start with an underscore")
 
 
-def _without(root: str, paths: list[str], doubtful: set[str], which: str) -> list[str]:
+def without(root: str, paths: list[str], doubtful: set[str], which: str) -> list[str]:
     if len(doubtful) in (0, len(paths)):
         return paths
     warn(
