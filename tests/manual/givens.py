@@ -115,6 +115,24 @@ def images():
 
 
 @page
+def language_models():
+    import json
+
+    import transformers
+
+    from tests.examples.trainers import corpus
+
+    lines = (json.dumps({"prompt": "the cat", "answer": text}) for text in corpus.texts(0, 20))
+    new("instructions.jsonl").write_text("\n".join(lines))
+    tokenizer = corpus.tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "n_embd": 8, "n_layer": 1, "n_head": 1}
+    return {
+        "tokenizer": tokenizer,
+        "model": transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)),
+    }
+
+
+@page
 def mixtures():
     for name in ("web", "code"):
         for shard in range(8):
