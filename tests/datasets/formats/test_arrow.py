@@ -167,6 +167,12 @@ def test_damage_is_a_data_error_and_never_ends_the_interpreter(tmp_path):
     subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
 
 
+def test_a_damaged_name_within_a_type_is_a_data_error(tmp_path):
+    (tmp_path / "a").write_bytes(encoded(TABLE).replace(b"role", b"r\x80le"))
+    with pytest.raises(DataError, match="schema that cannot be read"):
+        ArrowDataset(tmp_path / "a", ["chat"])
+
+
 def test_other_formats_are_named(tmp_path):
     pq.write_table(TABLE, tmp_path / "a")
     with pytest.raises(DataError, match="read it with ParquetDataset"):

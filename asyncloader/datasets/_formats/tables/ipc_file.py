@@ -1,7 +1,9 @@
 """One Arrow IPC file or stream. pyarrow decodes each batch as a short stream of its own."""
 
+import contextlib
 import io
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -26,19 +28,23 @@ class IPCFile:
     def __init__(self, file: File) -> None:
         self.file = file
         self._schema_message, self._messages = ipc_messages.read_messages(file)
-        try:
+        with self._reporting_damage():
             self._schema = pa.ipc.open_stream(self._schema_message).schema.remove_metadata()
             self.spellings: list[str] = self._schema.names
-            str(self._schema)  # The names within it must be UTF-8 too.
-        except (pa.ArrowException, OSError, ValueError) as error:
-            raise DataError(
-                f"{file.path!r} has an Arrow schema that cannot be read: {str(error)[:300]!r}."
-            ) from None
         if not self.spellings:
             raise DataError(f"{file.path!r} has no columns.")
         self.is_compressed = any(message.is_compressed for message in self._messages)
         self.is_mapped = is_on_disk(file) and not self.is_compressed
         self.release()
+
+    @contextlib.contextmanager
+    def _reporting_damage(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            raise DataError(
+                f"{self.file.path!r} has an Arrow schema that cannot be read: {str(error)[:300]!r}."
+            ) from None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_map": None, "_checked": {}, "_schema": None}
@@ -52,15 +58,17 @@ class IPCFile:
         """Index the batches, for those of the columns that the file has."""
         self._fields = find_fields(names, self._schema, self.file.path)
         self.types = {name: self._schema[field].type for name, field in self._fields.items()}
+        with self._reporting_damage():  # This decodes the names within each type.
+            kinds = {name: arrow.plain(kind) for name, kind in self.types.items()}
         self._has_dictionaries = any(m.kind == ipc_messages.DICTIONARY for m in self._messages)
         firsts = [0]  # Each column's arrays start at one of these nodes.
         for field in self._schema:
             firsts.append(firsts[-1] + _arrays(field.type))
         # A null in place of a list is no missing number.
         numbers = {
-            name: range(firsts[n] + arrow.is_list(arrow.plain(self.types[name])), firsts[n + 1])
+            name: range(firsts[n] + arrow.is_list(kinds[name]), firsts[n + 1])
             for name, n in self._fields.items()
-            if arrow.number_type(self.types[name])
+            if arrow.number_type(kinds[name])
         }
         self.batches: list[Batch] = []
         self.lacking: set[str] = set()  # These columns of numbers have nulls.
