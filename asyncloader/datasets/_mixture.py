@@ -29,7 +29,7 @@ class _Split(NamedTuple):
 
     def to_lighter(self, draws: int) -> tuple[int, int]:
         """How many of its first draws go there, to the nearest, and the division's remainder."""
-        top, bottom = self.share.numerator, self.share.denominator
+        top, bottom = self.share.as_integer_ratio()
         return divmod(2 * top * draws + bottom + self.lead, 2 * bottom)
 
 
@@ -147,8 +147,9 @@ class Mixture(Schedule):
 def _leaf(branch: _Split | int, draw: int) -> tuple[int, int]:
     """The source of a tree's draw, and how many of the earlier draws it got."""
     while isinstance(branch, _Split):
-        before = branch.to_lighter(draw)[0]
-        if branch.to_lighter(draw + 1)[0] > before:
+        top, bottom = branch.share.as_integer_ratio()
+        before, remainder = branch.to_lighter(draw)
+        if remainder + 2 * top >= 2 * bottom:
             branch, draw = branch.lighter, before
         else:
             branch, draw = branch.heavier, draw - before

@@ -214,6 +214,7 @@ def test_it_can_be_iterated_and_pickled(folders):
         (lambda a, b, c: Mix([a, c], [1, 1], 9), r"datasets\[1\] is a mixture itself"),
         (lambda a, b, c: Mix(a, [1], 9), "list of datasets"),
         (lambda a, b, c: Mix([a], [1, 1], 9), "each of 1 datasets"),
+        (lambda a, b, c: Pack(c, 8, length=9), "Pack each stream"),
     ],
 )
 def test_what_cannot_be_mixed_is_refused(folders, make, message):
