@@ -224,7 +224,8 @@ def tokenised_reference(corpus):
 
 def tokenising(settings):
     size, cores = settings.size(TOKENISED), len(os.sched_getaffinity(0))
-    in_processes = functools.partial(ours_tokenising, executor="process", num_workers=cores)
+    on_threads = functools.partial(ours_tokenising, num_workers=cores)
+    in_processes = functools.partial(on_threads, executor="process")
     return Case(
         "text, tokenising",
         f"{size:,} such documents, tokenised by `.map` and padded. The bound is the tokenizer's "
@@ -234,11 +235,12 @@ def tokenising(settings):
         tokenised_reference,
         [
             Contestant(BOUND, bare_tokenising, shuffled=False),
-            Contestant(OURS, ours_tokenising, asynchronous=True),
+            Contestant(OURS, on_threads, asynchronous=True),
+            Contestant(f"{OURS}, one thread by default", ours_tokenising, asynchronous=True),
             Contestant(f"{OURS}, processes", in_processes, asynchronous=True),
         ],
         [
-            faster("0.9 of the bound", 0.9, [BOUND]),
+            faster("0.9 of the bound, on threads", 0.9, [BOUND]),
             faster("0.9 of the bound, on processes", 0.9, [BOUND], f"{OURS}, processes"),
         ],
     )

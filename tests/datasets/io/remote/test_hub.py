@@ -10,6 +10,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import open_files
+from tests.datasets.formats import megatron_files
 from tests.datasets.io.compressors import COMPRESS
 from tests.datasets.io.remote.hub import REPOSITORY, TOKEN, Hub
 from tests.datasets.io.remote.support import MIB, noise, saved, whole
@@ -117,6 +118,19 @@ def test_row_formats_are_read(hub, name):
     hub.push({"data": content})
     dataset = al.datasets.open(f"{REPOSITORY}/data", storage_options=hub.options, **options)
     assert read(dataset, [3, 0]) == [rows[3], rows[0]]
+
+
+def test_a_saved_folder_and_megatrons_pairs_are_read(hub, tmp_path):
+    import datasets
+
+    datasets.Dataset.from_dict({"n": [1, 2]}).save_to_disk(tmp_path / "saved")
+    megatron_files.write(tmp_path / "corpus")
+    local = (path for path in tmp_path.rglob("*") if path.is_file())
+    hub.push({str(path.relative_to(tmp_path)): path.read_bytes() for path in local})
+    table = al.datasets.ArrowDataset(f"{REPOSITORY}/saved", storage_options=hub.options)
+    assert [table[n]["n"] for n in range(2)] == [1, 2]
+    corpus = al.datasets.MegatronDataset(f"{REPOSITORY}/corpus", storage_options=hub.options)
+    assert read(corpus, [1, 0]) == read(al.datasets.MegatronDataset(tmp_path / "corpus"), [1, 0])
 
 
 def test_a_stream_reads_compressed_shards(hub):
