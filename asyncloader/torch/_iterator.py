@@ -160,6 +160,12 @@ class LoaderIterator:
             stacklevel=4,
         )
 
+    def _shutdown_workers(self) -> None:
+        """End this loop. The name is torch's: it is private there, but many programs call it."""
+        iteration, self._iteration, self._due = self._iteration, None, False
+        if iteration is not None:
+            iteration.close()
+
     def __len__(self) -> int:
         return len(self._loader._index_sampler)
 

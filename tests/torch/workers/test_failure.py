@@ -86,6 +86,16 @@ def test_dropping_the_loop_ends_the_workers(persistent):
     assert_gone(pids)
 
 
+def test_shutdown_workers_ends_persistent_workers_and_the_next_loop_has_new_ones():
+    loader = DataLoader(Calling(pid, 40), None, num_workers=2, persistent_workers=True)
+    batches = iter(loader)
+    pids = [next(batches), next(batches)]
+    batches._shutdown_workers()
+    assert_gone(pids)
+    assert list(batches) == []
+    assert len(again := list(loader)) == 40 and not set(again) & set(pids)
+
+
 SCRIPT = """
 import os, time
 from asyncloader.torch import DataLoader
