@@ -37,23 +37,6 @@ def best_fit(sizes: Array, capacity: int) -> Array:
     return bins
 
 
-def segments_of(rows: Array, sizes: Array, counts: Array, seq_len: int) -> tuple[Array, Array, int]:
-    """The segments of `write_rows`, for int64 arrays with each piece's row, size and count.
-
-    With them come the offsets of all pieces and paddings, and the size of the longest.
-    """
-    segments = np.zeros((len(rows), 3), np.int64)
-    segments[:, 0], segments[:, 1] = counts, sizes - counts
-    steps = np.append(0, sizes)
-    if sizes.sum() < (rows.item(-1) + 1) * seq_len:
-        lasts = np.bincount(rows).cumsum() - 1
-        segments[lasts, 2] = seq_len - np.bincount(rows, sizes)
-        steps = np.zeros(2 * len(rows) + 1, np.int64)
-        steps[1::2], steps[2::2] = sizes, segments[:, 2]
-        steps = np.append(0, steps[steps > 0])
-    return segments, steps.cumsum(), int(steps.max())
-
-
 def write_rows(
     field: int, values: Array, segments: Array, eos_id: int, pad_id: int, out: Array
 ) -> None:

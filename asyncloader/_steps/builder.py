@@ -49,18 +49,15 @@ class StepBuilder:
         self.labels = SampleLabels(source.readers)
         self._batch_functions, normalizers = _split_normalizers(options.batch_transform)
         self.placement = placement.with_normalizers(normalizers)
+        sees_samples = options.transform or options.collate_fn is not None or not options.batched
+        plain = not (sees_samples or options.on_error or self._batch_functions)
+        self.get_columns = readers.get_columns if plain else None
         self._by_samples = bool(
-            options.transform
-            or options.collate_fn is not None
-            or not options.batched
-            or not (readers.read_into or readers.get_batch)
+            sees_samples or not (readers.read_into or readers.get_batch or self.get_columns)
         )
         # Our own readers are fastest a batch at a time, also when samples are wanted.
         own_reader = readers.read_into and not readers.unsafe and options.batched
-        self._by_columns = bool(readers.get_columns and options.batched) and not (
-            options.transform or options.collate_fn or options.on_error or self._batch_functions
-        )
-        self.takes_lists = not self._by_columns and bool(  # It wants a list of ints, not an array.
+        self.takes_lists = bool(  # whether the reader wants a list of ints, not an array
             self._by_samples and not own_reader and (readers.get_items or readers.get_item)
         )
         # From what the order drew to what the first step takes. get_batch may sort it in place.
@@ -71,11 +68,12 @@ class StepBuilder:
         self.threads = options.num_workers or min(max(2, own_cores()), _MAX_THREADS)
         self._fields, self._structure = trees.flatten(readers.schema if readers.read_into else ())
         self.sample_bytes: int = sum(field.nbytes for field in self._fields)
+        self.sample_bytes += readers.columns_bytes
         self.batch_bytes = self.sample_bytes * source.order.typical_size
         self.small = readers.in_memory and self.batch_bytes <= _LOOP_BYTES
         # Whether a batch is only a gather of rows and a conversion, into memory without a limit.
         gathers = (
-            readers.rowwise
+            (readers.rowwise or bool(readers.columns_bytes))
             and source.order.runs_on == "inline"
             and not (self._by_samples or self._batch_functions or options.on_error)
             and not (placement.host_is_bounded or "jax" in placement.backends)
@@ -110,9 +108,9 @@ class StepBuilder:
         return needed + (needed == 2)
 
     def steps(self, calls: UserCalls) -> list[Step]:
-        if self._by_columns and (get_columns := self.readers.get_columns):
+        if self.get_columns:
             assemble = self._allocating(lambda job: self.placement.assemble(job.value))
-            steps, placed = [self._read(calls, get_columns), assemble], True
+            steps, placed = [self._read(calls, self.read_columns), assemble], True
         elif self._by_samples:
             steps = [*self._fetch_samples(calls)]
             for number, function in enumerate(self.options.transform):
@@ -139,6 +137,11 @@ class StepBuilder:
         arrays = [empty(self.placement.scratch, f.batched(len(indices))) for f in self._fields]
         self.readers.read_into(indices, self._structure.build(arrays))
         return arrays
+
+    def read_columns(self, indices: Array) -> _stacking.Columns:
+        """One batch, from a dataset that has `get_columns`."""
+        assert self.get_columns is not None
+        return self.get_columns(indices, len(indices))[0]
 
     def batch_plan(self, rows: int) -> BatchPlan:
         """The plan for a batch of this many rows of the dataset's schema."""

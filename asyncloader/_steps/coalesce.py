@@ -38,7 +38,7 @@ _MAX_LARGE_BATCHES = 4
 
 _FETCH = Step("fetch", id, "inline")  # names the stage of a failed read
 
-Bundle = list[Job[Any]]  # the batches, whose values are their rows of each field once read
+Bundle = list[Job[Any]]  # the batches, whose values are their rows or their columns once read
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,11 @@ class Bundling:
 
         def read(job: Job[Bundle]) -> Bundle:
             try:
+                if builder.get_columns:
+                    read = builder.get_columns(job.request.batch.items, job.value[0].size)
+                    for batch, columns in zip(job.value, read, strict=True):
+                        batch.value = columns
+                    return job.value
                 views = builder.readers.read_views
                 # Views that overlap will do where no batch is delivered as it was read.
                 if views and all(
@@ -88,7 +93,10 @@ class Bundling:
         """The work that follows those steps, which the consumer does as it takes each batch."""
         converters: dict[int, Callable[[list[Any]], Any]] = {}
 
-        def convert(job: Job[list[Array]]) -> Any:
+        def convert(job: Job[Any]) -> Any:
+            if self.builder.get_columns:
+                batch = self.builder.placement.assemble(job.value)
+                return batch.plan.finish(batch)
             if (finish := converters.get(job.size)) is None:
                 finish = converters[job.size] = self.builder.batch_plan(job.size).finisher()
             return finish(job.value)
@@ -112,6 +120,7 @@ def choose_bundling(builder: StepBuilder) -> Bundling | None:
     if not ((builder.only_gathers or builder.brief_transfer) and options.in_order):
         return None
     converted = bool(placement.normalizers) or placement.dtype is not None
+    converted |= builder.get_columns is not None
     threads, blocks = builder.threads, builder.readers.blocks
     if options.num_workers == 0 or (builder.small and options.num_workers is None):
         threads = 1
@@ -225,8 +234,9 @@ def _cut(arrays: list[Array], batches: Bundle) -> Bundle:
 def _read_singly(batches: Bundle, builder: StepBuilder, context: RunContext) -> Bundle:
     """Read a bundle that failed batch by batch, so that the error comes at its own batch."""
 
-    def read(job: Job[Any]) -> list[Array]:
-        return builder.read_stored(job.request.batch.items)
+    def read(job: Job[Any]) -> Any:
+        reader = builder.read_columns if builder.get_columns else builder.read_stored
+        return reader(job.request.batch.items)
 
     for number, batch in enumerate(batches):
         try:

@@ -67,8 +67,9 @@ class Readers:
     # For samples that are arrays of ids and have `lengths`: given indices, starts and counts, it
     # returns those parts of the samples, end to end. Read `lengths` first. It is never async.
     read_spans: Callable[[Array, Array, Array], Array] | None = None
-    # It reads what the default collate makes of `get_items`, without the samples in between.
-    get_columns: Callable[[Array], Columns] | None = None
+    # Given indices and a batch size, it reads those batches as the default collate would make them.
+    get_columns: Callable[[Array, int], list[Columns]] | None = None
+    columns_bytes: int = 0  # If `get_columns` is only a gather, it holds this much for a sample.
     packings: tuple[dict[str, Any], ...] = ()  # A state must match these of each `Pack` beneath.
     filters: tuple[str, ...] = ()  # And these digests of the rows that `filters=` kept.
     reuses_buffers: bool = False  # The next call may overwrite a batch or a list of samples.

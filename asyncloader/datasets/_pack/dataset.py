@@ -95,7 +95,9 @@ class Pack(CheckedDataset):
 
     def _al_batch_reader(self) -> Callable[[Array], Any] | None:
         read = self._al_reading.get_columns
-        return read and (lambda rows: build(read(rows), lambda f: np.empty(f.shape, f.dtype)))
+        return read and (
+            lambda rows: build(read(rows, len(rows))[0], lambda f: np.empty(f.shape, f.dtype))
+        )
 
     def _al_details(self) -> list[str]:
         options = self._options

@@ -38,9 +38,9 @@ def packed(base: Readers, options: Packing, layout: Split | BestFit, lengths: Ar
         rows = plan(indices)
         return rows.samples(*tokens(rows))
 
-    def get_columns(indices: Array) -> Columns:
+    def get_columns(indices: Array, size: int) -> list[Columns]:
         rows = plan(indices)
-        return rows.columns(*tokens(rows))
+        return rows.columns(*tokens(rows), size)
 
     async def get_items_async(indices: list[int]) -> list[Any]:
         wanted = _documents(rows := plan(indices))
@@ -55,6 +55,7 @@ def packed(base: Readers, options: Packing, layout: Split | BestFit, lengths: Ar
     return Readers(
         get_items=get_items_async if base.is_async else get_items,
         get_columns=None if base.is_async else get_columns,
+        columns_bytes=4 * options.seq_len if base.read_spans else 0,
         is_async=base.is_async,
         unsafe=base.unsafe,
         blocks=_blocks(base.blocks, layout),

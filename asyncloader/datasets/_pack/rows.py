@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ _VERSION = 1  # of the layouts
 _MAX_SEQ_LEN = 2**24
 _MAX_ID = 2**63 - 1
 _INT64 = np.dtype(np.int64)
-_KEYS = {"input_ids": packing.IDS, "labels": packing.LABELS, "position_ids": packing.POSITIONS}
+_KEYS = ("input_ids", "labels", "position_ids")
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,13 @@ class Rows:
 
     def __init__(self, options: Packing, pieces: Pieces, lengths: Array) -> None:
         self._options, self.pieces = options, pieces
-        self.shape = (int(pieces.rows[-1]) + 1, options.seq_len)
+        self._count = int(pieces.rows[-1]) + 1
         self.counts: Array = np.minimum(pieces.sizes, lengths - pieces.starts)  # without end tokens
-        self._segments, self._offsets, self._longest = packing.segments_of(
-            pieces.rows, pieces.sizes, self.counts, options.seq_len
-        )
+        self._segments = segments = np.zeros((len(self.counts), 3), np.int64)
+        segments[:, 0], segments[:, 1] = self.counts, pieces.sizes - self.counts
+        if pieces.sizes.sum() < self._count * options.seq_len:
+            lasts = np.bincount(pieces.rows).cumsum() - 1
+            segments[lasts, 2] = options.seq_len - np.bincount(pieces.rows, pieces.sizes)
 
     def cut(self, documents: Mapping[int, Document] | Sequence[Document]) -> tuple[Array, Array]:
         """The ids and the labels of all pieces, end to end."""
@@ -95,25 +98,42 @@ class Rows:
 
     def samples(self, ids: Array, labels: Array) -> list[dict[str, Any]]:
         """The rows, given the ids and the labels of all pieces."""
-        arrays = np.empty((len(_KEYS), *self.shape), np.int64)
-        for field, out in zip(_KEYS.values(), arrays, strict=True):
-            self._write(field, labels if field == packing.LABELS else ids, out)
+        arrays = np.empty((len(_KEYS), self._count, self._options.seq_len), np.int64)
+        for write, out in zip(self._writers(ids, labels, self._segments), arrays, strict=True):
+            write(out)
         return [
             {"input_ids": tokens, "labels": targets, "position_ids": places, "use_cache": False}
             for tokens, targets, places in zip(*arrays, strict=True)
         ]
 
-    def columns(self, ids: Array, labels: Array) -> Columns:
-        """What the default collate would make of `samples`."""
-        rows = Field(self.shape, _INT64)
-        leaves = {
-            key: Column(
-                rows, partial(self._write, field, labels if key == "labels" else ids), False
+    def columns(self, ids: Array, labels: Array, size: int) -> list[Columns]:
+        """What the default collate would make of each `size` of those rows."""
+        seq_len = self._options.seq_len
+        steps = np.stack([self.pieces.sizes, self._segments[:, 2]], axis=1)
+        steps = steps[steps > 0]  # the size of each piece, and of each row's padding
+        offsets = np.append(0, steps.cumsum())
+        # The first row of each batch, and then its first piece, token and offset.
+        rows = np.append(np.arange(0, self._count, size), self._count)
+        pieces, marks = self.pieces.rows.searchsorted(rows), offsets.searchsorted(rows * seq_len)
+        tokens = np.append(0, self.counts.cumsum())[pieces]
+        spans = (starmap(slice, pairwise(bounds.tolist())) for bounds in (pieces, tokens, marks))
+        longests = np.maximum.reduceat(steps, marks[:-1]).tolist()
+        batches = []
+        for count, longest, own, text, mark in zip(np.diff(rows), longests, *spans, strict=True):
+            field = Field((count, seq_len), _INT64)
+            writers = self._writers(ids[text], labels[text], self._segments[own])
+            added = packed_leaves(
+                offsets[mark.start : mark.stop + 1] - offsets[mark.start], longest
             )
-            for key, field in _KEYS.items()
-        } | packed_leaves(self._offsets, self._longest)
-        return Structure(dict, tuple(leaves), (LEAF,) * len(leaves)), list(leaves.values())
+            leaves = [*(Column(field, write, False) for write in writers), *added.values()]
+            batches.append((Structure(dict, (*_KEYS, *added), (LEAF,) * len(leaves)), leaves))
+        return batches
 
-    def _write(self, field: int, values: Array, out: Array) -> None:
-        options = self._options
-        packing.write_rows(field, values, self._segments, options.eos_id or 0, options.pad_id, out)
+    def _writers(self, ids: Array, labels: Array, segments: Array) -> list[Callable[[Array], None]]:
+        """For each of `_KEYS`, a function that fills its array."""
+        rest = segments, self._options.eos_id or 0, self._options.pad_id
+        return [
+            partial(packing.write_rows, packing.IDS, ids, *rest),
+            partial(packing.write_rows, packing.LABELS, labels, *rest),
+            partial(packing.write_rows, packing.POSITIONS, ids, *rest),
+        ]

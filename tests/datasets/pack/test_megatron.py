@@ -34,6 +34,19 @@ def test_the_rows_are_those_of_the_sequences(tmp_path, strategy, native, dtypes)
             assert rows_of(loader) == expected
 
 
+@STRATEGIES
+def test_bundles_give_the_batches_that_single_rows_give(tmp_path, strategy):
+    rows = Pack(MegatronDataset(write(tmp_path / "corpus", DOCUMENTS)), 16, strategy=strategy)
+    options = {"shuffle": True, "seed": 0, "backend": "torch", "dtype": "int32"}
+    with (
+        al.DataLoader(rows, 7, **options) as bundled,
+        al.DataLoader(rows, 7, transform=dict, **options) as single,
+    ):
+        pairs = list(zip(bundled, single, strict=True))
+        assert "bundles" in bundled.stats().plan
+    assert all(repr(one) == repr(other) and rows_of([one]) for one, other in pairs)
+
+
 def test_a_wrong_length_names_the_file(tmp_path):
     corpus = MegatronDataset(write(tmp_path / "corpus", [[1, 2], [3]]))
     with pytest.raises(DataError, match=r"2 tokens in document 1 \(.*corpus.bin, sequence 1"):
