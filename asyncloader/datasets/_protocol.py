@@ -150,6 +150,7 @@ class RowDataset(CheckedDataset, ABC):
             get_batch=self._al_batch if collates else None,
             get_items=None if self._al_one_by_one else self._al_samples,
             get_item=self._al_sample,
+            read_spans=self._al_span_reader(),
             rowwise=fields.numeric,
             in_memory=fields.numeric and self._al_in_memory,
             blocks=self._al_blocks,
@@ -175,6 +176,10 @@ class RowDataset(CheckedDataset, ABC):
 
     def _al_batch_reader(self) -> Callable[[Array], Any] | None:
         return self._al_batch
+
+    def _al_span_reader(self) -> Callable[[Array, Array, Array], Array] | None:
+        """`Readers.read_spans`, for a format whose samples are arrays of ids."""
+        return None
 
     def _al_batch(self, indices: Array) -> Any:
         return self._al_fields.build(list(map(self._al_batched, self._al_read(indices))))

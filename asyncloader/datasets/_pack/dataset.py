@@ -94,10 +94,9 @@ class Pack(CheckedDataset):
         return dataclasses.replace(readers, packings=(self._identity,), filters=base.filters)
 
     def _al_batch_reader(self) -> Callable[[Array], Any] | None:
-        read = self._al_reading.get_columns
-        return read and (
-            lambda rows: build(read(rows, len(rows))[0], lambda f: np.empty(f.shape, f.dtype))
-        )
+        if (read := self._al_reading.get_columns) is None:
+            return None
+        return lambda rows: build(read(rows, len(rows))[0], lambda f: np.empty(f.shape, f.dtype))
 
     def _al_details(self) -> list[str]:
         options = self._options

@@ -1,6 +1,5 @@
 """The sequences of Megatron's `.bin` and `.idx` pairs."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,6 @@ from asyncloader.datasets._formats.megatron.pairs import find_pairs
 from asyncloader.datasets._formats.megatron.shard import Shard
 from asyncloader.datasets._formats.rows import check_joinable, map_files
 from asyncloader.datasets._protocol import RowDataset
-from asyncloader.datasets._readers import Readers
 
 _T = TypeVar("_T")
 
@@ -94,11 +92,9 @@ class MegatronDataset(RowDataset):
         bounds = itertools.pairwise([0, *lengths.cumsum().tolist()])
         out[:] = np.fromiter((tokens[a:b].copy() for a, b in bounds), object, len(out))
 
-    def _al_readers(self, plain: bool) -> Readers:
-        readers = super()._al_readers(plain)
-        if type(self) is not MegatronDataset or self._al_dtype.kind == "f":
-            return readers
-        return dataclasses.replace(readers, read_spans=self._al_spans)
+    def _al_span_reader(self) -> Callable[[Array, Array, Array], Array] | None:
+        plain = type(self) is MegatronDataset and self._al_dtype.kind != "f"
+        return self._al_spans if plain else None
 
     def _al_spans(self, indices: Array, starts: Array, counts: Array) -> Array:
         shards, dtype = self._al_shards, self._al_dtype
