@@ -1,7 +1,9 @@
 """One rank's pass over a stream of partitions, either endless or with each row once."""
 
+import itertools
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from asyncloader._order.base import BatchItems, Position
@@ -27,6 +29,7 @@ class PartitionPass(BufferedIterator):
         self._count = order.source.partitions
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         self._places = places
+        self._exhausted: set[int] = set()
         self._readers: dict[int, PartitionReader] = {}
         # For each partition, rows that were taken ahead, and how many come before those.
         self._spare: list[tuple[int, list[Any]]] = [(0, [])] * self._count
@@ -81,6 +84,8 @@ class PartitionPass(BufferedIterator):
         taken = reader.take(1)
         self._places[number] = Place(at + len(taken), reader.cursor())
         self._spare[number] = at + len(taken), reader.take_spare()
+        if not taken:
+            self._exhausted.add(number)
         return taken[0] if taken else END
 
     def _own(self, position: int) -> int:
@@ -158,7 +163,6 @@ class SinglePass(PartitionPass):
         mark = Mark.load(start.source_state)
         super().__init__(order, start, mark.places)
         self._next, self._earlier = self._own(mark.next), mark.earlier
-        self._exhausted: set[int] = set()
         # After this many of its turns, this rank has met every partition and every earlier rank.
         self._cycle = math.lcm(self._ranks, self._count, *map(len, mark.earlier)) // self._ranks
 
@@ -169,21 +173,9 @@ class SinglePass(PartitionPass):
                 if position % count not in self._readers:
                     self._open_reader(position % count, position // count)
         rows: list[Any] = []
-        idle = 0
-        while len(rows) < size and idle < self._cycle:
-            row, number = divmod(position := self._next, count)
-            self._next += ranks
-            had = max(r[position % len(r)] for r in self._earlier) if self._earlier else 0
-            if number in self._exhausted or had == FINISHED:
-                idle += 1
-                continue
-            idle = 0
-            if position < had:
-                continue
-            if (taken := self._take(number, row)) is END:
-                self._exhausted.add(number)
-            else:
-                rows.append(taken)
+        while len(rows) < size and (turns := self._turns(size - len(rows))):
+            taken = [self._take(position % count, position // count) for position in turns]
+            rows += [row for row in taken if row is not END]
         self._ended = len(rows) < size
         if not rows or (self._ended and self.order.splitter.drop_last):
             return None
@@ -191,3 +183,24 @@ class SinglePass(PartitionPass):
         state = Mark(self._places, self._next, self._earlier).dump(endless=False)
         first, self.position = self.position + self._rank, self.position + len(rows) * ranks
         return BatchItems(rows, first, ranks, self.position, source_state=state)
+
+    def _turns(self, most: int) -> Sequence[int]:
+        """This rank's next positions that may have a row. There are none at the pass's end."""
+        first, ranks, earlier = self._next, self._ranks, self._earlier
+        if not (self._exhausted or earlier):
+            self._next += most * ranks
+            return range(first, self._next, ranks)
+        turns: list[int] = []
+        idle = 0
+        for position in itertools.count(first, ranks):
+            if len(turns) == most or idle == self._cycle:
+                break
+            had = max(nexts[position % len(nexts)] for nexts in earlier) if earlier else 0
+            if had == FINISHED or position % self._count in self._exhausted:
+                idle += 1
+                continue
+            idle = 0
+            if position >= had:
+                turns.append(position)
+        self._next = position
+        return turns

@@ -21,11 +21,11 @@ from asyncloader._workers.pool import DEPTH, Exchange
 from asyncloader._workers.steps import worker_options, worker_pool
 from asyncloader.datasets._readers import unsafe_of
 from asyncloader.datasets._streams.base import Workers, walk
+from asyncloader.datasets._streams.lines import LineStream
 from asyncloader.datasets._streams.mapped import MappedStream
 from asyncloader.datasets._streams.operations import Chunk, Operations, apply, user_functions
 
 _T = TypeVar("_T")
-_READERS = 8  # threads, which mostly wait for a disk, a network or a decompressor
 _MAX_THREADS = 8
 
 
@@ -37,18 +37,21 @@ class StreamExecutor:
         self.operations = [operations for operations in mapped if user_functions(operations)]
         self.options = options
         self.pool = None
+        threads = min(max(2, own_cores()), _MAX_THREADS)
         functions = [f for operations in self.operations for f in user_functions(operations)]
         if options.num_workers == 0 or not functions:
             self.count = 0
         elif options.executor in (None, "thread"):
             safe = not any(map(unsafe_of, functions))
-            self.count = options.num_workers or (min(own_cores(), _MAX_THREADS) if safe else 1)
+            self.count = options.num_workers or (threads if safe else 1)
         else:
             self.pool = worker_pool(options.executor, options.num_workers, gpu=None)
             self.count = self.pool.count
         self.ahead = math.ceil(2 * DEPTH * self.count / len(order.own_partitions))
         self.callers = ThreadPool("map", self.count * (DEPTH if self.pool else 1))
-        self.readers = ThreadPool("read", _READERS)
+        lines = [stream for stream in walk(order.source) if isinstance(stream, LineStream)]
+        remote = any(file.remote for stream in lines for file in stream.files)
+        self.readers = ThreadPool("read", 2 * _MAX_THREADS if remote else threads)
 
     def batch_options(self) -> Options:
         """For the steps after the stream. Rows go to a process again only for the user's code."""

@@ -174,6 +174,16 @@ def serving():
 
 
 @page
+def streams():
+    import gzip
+
+    for shard in range(4):
+        lines = (f'{{"text": "document {row} of shard {shard}"}}\n' for row in range(500))
+        new(f"corpus/{shard}.jsonl.gz").write_bytes(gzip.compress("".join(lines).encode()))
+    return {}
+
+
+@page
 def tables():
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -1,6 +1,7 @@
 """`JSONLStream`, and the parsing of its lines."""
 
 import functools
+import itertools
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from asyncloader._util import checks, filenames
 from asyncloader.datasets._formats.tables import search
 from asyncloader.datasets._formats.tables.datasets import _names
-from asyncloader.datasets._streams.lines import Line, LineStream, too_long
+from asyncloader.datasets._streams.lines import LineStream, too_long
 from asyncloader.datasets._streams.mapped import MappedStream
-from asyncloader.datasets._streams.operations import LeftOut, Operation
+from asyncloader.datasets._streams.operations import LeftOut, Lines, Operation
 from asyncloader.errors import DataError
 
 MAX_DEPTH = 30
@@ -57,54 +58,57 @@ class JSONLStream(MappedStream):
         super().__init__(LineStream(found.files, partitions, length), (Operation("parse", parse),))
 
 
-def _parse(columns: list[str] | None, lines: list[Line]) -> list[Any]:
-    """msgspec is faster than `json`, and gives the same values for all text that it accepts."""
-    from msgspec.json import decode
+def _parse(columns: list[str] | None, lines: Lines) -> list[Any]:
+    try:
+        rows = _decode(lines)
+    except Exception:
+        rows = [_parse_line(text, lines.place(offset)) for offset, text in enumerate(lines)]
+    if columns is None:
+        return rows
+    return [_select(row, columns, lines, offset) for offset, row in enumerate(rows)]
 
-    rows = []
-    for line in lines:
-        try:
-            row = decode(line[2])  # type: ignore[arg-type]
-            if not _CONTAINERS.isdisjoint(map(type, row.values())) and _is_too_deep(row):
-                row = _parse_slowly(line)
-        except Exception:
-            row = _parse_slowly(line)
-        if columns is not None and type(row) is dict:
-            row = _select(row, columns, line)
-        rows.append(row)
+
+def _decode(texts: list[Any]) -> list[Any]:
+    """msgspec is faster than `json`, and gives the same values for all text that it accepts."""
+    import msgspec
+
+    rows = list(map(msgspec.json.decode, texts))
+    kinds = map(type, itertools.chain.from_iterable(map(dict.values, rows)))
+    if not _CONTAINERS.isdisjoint(kinds) and _is_too_deep(rows):
+        raise RecursionError
     return rows
 
 
-def _parse_slowly(line: Line) -> dict[str, Any] | LeftOut:
+def _parse_line(text: bytes | None, place: str) -> dict[str, Any] | LeftOut:
     """What `json` makes of the line, or says is wrong with it."""
-    if (text := line[2]) is None:
-        return LeftOut(too_long(*line[:2]))
+    if text is None:
+        return LeftOut(too_long(place))
     too_deep = f"is nested more than {MAX_DEPTH} levels deep"
     try:
         if not (decoded := text.decode("utf-8-sig", "surrogatepass")).strip():
-            return LeftOut()  # only a byte order mark
+            return LeftOut()  # a blank line
         row = json.loads(decoded)
     except RecursionError:
-        return _bad(line, too_deep)
+        return _bad(place, too_deep)
     except UnicodeDecodeError as error:
-        return _bad(line, f"is not UTF-8 text at byte {error.start + 1}. Save the file as UTF-8")
+        return _bad(place, f"is not UTF-8 text at byte {error.start + 1}. Save the file as UTF-8")
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
     except ValueError as error:
         fault = str(error)[:100]
     else:
         if type(row) is dict:
-            return _bad(line, too_deep) if _is_too_deep(row) else row
+            return _bad(place, too_deep) if _is_too_deep([row]) else row
         fault = "it is another kind of value"
     return _bad(
-        line,
+        place,
         f"is not a JSON object: {fault}. It begins {decoded[:40]!r}. A stream needs one whole "
         "object on each line; JSONLDataset also reads arrays of objects",
     )
 
 
-def _is_too_deep(row: dict[str, Any]) -> bool:
-    level: list[Any] = [row]
+def _is_too_deep(rows: list[Any]) -> bool:
+    level = rows
     for _ in range(MAX_DEPTH):
         groups = (value.values() if type(value) is dict else value for value in level)
         nested = (group for group in groups if not _CONTAINERS.isdisjoint(map(type, group)))
@@ -113,12 +117,14 @@ def _is_too_deep(row: dict[str, Any]) -> bool:
     return True
 
 
-def _select(row: dict[str, Any], columns: list[str], line: Line) -> dict[str, Any] | LeftOut:
+def _select(row: Any, columns: list[str], lines: Lines, offset: int) -> Any:
+    if type(row) is LeftOut:
+        return row
     if row.keys().isdisjoint(columns):
         keys = [key[:80] for key in list(row)[:20]]
-        return _bad(line, f"has none of the columns {columns}. It has {keys}")
+        return _bad(lines.place(offset), f"has none of the columns {columns}. It has {keys}")
     return {name: row.get(name) for name in columns}
 
 
-def _bad(line: Line, fault: str) -> LeftOut:
-    return LeftOut(DataError(f"The text in line {line[1]} of {line[0]!r} {fault}."))
+def _bad(place: str, fault: str) -> LeftOut:
+    return LeftOut(DataError(f"The text in {place} {fault}."))

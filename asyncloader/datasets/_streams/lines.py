@@ -4,7 +4,6 @@ The dealing, the window's size, both shuffles and the cursor are part of the sta
 """
 
 import hashlib
-import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
@@ -17,15 +16,13 @@ from asyncloader.datasets._streams.base import (
     PartitionReader,
     Workers,
 )
+from asyncloader.datasets._streams.operations import Lines
 from asyncloader.errors import DataError, StateError
 
 MAX_LINE = 64 << 20
 _BLOCK = 1 << 18
 _PRIME = 2**64 - 59  # folds the place of a window into the 64 bits of a key
 _LEAST_WINDOW, _ALL_WINDOWS = 256, 16384  # in lines: of one partition, and of all together
-
-# The file's path, the line's number from 1, and its text, which is None if it is too long.
-Line = tuple[str, int, bytes | None]
 
 
 class LineStream(PartitionedStream):
@@ -56,7 +53,7 @@ class _Window(NamedTuple):
     lap: int  # passes over the files before this one
     turn: int  # files that the partition has read in this lap before this one
     first: int  # lines of the file before the window
-    lines: list[Line]
+    lines: Lines
 
 
 class _LineReader(PartitionReader):
@@ -65,7 +62,7 @@ class _LineReader(PartitionReader):
     def __init__(self, stream: LineStream, partition: Partition, cursor: Any) -> None:
         lap, turn, first, self._taken = map(int, cursor or (0, 0, 0, 0))
         self.laps = lap
-        self._window = _Window(lap, turn, first, [])
+        self._window = _Window(lap, turn, first, Lines.of("", (), ()))
         self._windows = _windows(stream, partition, lap, turn, first)
         self._workers = partition.workers
         self._next: Callable[[], _Window | None] | None = self._read_ahead()
@@ -73,13 +70,14 @@ class _LineReader(PartitionReader):
     def cursor(self) -> Any:
         return *self._window[:3], self._taken
 
-    def take(self, count: int) -> list[Line]:
-        taken: list[Line] = []
+    def take(self, count: int) -> list[Any]:
+        taken: list[Any] = []
         while len(taken) < count and (lines := self.take_some(count - len(taken))):
             taken += lines
         return taken
 
-    def take_some(self, count: int) -> list[Line]:
+    def take_some(self, count: int) -> list[Any]:
+        """As `Lines`, which lie in one window."""
         while self._taken >= len(self._window.lines):
             if (window := (self._next or self._read_ahead())()) is None:
                 self._next = lambda: None
@@ -87,7 +85,8 @@ class _LineReader(PartitionReader):
             if window[:3] != self._window[:3]:  # otherwise it is the one that was saved
                 self._taken = 0
             self._window, self._next, self.laps = window, None, window.lap
-        lines = self._window.lines[self._taken : self._taken + count]
+        held, part = self._window.lines, slice(self._taken, self._taken + count)
+        lines = Lines.of(held.path, held.numbers[part], held[part])
         self._taken += len(lines)
         if self._next is None and 4 * self._taken > len(self._window.lines):
             self._next = self._read_ahead()
@@ -113,31 +112,29 @@ def _windows(
             number = order.take(place, place + 1).item() if partition.shuffle else place
             file = stream.files[number]
             for texts in _read(file, first, stream.window, partition.workers):
-                lines = [
-                    (file.path, line, text)
-                    for line, text in enumerate(texts, first + 1)
-                    if text is None or (text and not text.isspace())
-                ]
-                if partition.shuffle and lines:
-                    size, where = len(lines), (lap * total + place) << 40 | first
-                    shuffled = Permutation(size, seed, epoch, purpose=WINDOWS, lap=where % _PRIME)
-                    lines = [lines[index] for index in shuffled.take(0, size).tolist()]
-                if lines:
-                    fruitful_lap = lap
-                    yield _Window(lap, turn, first, lines)
+                size, where = len(texts), ((lap * total + place) << 40 | first) % _PRIME
+                lines = Lines.of(file.path, range(first + 1, first + 1 + size), texts)
+                if partition.shuffle:
+                    picks = Permutation(size, seed, epoch, purpose=WINDOWS, lap=where).take(0, size)
+                    shuffled = map(texts.__getitem__, picks.tolist())
+                    lines = Lines.of(file.path, (picks + (first + 1)).tolist(), shuffled)
+                fruitful_lap = lap
+                yield _Window(lap, turn, first, lines)
                 first += len(texts)
                 if texts[-1] is None and not partition.workers.skips:
-                    raise too_long(file.path, first)  # rather than search for the line's end
+                    raise too_long(
+                        f"line {first} of {file.path!r}"
+                    )  # rather than search for the line's end
             turn, first = turn + 1, 0
         if partition.length is None:
             return
         lap, turn = lap + 1, 0
-    raise DataError(f"The stream's files, such as {stream.files[0].path!r}, have only blank lines.")
+    raise DataError(f"The stream's files, such as {stream.files[0].path!r}, have no lines.")
 
 
-def too_long(path: str, line: int) -> DataError:
+def too_long(place: str) -> DataError:
     limit = f"{MAX_LINE >> 20} MiB"
-    return DataError(f"The text in line {line} of {path!r} is longer than the limit of {limit}.")
+    return DataError(f"The text in {place} is longer than the limit of {limit}.")
 
 
 def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[bytes | None]]:
@@ -145,7 +142,7 @@ def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[
     with file.open(decompress=True) as stream:
         held: list[bytes | None] = []
         for lines in _blocks(stream, workers):
-            held += itertools.islice(lines, first, None)
+            held += lines[first:] if first else lines
             first = max(0, first - len(lines))
             while len(held) >= size or (held and held[-1] is None):
                 yield held[:size]

@@ -63,7 +63,7 @@ class _MappedReader(PartitionReader):
         self._seed = int.from_bytes(hashlib.shake_128(repr(key).encode()).digest(8), "little")
         self._only_parses = not user_functions(operations)
         self._ahead = 0 if self._only_parses else partition.workers.ahead
-        self._size = _LARGEST_CHUNK if self._only_parses else _FIRST_CHUNK
+        self._size = _FIRST_CHUNK
         self._drawn: int | None = None  # rows of the source, once it has caught up with the cursor
         self._exhausted = False
         self._flying = deque[tuple[Any, int, Callable[[], list[Any]]]]()
@@ -116,8 +116,8 @@ class _MappedReader(PartitionReader):
         elif self._source.laps - self._fruitful_lap > self._partition.patience:
             raise DataError(
                 f"Partition {self._partition.number} of the stream has had no row in "
-                f"{self._partition.patience} passes over its files, because all were filtered out "
-                "or skipped. With a length, it would search for ever."
+                f"{self._partition.patience} passes over its files, because all lines were blank, "
+                "filtered out or skipped. With a length, it would search for ever."
             )
         return True
 
@@ -130,7 +130,7 @@ class _MappedReader(PartitionReader):
             self._exhausted = True
             return
         self._drawn, self._exhausted = before + len(rows), not rows
-        self._size = min(2 * self._size, _LARGEST_CHUNK)
+        self._size = min(2 * self._size, _LARGEST_CHUNK * (1 + self._only_parses))
         if rows:
             chunk = Chunk(rows, self._seed, partition.epoch, before)
             self._flying.append((start, before, partition.workers.apply(self._operations, chunk)))

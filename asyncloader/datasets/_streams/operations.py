@@ -1,6 +1,6 @@
 """Applying a stream's functions to a chunk of rows, in whichever thread or process has it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from types import CoroutineType
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ _NO_ASYNC = "A stream's {} takes a plain function. Pass an `async def` one as tr
 
 
 class Operation(NamedTuple):
-    # "parse" is ours: its function takes all of a chunk's lines, each as (path, number, text).
+    # "parse" is ours: its function takes a whole chunk's `Lines`.
     kind: Literal["parse", "map", "filter"]
     function: Callable[[Any], Any]
 
@@ -27,6 +27,22 @@ class Operation(NamedTuple):
 
 
 Operations = tuple[Operation, ...]
+
+
+class Lines(list[Any]):
+    """Lines of one file as bytes, or None for one that is too long."""
+
+    path: str
+    numbers: Sequence[int]  # from 1
+
+    @classmethod
+    def of(cls, path: str, numbers: Sequence[int], texts: Iterable[bytes | None]) -> "Lines":
+        lines = cls(texts)
+        lines.path, lines.numbers = path, numbers
+        return lines
+
+    def place(self, offset: int) -> str:
+        return f"line {self.numbers[offset]} of {self.path!r}"
 
 
 class Chunk(NamedTuple):
@@ -51,12 +67,12 @@ def user_functions(operations: Operations) -> list[Callable[[Any], Any]]:
 
 def apply(operations: Operations, chunk: Chunk, run: Any) -> list[Any]:
     """A result or a `LeftOut` for each row. It gives up once `run.stopped` is true."""
-    rows, parsed = list(chunk.rows), operations[0].kind == "parse"
+    rows, lines = chunk.rows, chunk.rows if isinstance(chunk.rows, Lines) else None
     for number, (kind, function) in enumerate(operations):
         if kind == "parse":
             rows = function(rows)
             continue
-        scope = RngScope(chunk.seed, chunk.epoch, (READ, number), chunk.first)
+        rows, scope = list(rows), RngScope(chunk.seed, chunk.epoch, (READ, number), chunk.first)
         token = current_scope.set(scope)
         try:
             for scope.offset, row in enumerate(rows):
@@ -67,8 +83,7 @@ def apply(operations: Operations, chunk: Chunk, run: Any) -> list[Any]:
                 try:
                     rows[scope.offset] = _call(kind, function, row)
                 except Exception as error:
-                    source = chunk.rows[scope.offset]
-                    place = f", at line {source[1]} of {source[0]!r}" if parsed else ""
+                    place = f", at {lines.place(scope.offset)}" if lines else ""
                     rows[scope.offset] = LeftOut(failure := raisable(error))
                     add_note(failure, f"asyncloader: raised in the stream's {kind}{place}")
         finally:

@@ -126,7 +126,7 @@ def test_skipping_has_a_limit(tmp_path):
 
 
 def test_an_endless_stream_without_rows_raises(tmp_path):
-    with pytest.raises(DataError, match="only blank lines"):
-        list(stream_of(tmp_path, b"\n\n", length=5))
-    with pytest.raises(DataError, match="all were filtered out"):
+    with pytest.raises(DataError, match="have no lines"):
+        list(stream_of(tmp_path, gzip.compress(b""), length=5))
+    with pytest.raises(DataError, match="blank, filtered out or skipped"):
         list(stream_of(tmp_path, TEXT, length=5).filter(lambda row: False))
