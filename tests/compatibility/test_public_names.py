@@ -196,7 +196,7 @@ MEMBERS = {
     "IDXDataset": ROWS,
     "ImageFolder": f"{BUILTIN}; classes; paths",
     "JSONLDataset": BLOCKS,
-    "JSONLStream": "map(function); filter(function); partitions; length",
+    "JSONLStream": "for; map(function); filter(function); partitions; length",
     "MNIST": LABELLED,
     "MegatronDataset": f"{ROWS}; lengths; modes",
     "Mix": f"{BUILTIN}; datasets; weights",
