@@ -226,7 +226,11 @@ class DataLoader:
             other = DataLoader(self.dataset, **vars(options))
             start = self._core.updated_cursor().next_start()
             if start.position or start.done or start.source_state or self._core.order.parts:
-                other.load_state_dict(self._packed(self._upcoming_state()))
+                state, layout = self._upcoming_state(), self._layout()
+                if self._core.order.merges and layout["world_size"] == 1:  # it knows all the data
+                    other.load_state_dict([state | {"saved_by": layout | {"replica": None}}])
+                else:
+                    other.load_state_dict(self._packed(state))
             else:
                 other.set_epoch(start.epoch)
             self.close()

@@ -13,7 +13,7 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
 from asyncloader.samplers._base import IndexSampler
-from asyncloader.samplers._shard import Shard, ShardSplitter
+from asyncloader.samplers._shard import Shard, ShardSplitter, Uneven
 from asyncloader.samplers._substitutes import Substitutes
 
 _CACHED = 8192  # positions computed at a time
@@ -81,7 +81,8 @@ class ComputedOrder(Order):
         first = starts[slowest]
         for start in starts:
             self._check_remainder(start)
-        uneven, size = saved_by["uneven"] or "pad", saved_by["batch_size"] or 1
+        uneven: Uneven = saved_by["uneven"] or "pad"
+        size = saved_by["batch_size"] or 1
         old = [
             ShardSplitter(Shard(r, ranks, uneven), size, saved_by["drop_last"])
             for r in range(ranks)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch.utils.data
 
 from asyncloader._loader.loader import DataLoader as NativeLoader
+from asyncloader._util.exceptions import warn
 from asyncloader.errors import OptionTypeError
 from asyncloader.torch import _state_files
 from asyncloader.torch._accelerate import is_prepared, prepare
@@ -89,6 +90,8 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
                 self._loader_was_restored = True
                 if _length(loader) is None:  # then the trainer does not know how many passes ended
                     epoch = loader.iteration
+            elif saved is not None and _is_native(loader) and loader._core.order.per_world:
+                self._warn_of_other_blocks(saved["steps"][1], batches)
         self._resumed_epoch = epoch
         return epoch, batches
 
@@ -119,6 +122,14 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         if _is_native(loader) and loader._core.order.merges:  # on any number of ranks
             own[1] = saved[1]
         return saved == own
+
+    def _warn_of_other_blocks(self, ranks: int, batches: int) -> None:
+        if batches and ranks != self.args.world_size:
+            warn(
+                f"The checkpoint is of {ranks} ranks and another step size, so the block shuffle "
+                "repeats and misses samples in this epoch. Keep batch_size * world_size and "
+                "gradient_accumulation_steps as they were, and it resumes exactly."
+            )
 
     def evaluation_loop(self, dataloader: Any, *arguments: Any, **options: Any) -> Any:
         """The trainer weighs each batch's loss by its own batch size, so give it the loader's."""

@@ -257,3 +257,5 @@ def test_the_trainer_joins_the_files_of_other_ranks(tmp_path):
         _state_files.write(tmp_path / "checkpoint-1", "train", rank, saved)
     batches, _ = trained(tmp_path, tmp_path / "checkpoint-1", data=blocks, max_steps=4)
     assert sorted(flat(before) + indices(batches)) == list(range(48))
+    with pytest.warns(UserWarning, match="of 3 ranks and another step size"):
+        trained(tmp_path, tmp_path / "checkpoint-1", data=blocks, gradient_accumulation_steps=1)

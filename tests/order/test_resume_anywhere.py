@@ -1,9 +1,12 @@
 """Any order, front, stopping point and new layout resumes exactly, or is refused."""
 
 import contextlib
+import json
+import warnings
 from collections import Counter
 from itertools import count, islice
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -207,3 +210,86 @@ def tail_of(order, layout):
         return 0, ranks * size - 1
     most = (ranks - 1) * (3 if order == "by length" else 1)
     return most * (uneven == "pad"), most * (uneven == "drop")
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """Files of unequal lengths, with a bad line in each."""
+    folder = tmp_path_factory.mktemp("shards")
+    for file in range(7):
+        lines = [json.dumps({"n": 100 * file + line}) for line in range(3 + 2 * file)]
+        lines.insert(file, "{")
+        (folder / f"{file}.jsonl").write_text("\n".join(lines))
+    return folder
+
+
+def tokens(row):
+    return [row["n"]] * (1 + row["n"] % 5)
+
+
+def stream_of(kind, folder, length):
+    def documents(files, **options):
+        return al.datasets.JSONLStream(folder / files, partitions=3, **options).map(tokens)
+
+    def packed(files, **options):
+        return al.datasets.Pack(documents(files), 4, window=3, **options)
+
+    if kind == "documents":
+        return documents("*.jsonl", length=length)
+    if kind == "mix":
+        weights = {0: [2, 1], 40: [1, 3]}
+        return al.datasets.Mix([packed("{0..2}.jsonl"), packed("{3..6}.jsonl")], weights, length)
+    return packed("*.jsonl", strategy=kind, length=length)
+
+
+def row_and_draw(row):
+    ids = row["input_ids"].tolist() if isinstance(row, dict) else row
+    return *ids, int(al.rng().integers(10**9))
+
+
+@settings(max_examples=40)
+@given(
+    kind=st.sampled_from(["documents", "split", "best_fit", "mix"]),
+    length=st.sampled_from([None, 31]),
+    shuffle=st.booleans(),
+    legs=st.lists(st.tuples(tails, st.integers(0, 5)), min_size=1, max_size=3),
+    final=tails,
+)
+def test_a_stream_of_partitions_can_change_its_layout_too(
+    shards, kind, length, shuffle, legs, final
+):
+    length = 31 if kind == "mix" else length
+    options = {"shuffle": shuffle, "transform": row_and_draw, "collate_fn": list}
+
+    def job(ranks, size, uneven, drop_last):
+        for rank in range(ranks):
+            shard = al.Shard(rank, ranks, uneven if length else "exact")
+            skip = al.Skip(replace=shard.uneven != "exact", max_errors=1000)
+            tail = {"shard": shard, "drop_last": drop_last and bool(length), "on_error": skip}
+            stream = stream_of(kind, shards, length)
+            with al.DataLoader(stream, size, **tail, **options) as loader:
+                yield loader
+
+    def taken(epoch, loader, steps=None):
+        return list(islice(loader, steps)) if loader.position[0] == epoch else []
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*([Ss]kipp|cannot share out)")
+        (expected,) = [[flat(taken(e, one)) for e in (0, 1)] for one in job(1, 4, "exact", False)]
+        states, seen, later, steps = None, [], [], set()
+        for layout, stop in [*legs, (final, None)]:
+            saved = []
+            for loader in job(*layout):
+                if states:
+                    loader.load_state_dict(states[::-1])
+                seen += flat(batches := taken(0, loader, stop))
+                saved.append(through_json(loader.state_dict()))
+                if stop is None:
+                    steps.add(len(batches))
+                    later += flat(taken(1, loader))
+            states = saved
+    ends = [tail_of(kind, layout) for layout, _ in [*legs, (final, None)]] if length else [(0, 0)]
+    for got, wanted in zip((seen, later), expected, strict=True):
+        assert (Counter(got) - Counter(wanted)).total() <= max(padding for padding, _ in ends)
+        assert (Counter(wanted) - Counter(got)).total() <= max(dropped for _, dropped in ends)
+    assert len(steps) == 1 or final[2] == "exact" or not length

@@ -252,3 +252,13 @@ def test_a_pipeline_passes_the_list_to_its_loader():
     assert sorted(-n for n in flat(before + between + after)) == list(range(LENGTH))
     with pytest.raises(StateError, match="its source is no loader"):
         al.Pipeline([1]).load_state_dict([al.Pipeline([1]).state_dict()])
+
+
+@pytest.mark.parametrize("order", ["blocks", "mix of blocks"])
+def test_a_list_may_be_loaded_before_a_framework_gives_the_shard(order):
+    before, states = run(job(order, 2), 2)
+    loaders = [loader_of(order) for _ in range(3)]
+    for rank, loader in enumerate(loaders):
+        loader.load_state_dict(states)
+        loader._prepare(shard=al.Shard(rank, 3, "exact"))
+    assert sorted(flat(before + run(loaders)[0])) == sorted(flat(run(job(order, 2))[0]))
