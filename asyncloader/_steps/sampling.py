@@ -59,12 +59,12 @@ def peek_step(builder: StepBuilder, order: OrderIterator, first: int, size: int 
         return sum(len(batch.items) for batch in batches) < (size or 0)
 
     def joined() -> BatchItems:
+        positions = [position for batch in batches for position in batch.positions]
         if isinstance(batches[0].items, list):
             # A transform may change a sample in place, and the loop will transform it again.
             samples = [sample for batch in batches for sample in batch.items][:size]
-            return batches[0]._replace(items=copy.deepcopy(samples))
+            return batches[0]._replace(items=copy.deepcopy(samples), positions=positions)
         indices = np.concatenate([batch.items for batch in batches])[:size]
-        positions = [position for batch in batches for position in batch.positions]
         return batches[0]._replace(items=indices, positions=positions)
 
     def run(job: Job[None]) -> Any:

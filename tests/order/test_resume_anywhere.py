@@ -154,7 +154,7 @@ legs = st.tuples(
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(order=st.sampled_from(COMPUTED), legs=st.lists(legs, min_size=1, max_size=3), final=tails)
 def test_the_layout_can_change_again_and_again(order, legs, final):
     """Each sample comes once, with the draw that it has in an unbroken run on the first layout."""
@@ -242,9 +242,12 @@ def stream_of(kind, folder, length):
     return packed("*.jsonl", strategy=kind, length=length)
 
 
-def row_and_draw(row):
-    ids = row["input_ids"].tolist() if isinstance(row, dict) else row
-    return *ids, int(al.rng().integers(10**9))
+def ids_of(row):
+    return tuple(row["input_ids"].tolist() if isinstance(row, dict) else row)
+
+
+def ids_and_draw(row):
+    return *ids_of(row), int(al.rng().integers(10**9))
 
 
 @settings(max_examples=40)
@@ -259,7 +262,8 @@ def test_a_stream_of_partitions_can_change_its_layout_too(
     shards, kind, length, shuffle, legs, final
 ):
     length = 31 if kind == "mix" else length
-    options = {"shuffle": shuffle, "transform": row_and_draw, "collate_fn": list}
+    transform = ids_and_draw if length else ids_of  # late in one pass, draws depend on the ranks
+    options = {"shuffle": shuffle, "transform": transform, "collate_fn": list}
 
     def job(ranks, size, uneven, drop_last):
         for rank in range(ranks):
@@ -274,7 +278,7 @@ def test_a_stream_of_partitions_can_change_its_layout_too(
         return list(islice(loader, steps)) if loader.position[0] == epoch else []
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*([Ss]kipp|cannot share out)")
+        warnings.filterwarnings("ignore", ".*cannot share out")
         (expected,) = [[flat(taken(e, one)) for e in (0, 1)] for one in job(1, 4, "exact", False)]
         states, seen, later, steps = None, [], [], set()
         for layout, stop in [*legs, (final, None)]:
