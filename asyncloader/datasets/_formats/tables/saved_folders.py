@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncloader._util import filenames, folders
 from asyncloader.datasets._formats.tables import search
-from asyncloader.datasets._io.opening import open_files
+from asyncloader.datasets._io.opening import open_files, pinned
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
@@ -33,6 +33,7 @@ def find(paths: filenames.Paths, split: str | None, **storage: Any) -> search.Ta
     if not isinstance(split, str | None):
         raise OptionTypeError(f"split must be the name of one, such as 'train', not {split!r}.")
     given = paths.given if isinstance(paths, folders.Found) else filenames.entries(paths)
+    storage = pinned(storage)
     saved = [_data_files(entry, split, storage) for entry in given]
     if split is not None and None in saved:
         raise OptionError(

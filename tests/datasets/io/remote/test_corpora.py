@@ -6,6 +6,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.datasets import ArrowDataset, MegatronDataset
+from asyncloader.datasets._formats.tables import search
 from tests.datasets.formats import megatron_files
 from tests.datasets.formats.test_arrow import encoded, pa
 from tests.datasets.io.remote.test_hub import REPOSITORY, hub  # noqa: F401
@@ -41,3 +42,17 @@ def test_corpora_are_found_by_folder_glob_and_prefix(store):
     for make in (ArrowDataset, al.datasets.open):
         assert read_all(make(f"{root}/saved", split="test", **storage)) == [{"x": 2}]
         assert read_all(make(f"{root}/saved/train", **storage)) == [{"x": 1}]
+
+
+def test_a_saved_folder_comes_from_one_commit(hub, monkeypatch):  # noqa: F811
+    def push(value):
+        state = b'{"_data_files": [{"filename": "a.arrow"}]}'
+        hub.push({"d/state.json": state, "d/a.arrow": encoded(pa.table({"x": [value]}))})
+
+    def find_after_a_push(*arguments, find=search.find, **storage):
+        push(2)
+        return find(*arguments, **storage)
+
+    push(1)
+    monkeypatch.setattr(search, "find", find_after_a_push)
+    assert read_all(ArrowDataset(f"{REPOSITORY}/d", storage_options=hub.options)) == [{"x": 1}]
