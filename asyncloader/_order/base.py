@@ -9,6 +9,7 @@ from asyncloader._engine.job import ExecutorKind, StageName
 from asyncloader._order.layout import Layout
 from asyncloader._order.remainder import Remainder
 from asyncloader._util.dtypes import Array
+from asyncloader.datasets._streams.operations import BadRow
 from asyncloader.errors import OptionError, UsageError
 from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
@@ -41,7 +42,7 @@ class BatchItems(NamedTuple):
     last: bool = False
     source_state: SourceState = None
     drawn_empty: bool = False  # by a batch sampler. Otherwise no items means no share of the step
-    skipped: Sequence[BaseException] = ()  # of the bad rows that the order itself left out
+    skipped: Sequence[BadRow] = ()  # those that the order itself left out
     positions: Sequence[int] = ()  # of the items, where they are not evenly spaced
 
     def position_of(self, offset: int) -> int:

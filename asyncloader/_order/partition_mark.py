@@ -57,6 +57,11 @@ class Mark(NamedTuple):
         raise damaged(saved)
 
 
+def as_lists(cursor: Any) -> Any:
+    """A state stores lists in a fifth of the space that tuples take."""
+    return [as_lists(part) for part in cursor] if type(cursor) in (tuple, list) else cursor
+
+
 def damaged(saved: SourceState) -> StateError:
     return StateError(f"The state is damaged: its mark is {saved!r:.200}.")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncloader._order.base import BatchItems, Position
 from asyncloader._order.iterable import END, BufferedIterator
-from asyncloader._order.partition_mark import FINISHED, Mark, Place
+from asyncloader._order.partition_mark import FINISHED, Mark, Place, as_lists
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._streams.base import PartitionReader, Workers
 
@@ -82,7 +82,7 @@ class PartitionPass(BufferedIterator):
         while at < row and (passed := reader.take(min(row - at, _PASSED_OVER_AT_ONCE))):
             at += len(passed)
         taken = reader.take(1)
-        self._places[number] = Place(at + len(taken), reader.cursor())
+        self._places[number] = Place(at + len(taken), as_lists(reader.cursor()))
         self._spare[number] = at + len(taken), reader.take_spare()
         if not taken:
             self._exhausted.add(number)

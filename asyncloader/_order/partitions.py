@@ -57,7 +57,8 @@ class PartitionOrder(StreamOrder):
         self, identity: Mapping[str, Any], epoch: int, position: int
     ) -> Mapping[str, Any]:
         reach = epoch * (self.length or 0) + position
-        return {**identity, "stream": _unscheduled(self.source, identity.get("stream"), reach)}
+        own = {"stream's length" if key == "length" else key: identity[key] for key in identity}
+        return _leaves(self.source, own.pop("stream", None), reach, "stream") | own
 
     def iterator(self, start: Position) -> OrderIterator:
         return SinglePass(self, start) if self.length is None else EndlessPass(self, start)
@@ -150,14 +151,21 @@ def _check(stream: PartitionedStream, splitter: ShardSplitter) -> None:
         )
 
 
-def _unscheduled(stream: PartitionedStream, identity: Any, position: int) -> Any:
-    """An identity without its mixtures' schedules, which must agree only before `position`."""
+def _leaves(stream: PartitionedStream, identity: Any, position: int, name: str) -> dict[str, Any]:
+    """The values of a stream's identity and its sources', by the names that a message gives them.
+
+    A mixture's schedule is checked here instead, since it must agree only before `position`.
+    """
     if not isinstance(identity, Mapping):
-        return identity
-    kept = {key: value for key, value in identity.items() if key != "schedule"}
-    if "schedule" in identity and (check := getattr(stream, "_check_resumable", None)):
+        return {name: identity}
+    own = dict(identity)
+    if "schedule" in own and (check := getattr(stream, "_check_resumable", None)):
         check(identity, position)
-    if isinstance(saved := kept.get("sources"), list) and len(saved) == len(stream._sources()):
-        pairs = zip(stream._sources(), saved, strict=True)
-        kept["sources"] = [_unscheduled(source, own, position) for source, own in pairs]
-    return kept
+        del own["schedule"]
+    leaves: dict[str, Any] = {}
+    if isinstance(own.get("sources"), list) and len(own["sources"]) == len(stream._sources()):
+        sources = list(zip(stream._sources(), own.pop("sources"), strict=True))
+        for number, (source, saved) in enumerate(sources):
+            inner = f"{name} source {number}" if len(sources) > 1 else f"{name} source"
+            leaves |= _leaves(source, saved, position, inner)
+    return {f"{name} {key}": value for key, value in own.items()} | leaves

@@ -97,7 +97,7 @@ def _assign(
         return None
     job.request, job.size, job.last = Request(batch, step, through), len(batch.items), batch.last
     if batch.skipped:
-        job.skipped = [BadSample(-1, batch.position, error) for error in batch.skipped]
+        job.skipped = [BadSample(-1, batch.position, *bad) for bad in batch.skipped]
     return builder.prepare(batch.items)
 
 

@@ -36,6 +36,7 @@ class BadSample(NamedTuple):
     offset: int  # in the batch as it was drawn, or -1 if the order left it out before that
     sample: int  # its index, or its position in a stream
     error: BaseException
+    line: tuple[str, int] | None = None  # its file and line, which then name it
 
 
 class _Failed:
@@ -239,9 +240,10 @@ class SkipLog:
         Takes and returns the epoch's count.
         """
         labels, skipped, job.skipped = self._labels, job.skipped, ()
-        for _, sample, error in skipped[: max(0, self._skip.max_errors - count)]:
-            _log(labels.sample(sample), error)
-            self.listed.append(Skipped(epoch, sample, labels.file(sample), summary(error)))
+        for _, sample, error, line in skipped[: max(0, self._skip.max_errors - count)]:
+            file, index = line or (labels.file(sample), sample)
+            _log(f"line {index} of {file!r}" if line else labels.sample(sample), error)
+            self.listed.append(Skipped(epoch, index, file, summary(error)))
         if (too_many := self.over_limit(skipped, count)) is not None:
             job.error = too_many
         if job.error is not None:

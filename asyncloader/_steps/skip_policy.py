@@ -32,7 +32,7 @@ class Skipped:
     epoch: int
     """In which it was met."""
     index: int
-    """In the dataset. For a stream, its position in the epoch."""
+    """In the dataset. For a stream, its position in the epoch, or a `JSONLStream`'s line."""
     file: str | None
     """Where the dataset knows it."""
     error: str

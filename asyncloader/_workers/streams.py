@@ -23,7 +23,13 @@ from asyncloader.datasets._readers import unsafe_of
 from asyncloader.datasets._streams.base import Workers, walk
 from asyncloader.datasets._streams.lines import LineStream
 from asyncloader.datasets._streams.mapped import MappedStream
-from asyncloader.datasets._streams.operations import Chunk, Operations, apply, user_functions
+from asyncloader.datasets._streams.operations import (
+    BadRow,
+    Chunk,
+    Operations,
+    apply,
+    user_functions,
+)
 
 _T = TypeVar("_T")
 _MAX_THREADS = 8
@@ -85,7 +91,7 @@ class _PassWorkers(Workers):
         self._context = RunContext(Counters(), lambda *_: "in the stream's map or filter")
         self._lock = threading.Lock()
         self._exchange: Exchange | None = None
-        self._errors: list[BaseException] = []
+        self._errors: list[BadRow] = []
         self._skipped = skipped
         if executor.pool and executor.pool.opens_in_caller:
             self._opened()
@@ -109,12 +115,15 @@ class _PassWorkers(Workers):
             call = functools.partial(self._send, number, chunk)
         return executor.callers.submit(self._unless_stopped, call).result
 
-    def skip(self, error: BaseException) -> None:
+    def skip(self, error: BaseException, line: tuple[str, int] | None = None) -> None:
         self._skipped += 1
         skip.check_skippable(self._executor.options.on_error, error, self._skipped)
-        self._errors.append(error)
+        self._errors.append(BadRow(error, line))
 
-    def skipped(self) -> list[BaseException]:
+    def skip_line(self, error: BaseException, path: str, line: int) -> None:
+        self.skip(error, (path, line))
+
+    def skipped(self) -> list[BadRow]:
         errors, self._errors = self._errors, []
         return errors
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from asyncloader.datasets._streams.operations import Chunk, Operation, Operations, apply
+from asyncloader.datasets._streams.operations import BadRow, Chunk, Operation, Operations, apply
 from asyncloader.errors import UsageError
 
 _T = TypeVar("_T")
@@ -32,8 +32,12 @@ class Workers:
         """Leave out the row that has this error, or raise it."""
         raise error
 
-    def skipped(self) -> list[BaseException]:
-        """The errors of the rows that were left out since the last call."""
+    def skip_line(self, error: BaseException, path: str, line: int) -> None:
+        """Like `skip`, for a row that is still one line of a file."""
+        self.skip(error)
+
+    def skipped(self) -> list[BadRow]:
+        """The rows that were left out since the last call."""
         return []
 
     def stop(self) -> None:

@@ -94,6 +94,8 @@ def _parse_line(text: bytes | None, place: str) -> dict[str, Any] | LeftOut:
         return _bad(place, f"is not UTF-8 text at byte {error.start + 1}. Save the file as UTF-8")
     except json.JSONDecodeError as error:
         fault = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        if decoded[: error.pos].endswith("\r"):
+            fault = "the file ends its lines with a carriage return alone"
     except ValueError as error:
         fault = str(error)[:100]
     else:

@@ -4,12 +4,15 @@ The dealing, the window's size, both shuffles and the cursor are part of the sta
 """
 
 import hashlib
+import io
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from asyncloader._util.permutation import BLOCKS, WINDOWS, Permutation
+from asyncloader.datasets._io import compression
 from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.remote.stream import RangeStream
 from asyncloader.datasets._streams.base import (
     Partition,
     PartitionedStream,
@@ -21,6 +24,7 @@ from asyncloader.errors import DataError, StateError
 
 MAX_LINE = 64 << 20
 _BLOCK = 1 << 18
+_FETCHED = 4 << 20  # of a remote file at once, at most
 _PRIME = 2**64 - 59  # folds the place of a window into the 64 bits of a key
 _LEAST_WINDOW, _ALL_WINDOWS = 256, 16384  # in lines: of one partition, and of all together
 
@@ -88,7 +92,7 @@ class _LineReader(PartitionReader):
         held, part = self._window.lines, slice(self._taken, self._taken + count)
         lines = Lines.of(held.path, held.numbers[part], held[part])
         self._taken += len(lines)
-        if self._next is None and 4 * self._taken > len(self._window.lines):
+        if self._next is None and 2 * self._taken > len(self._window.lines):
             self._next = self._read_ahead()
         return lines
 
@@ -139,7 +143,7 @@ def too_long(place: str) -> DataError:
 
 def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[bytes | None]]:
     """The lines from `first` on, `size` at a time. One that is too long ends its list early."""
-    with file.open(decompress=True) as stream:
+    with _open(file) as stream:
         held: list[bytes | None] = []
         for lines in _blocks(stream, workers):
             held += lines[first:] if first else lines
@@ -151,6 +155,13 @@ def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[
             raise StateError(f"{file.path!r} has fewer lines than when the state was saved.")
     if held:
         yield held
+
+
+def _open(file: File) -> BinaryIO:
+    """Its content, through ranged reads, because open partitions may outnumber descriptors."""
+    stored = io.BufferedReader(RangeStream(file, _FETCHED if file.remote else 0))
+    codec = compression.detect(stored)
+    return stored if codec is None else compression.decompressed(stored, codec, file.path)
 
 
 def _blocks(stream: BinaryIO, workers: Workers) -> Iterator[list[Any]]:

@@ -10,6 +10,7 @@ from asyncloader.datasets._streams.base import Partition, PartitionedStream, Par
 from asyncloader.datasets._streams.operations import (
     Chunk,
     LeftOut,
+    Lines,
     Operation,
     Operations,
     user_functions,
@@ -18,6 +19,8 @@ from asyncloader.errors import DataError
 
 # These change the speed, never the order. Small first chunks make the first batch come soon.
 _FIRST_CHUNK, _LARGEST_CHUNK = 2, 32
+
+_Numbers = tuple[str, Sequence[int]] | None  # the file and the lines of a chunk, if it is of lines
 
 
 class MappedStream(PartitionedStream):
@@ -66,8 +69,9 @@ class _MappedReader(PartitionReader):
         self._size = _FIRST_CHUNK
         self._drawn: int | None = None  # rows of the source, once it has caught up with the cursor
         self._exhausted = False
-        self._flying = deque[tuple[Any, int, Callable[[], list[Any]]]]()
+        self._flying = deque[tuple[Any, int, _Numbers, Callable[[], list[Any]]]]()
         self._rows: list[Any] = []  # the results of the chunk in hand
+        self._lines: _Numbers = None
         self._whole = True  # whether none of them was left out
         self._fruitful_lap = self._source.laps
 
@@ -84,12 +88,15 @@ class _MappedReader(PartitionReader):
             if self._used >= len(self._rows) and not self._advance(count - len(taken)):
                 break
             rows = self._rows[self._used : self._used + count - len(taken)]
-            self._used += len(rows)
             for row in rows:
                 if type(row) is not LeftOut:
                     taken.append(row)
+                elif row.error is not None and self._lines:
+                    path, numbers = self._lines
+                    self._partition.workers.skip_line(row.error, path, numbers[self._used])
                 elif row.error is not None:
                     self._partition.workers.skip(row.error)
+                self._used += 1
         return taken
 
     def take_spare(self) -> list[Any]:
@@ -107,7 +114,7 @@ class _MappedReader(PartitionReader):
             self._start_chunk(self._drawn, max(self._size, min(wanted, _LARGEST_CHUNK)))
         if not self._flying:
             return False
-        start, before, result = self._flying.popleft()
+        start, before, self._lines, result = self._flying.popleft()
         self._rows = result()
         self._start, self._before, self._used = start, before, 0
         self._whole = LeftOut not in map(type, self._rows)
@@ -126,14 +133,16 @@ class _MappedReader(PartitionReader):
         try:
             rows = self._source.take_some(size)
         except Exception as error:  # it comes after the rows that are in flight
-            self._flying.append((start, before, partial(_raise, error)))
+            self._flying.append((start, before, None, partial(_raise, error)))
             self._exhausted = True
             return
         self._drawn, self._exhausted = before + len(rows), not rows
         self._size = min(2 * self._size, _LARGEST_CHUNK * (1 + self._only_parses))
         if rows:
             chunk = Chunk(rows, self._seed, partition.epoch, before)
-            self._flying.append((start, before, partition.workers.apply(self._operations, chunk)))
+            lines = (rows.path, rows.numbers) if isinstance(rows, Lines) else None
+            result = partition.workers.apply(self._operations, chunk)
+            self._flying.append((start, before, lines, result))
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -61,6 +61,11 @@ class LeftOut:
         self.error = error
 
 
+class BadRow(NamedTuple):
+    error: BaseException
+    line: tuple[str, int] | None  # the file's path and the line's number, if it has only one
+
+
 def user_functions(operations: Operations) -> list[Callable[[Any], Any]]:
     return [function for kind, function in operations if kind != "parse"]
 

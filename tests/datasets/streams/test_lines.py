@@ -5,6 +5,7 @@ import gzip
 import importlib
 import json
 import lzma
+import os
 import random
 import struct
 import sys
@@ -15,7 +16,7 @@ import asyncloader as al
 from asyncloader.datasets import JSONLStream
 from asyncloader.datasets._streams import lines
 from asyncloader.errors import DataError
-from tests.datasets.streams.support import ids, rank_loaders, rows, saved
+from tests.datasets.streams.support import ids, rank_loaders, rows, saved, write_shards
 
 zstd = importlib.import_module(
     "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -86,13 +87,14 @@ def test_zstd_with_a_window_of_2_gib_reads(tmp_path):
     ("line", "fault"),
     [
         (b'{"id": 1,}', "is not a JSON object: .* at character"),
+        (b'{"id": 1}\r{"id": 2}', "a carriage return alone"),
         (b"[1]", "another kind of value"),
         (b'{"id": "\xe9"}', "is not UTF-8 text at byte 9"),
         (b'{"id": ' + b"[" * 30 + b"]" * 30 + b"}", "nested more than 30"),
         (b'{"id": ' + b"[" * 400_000, "nested more than 30"),
         (b'{"id": "' + b"x" * (3 << 20) + b'"}', "longer than the limit"),
     ],
-    ids=["syntax", "array", "bytes", "deep", "very deep", "long"],
+    ids=["syntax", "old mac", "array", "bytes", "deep", "very deep", "long"],
 )
 def test_a_bad_line_is_named_and_can_be_skipped(line, fault, tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "MAX_LINE", 1 << 20)
@@ -104,10 +106,8 @@ def test_a_bad_line_is_named_and_can_be_skipped(line, fault, tmp_path, monkeypat
     loader, resumed = (rank_loaders(stream, 3, 1, on_error=al.Skip())[0] for _ in range(2))
     steps = [(batch, saved(loader)) for batch in loader]
     assert rows(batch for batch, _ in steps) == list(range(-1, 500))
-    assert [skip.error.split(" of ")[0][-8:] for skip in loader.stats().skipped] == [
-        "n line 3",
-        "line 504",
-    ]
+    listed = [(skip.file, skip.index) for skip in loader.stats().skipped]
+    assert listed == [(str(tmp_path / "a.jsonl"), line) for line in (3, 504)]
     resumed.load_state_dict(steps[9][1])
     assert rows(resumed) == list(range(29, 500))
 
@@ -116,6 +116,20 @@ def test_a_line_past_the_limit_is_refused_before_its_end_is_read(tmp_path):
     endless = zstd.compress(b"x" * (32 << 20)) * 3 + b"this would be another error"
     with pytest.raises(DataError, match=r"line 1 of .* longer than the limit of 64 MiB"):
         list(stream_of(tmp_path, endless))
+
+
+def test_open_partitions_may_outnumber_the_descriptors(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = len(os.listdir("/dev/fd")) + 200
+    for number in range(most):
+        (tmp_path / f"{number}.jsonl").write_bytes(TEXT)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, limits[1]))
+    try:
+        with al.DataLoader(JSONLStream(tmp_path, partitions=most).map(ids), most) as loader:
+            assert next(iter(loader)).tolist() == [0] * most
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_skipping_has_a_limit(tmp_path):
@@ -130,3 +144,25 @@ def test_an_endless_stream_without_rows_raises(tmp_path):
         list(stream_of(tmp_path, gzip.compress(b""), length=5))
     with pytest.raises(DataError, match="blank, filtered out or skipped"):
         list(stream_of(tmp_path, TEXT, length=5).filter(lambda row: False))
+
+
+def test_remote_shards_resume_and_read_as_local_ones(server, tmp_path):
+    write_shards(tmp_path, [30, 50, 20])
+    server.files.update({file.name: file.read_bytes() for file in tmp_path.iterdir()})
+    remote = JSONLStream(f"{server.url}/{{000..002}}.jsonl.gz").map(ids)
+    local, loader = (
+        rank_loaders(stream, 8, 1, shuffle=True)[0]
+        for stream in (JSONLStream(tmp_path).map(ids), remote)
+    )
+    with loader:
+        batches = iter(local)
+        next(batches)
+        loader.load_state_dict(saved(local))
+        assert list(loader) == list(batches)
+
+
+def test_a_file_that_has_changed_is_an_error(tmp_path):
+    stream = stream_of(tmp_path, TEXT)
+    (tmp_path / "a.jsonl").write_bytes(TEXT + TEXT)
+    with pytest.raises(DataError, match=r"a\.jsonl' went from"):
+        list(stream)

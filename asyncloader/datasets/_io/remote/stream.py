@@ -14,8 +14,9 @@ _MOST = 1 << 24
 class RangeStream(io.RawIOBase):
     """It fetches further ahead for as long as its reader moves on without skipping much."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, most: int = _MOST) -> None:
         self._file = file
+        self._most = most
         self._position = self._start = 0
         self._held: Bytes = b""
 
@@ -39,7 +40,7 @@ class RangeStream(io.RawIOBase):
             return 0
         if not 0 <= self._position - self._start < len(self._held):
             skipped = self._position - self._start - len(self._held)
-            ahead = min(2 * len(self._held), _MOST) if 0 <= skipped < 4 * _LEAST else 0
+            ahead = min(2 * len(self._held), self._most) if 0 <= skipped < 4 * _LEAST else 0
             length = min(max(len(out), ahead, _LEAST), left)
             (self._held,) = self._file.read_ranges([self._position], [length])
             self._start = self._position
