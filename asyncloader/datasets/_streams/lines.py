@@ -159,7 +159,7 @@ def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[
 
 def _open(file: File) -> BinaryIO:
     """Its content, through ranged reads, because open partitions may outnumber descriptors."""
-    stored = io.BufferedReader(RangeStream(file, _FETCHED if file.remote else 0))
+    stored: io.BufferedReader = io.BufferedReader(RangeStream(file, _FETCHED if file.remote else 0))
     codec = compression.detect(stored)
     return stored if codec is None else compression.decompressed(stored, codec, file.path)
 

@@ -57,7 +57,8 @@ class _MappedReader(PartitionReader):
     def __init__(
         self, source: PartitionedStream, operations: Operations, partition: Partition, cursor: Any
     ) -> None:
-        start, self._before, self._used = cursor or (None, 0, 0)
+        start, before, used = cursor or (None, 0, 0)
+        self._before, self._used = int(before), int(used)
         self._source = source._open(partition, start)
         self._start = self._source.cursor() if cursor is None else start
         self._operations, self._partition = operations, partition
