@@ -36,12 +36,13 @@ class PackedStream(PartitionedStream):
             )
         if length is not None:
             length = checks.integer("length", length, minimum=1, maximum=MAX_SIZE)
-        self._documents, self._options = documents, options
+        self._given, self._options = documents, options
+        self._documents = documents.map(_Parse())
         self.partitions, self.length = documents.partitions, length
 
     def __repr__(self) -> str:
         options = self._options
-        return f"Pack({options.seq_len} tokens, {options.strategy}, of {self._documents!r})"
+        return f"Pack({options.seq_len} tokens, {options.strategy}, of {self._given!r})"
 
     def _open(self, partition: Partition, cursor: Any) -> PartitionReader:
         inner, *place = (None,) if cursor is None else cursor
@@ -74,7 +75,7 @@ class _Source:
 
     def take(self, count: int) -> _Window:
         cursor = self.cursor()
-        documents = [_compact(parse(sample, self._name)) for sample in self._reader.take(count)]
+        documents = self._reader.take(count)
         lengths = np.array([len(document.ids) for document in documents], np.int64)
         self._empty = 0 if lengths.any() else self._empty + len(documents)
         if self._empty > _MAX_EMPTY and self.partition.length is not None:
@@ -84,19 +85,21 @@ class _Source:
             )
         return _Window(cursor, documents, lengths)
 
-    def _name(self) -> str:
-        return f"a document of the stream's partition {self.partition.number}"
+
+class _Parse:
+    """The stream's last function. There an error gets its file and line, and can be skipped."""
+
+    thread_safe = True
+
+    def __call__(self, sample: Any) -> Document:
+        ids, labels = parse(sample, lambda: "a document")
+        return Document(_compact(ids), None if labels is None else _compact(labels))
 
 
-def _compact(document: Document) -> Document:
+def _compact(array: Array) -> Array:
     """A copy in 32 bits where they suffice, since every partition holds a window."""
-
-    def narrow(array: Array) -> Array:
-        small = array.astype(np.int32)
-        return small if (small == array).all() else array.copy()
-
-    ids, labels = document
-    return Document(narrow(ids), None if labels is None else narrow(labels))
+    small = array.astype(np.int32)
+    return small if (small == array).all() else array.copy()
 
 
 def _samples(

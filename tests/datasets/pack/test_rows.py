@@ -125,6 +125,8 @@ def test_masked_labels_are_kept():
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),
         ({"input_ids": [1, 2], "labels": 1}, '"labels" is 1'),
         ({"input_ids": [1, 0], "attention_mask": [1, 0]}, "without padding"),
+        ({"input_ids": [1, 2], "completion_mask": [0, 1]}, "completion_mask has zeros"),
+        (np.array([2**63], np.uint64), "past int64"),
     ],
 )
 def test_a_bad_document_is_named(document, cause):

@@ -105,13 +105,21 @@ def test_a_state_refuses_another_pack(shards):
             second.load_state_dict(state)
 
 
+@pytest.mark.parametrize("options", [{}, {"executor": "process", "num_workers": 1}])
+def test_a_bad_document_is_named_or_skipped(tmp_path, options):
+    lines = (json.dumps({"input_ids": ids}) for ids in ([2, 3], None, [4]))
+    (tmp_path / "0.jsonl").write_text("\n".join(lines))
+    rows = Pack(JSONLStream(tmp_path / "0.jsonl"), 4)
+    with pytest.raises(DataError, match=r'(?s)"input_ids" is None.*line 2 of .*0\.jsonl'):
+        load(rows, **options)
+    assert sorted(pieces_of(load(rows, on_error=al.Skip(), **options))) == [[2, 3], [4]]
+
+
 def test_what_cannot_be_packed_is_refused(shards, monkeypatch):
     with pytest.raises(OptionError, match="lengths is for indexed"):
         Pack(JSONLStream(shards), 16, lengths=[1])
     with pytest.raises(OptionError, match="Pass length= to Pack"):
         Pack(JSONLStream(shards, length=10), 16)
-    with pytest.raises(DataError, match=r"partition 0: it is .*not integers"):
-        load(Pack(JSONLStream(shards).map(str), 16))
     monkeypatch.setattr(stream, "_MAX_EMPTY", 50)
     empty = JSONLStream(shards).map(lambda _: [])
     assert load(Pack(empty, 16)) == []
