@@ -162,6 +162,7 @@ class SinglePass(PartitionPass):
     def __init__(self, order: "PartitionOrder", start: Position) -> None:
         mark = Mark.load(start.source_state)
         super().__init__(order, start, mark.places)
+        self._resumed = bool(mark.earlier)  # on another layout, which may have had some turns
         self._next, self._earlier = self._own(mark.next), mark.earlier
         # After this many of its turns, this rank has met every partition and every earlier rank.
         self._cycle = math.lcm(self._ranks, self._count, *map(len, mark.earlier)) // self._ranks
@@ -173,16 +174,20 @@ class SinglePass(PartitionPass):
                 if position % count not in self._readers:
                     self._open_reader(position % count, position // count)
         rows: list[Any] = []
+        positions: list[int] = []
         while len(rows) < size and (turns := self._turns(size - len(rows))):
             taken = [self._take(position % count, position // count) for position in turns]
-            rows += [row for row in taken if row is not END]
+            found = [row is not END for row in taken]
+            rows += itertools.compress(taken, found)
+            positions += itertools.compress(turns, found)
         self._ended = len(rows) < size
         if not rows or (self._ended and self.order.splitter.drop_last):
             return None
         self._earlier = tuple(nexts for nexts in self._earlier if max(nexts) > self._next)
         state = Mark(self._places, self._next, self._earlier).dump(endless=False)
-        first, self.position = self.position + self._rank, self.position + len(rows) * ranks
-        return BatchItems(rows, first, ranks, self.position, source_state=state)
+        self.position += len(rows) * ranks
+        batch = BatchItems(rows, positions[0], ranks, self.position, source_state=state)
+        return batch._replace(positions=positions) if self._exhausted or self._resumed else batch
 
     def _turns(self, most: int) -> Sequence[int]:
         """This rank's next positions that may have a row. There are none at the pass's end."""

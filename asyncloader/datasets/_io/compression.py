@@ -32,10 +32,12 @@ def detect(stream: io.BufferedReader) -> Codec | None:
 
 def decompressed(stream: io.BufferedReader, codec: Codec, path: str) -> io.BufferedReader:
     """The content, as a stream that seeks only forwards. Closing it closes `stream`."""
-    return io.BufferedReader(_ForwardStream(stream, _pieces(stream, codec, path), path), _PIECE)
+    return io.BufferedReader(
+        _ForwardStream(stream, content_pieces(stream, codec, path), path), _PIECE
+    )
 
 
-def _pieces(stream: io.BufferedReader, codec: Codec, path: str) -> Iterator[bytes]:
+def content_pieces(stream: io.BufferedReader, codec: Codec, path: str) -> Iterator[bytes]:
     """The content of each member in turn. A member's checksum is checked at its end.
 
     The standard library's file classes are not used, because those for bzip2 and xz take a damaged

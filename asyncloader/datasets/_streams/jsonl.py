@@ -22,7 +22,7 @@ class JSONLStream(MappedStream):
     """The objects of JSON Lines files, plain or compressed, as `json.loads` gives them.
 
     Nothing is counted or unpacked beforehand. The files are dealt to partitions, the order takes a
-    row from each in turn, and ranks share them out. See `ParquetDataset` for URLs.
+    row from each in turn, and ranks share them out.
 
     Args:
         paths: A path, a folder, a URL, a glob, a brace pattern, or a list of them.
@@ -31,6 +31,9 @@ class JSONLStream(MappedStream):
             number of ranks that the run may have.
         length: With it, the stream repeats for ever and an epoch is this many rows. Without it, an
             epoch has each row once.
+        storage_options: For URLs, a dict of obstore's settings, such as the endpoint and the keys.
+        cache: A local folder that keeps what was fetched.
+        cache_bytes: The cap on the size of that folder.
     """
 
     def __init__(

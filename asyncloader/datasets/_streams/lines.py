@@ -7,7 +7,7 @@ import hashlib
 import io
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 from asyncloader._util.permutation import BLOCKS, WINDOWS, Permutation
 from asyncloader.datasets._io import compression
@@ -143,32 +143,32 @@ def too_long(place: str) -> DataError:
 
 def _read(file: File, first: int, size: int, workers: Workers) -> Iterator[list[bytes | None]]:
     """The lines from `first` on, `size` at a time. One that is too long ends its list early."""
-    with _open(file) as stream:
-        held: list[bytes | None] = []
-        for lines in _blocks(stream, workers):
-            held += lines[first:] if first else lines
-            first = max(0, first - len(lines))
-            while len(held) >= size or (held and held[-1] is None):
-                yield held[:size]
-                del held[:size]
-        if first:
-            raise StateError(f"{file.path!r} has fewer lines than when the state was saved.")
+    held: list[bytes | None] = []
+    for lines in _blocks(_content(file), workers):
+        held += lines[first:] if first else lines
+        first = max(0, first - len(lines))
+        while len(held) >= size or (held and held[-1] is None):
+            yield held[:size]
+            del held[:size]
+    if first:
+        raise StateError(f"{file.path!r} has fewer lines than when the state was saved.")
     if held:
         yield held
 
 
-def _open(file: File) -> BinaryIO:
-    """Its content, through ranged reads, because open partitions may outnumber descriptors."""
+def _content(file: File) -> Iterator[bytes]:
+    """It comes through ranged reads, because open partitions may outnumber descriptors."""
     stored: io.BufferedReader = io.BufferedReader(RangeStream(file, _FETCHED if file.remote else 0))
-    codec = compression.detect(stored)
-    return stored if codec is None else compression.decompressed(stored, codec, file.path)
+    if (codec := compression.detect(stored)) is None:
+        return iter(lambda: stored.read(_BLOCK), b"")
+    return compression.content_pieces(stored, codec, file.path)
 
 
-def _blocks(stream: BinaryIO, workers: Workers) -> Iterator[list[Any]]:
+def _blocks(content: Iterator[bytes], workers: Workers) -> Iterator[list[Any]]:
     """Lists of lines. One that is too long comes alone, as None, before its end is read."""
     parts: list[bytes] = []  # of the line that is not yet complete
     length = 0
-    while block := stream.read(_BLOCK):
+    for block in content:
         workers.check_running()
         head, *lines = block.split(b"\n")
         if length <= MAX_LINE < length + len(head):

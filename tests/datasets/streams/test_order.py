@@ -19,6 +19,10 @@ def kept(row):
     return row % 5 != 3
 
 
+def with_draw(row):
+    return row, int(al.rng().integers(10**6))
+
+
 def model(files, partitions, length, epoch):
     """The (position, id) pairs of an epoch without shuffling."""
     count = min(partitions, len(files))
@@ -66,8 +70,9 @@ def test_each_rank_gets_its_positions_of_the_models_order(case, tmp_path, small_
 def test_resumes_on_changing_ranks_give_the_unbroken_runs_rows(case, tmp_path, small_windows):
     draw = random.Random(case)
     stream, _ = draw_stream(draw, tmp_path, endless=case % 2)
-    stream = stream.map(lambda row: (row, int(al.rng().integers(10**6))))
+    stream = stream.map(with_draw)
     options = {"shuffle": case % 3 > 0, "seed": case, "num_workers": draw.choice([0, 2])}
+    options["transform"] = with_draw
     (whole,) = rank_loaders(stream, 5, 1, **options)
     expected, states, got = [rows(whole), rows(whole)], None, []
     for last in (False, False, False, True):
