@@ -28,11 +28,16 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def is_visible(name: str) -> bool:
+    """Whether a name is neither hidden nor one of the system's own."""
+    return name[:1] != "." and name.lower() not in _SYSTEM_FILES
+
+
 def visible_entries(folder: str) -> list[os.DirEntry[str]]:
     """All but hidden files, the system's own, and leftovers."""
     with os.scandir(folder) as listed:
         entries = {entry.name: entry for entry in listed}
-    names = sorted(name for name in entries if name[0] != "." and name.lower() not in _SYSTEM_FILES)
+    names = sorted(filter(is_visible, entries))
     together = "/".join(names)  # One look at all names mostly saves two for each.
     if filenames.may_have_leftover(together):
         names = [name for name in names if not filenames.is_leftover(name)]

@@ -4,7 +4,7 @@ import array
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 from asyncloader._util import filenames
 from asyncloader._util.offload import Offload
@@ -14,8 +14,9 @@ from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._io import whole
 from asyncloader.datasets._io.opening import open_store
 from asyncloader.datasets._io.remote import objects, pacing
-from asyncloader.datasets._io.remote.file import read_whole
+from asyncloader.datasets._io.remote.file import RemoteFile, read_whole
 from asyncloader.datasets._io.remote.objects import ObjectVersion
+from asyncloader.datasets._io.remote.store import Store
 from asyncloader.datasets._readers import Readers, release_all
 
 _THREADS = 16
@@ -89,22 +90,31 @@ class FileDataset(CheckedDataset):
         self._al_length = len(self._paths)
 
     @classmethod
-    def _from_local(cls, paths: Iterable[str]) -> "FileDataset":
+    def _from_found(
+        cls, store: Store, found: Iterable[tuple[str, ObjectVersion | None]]
+    ) -> "FileDataset":
         """The dataset of these very paths. None is taken for a pattern, and there may be none."""
         dataset = cls.__new__(cls)
-        dataset._store = open_store(None, None, None)
-        dataset._paths = _PackedPaths((path, None) for path in paths)
+        dataset._store, dataset._paths = store, _PackedPaths(found)
         dataset._al_length = len(dataset._paths)
         return dataset
 
+    def _read(self, index: int) -> bytes:
+        name, listed = self._paths._entry(index)
+        if self._paths._any_remote and filenames.is_url(name):
+            return read_whole(self._store, name, listed)
+        return whole.read(name)
+
+    def _open(self, index: int) -> BinaryIO:
+        """A seekable stream, for a reader that needs only a part of the file."""
+        name, listed = self._paths._entry(index)
+        if filenames.is_url(name):
+            return RemoteFile(self._store, name, listed).open()
+        return open(whole.open_regular(name)[0], "rb")
+
     def _al_readers(self, plain: bool) -> Readers:
         paths, store, any_remote = self._paths, self._store, self._paths._any_remote
-
-        def read(index: int) -> bytes:
-            name, listed = paths._entry(index)
-            if any_remote and filenames.is_url(name):
-                return read_whole(store, name, listed)
-            return whole.read(name)
+        read = self._read
 
         def read_many(indices: list[int]) -> list[bytes]:
             return store.each_file(read, indices) if any_remote else list(map(read, indices))

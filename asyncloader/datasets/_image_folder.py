@@ -2,28 +2,21 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
-from asyncloader._util import filenames, rng
+from asyncloader._codecs.images import formats
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout
+from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
-from asyncloader.datasets import _image_search
-from asyncloader.datasets._combine import item_reader
-from asyncloader.datasets._dataset import CheckedDataset
-from asyncloader.datasets._files import FileDataset
-from asyncloader.datasets._readers import Readers
-from asyncloader.errors import DataError, OptionError
+from asyncloader.datasets._class_search import FileKind
+from asyncloader.datasets._io.opening import open_store
+from asyncloader.datasets._media_folder import MediaFolder
 
-
-def _extensions(given: Any) -> frozenset[str]:
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not names or not all(isinstance(name, str) for name in names):
-        raise OptionError(f'extensions must be like ".png" or [".jpg", ".png"], not {given!r}.')
-    return frozenset("." + name.lower().removeprefix(".") for name in names)
+_UNSUPPORTED = frozenset({".heic", ".heif", ".jxl", ".jp2", ".dng"})
 
 
 class _Files:
@@ -36,14 +29,17 @@ class _Files:
         return (os.fsdecode(self._text[a:b]) for a, b in itertools.pairwise(self._bounds))
 
 
-class ImageFolder(CheckedDataset):
+class ImageFolder(MediaFolder):
     """`(image, label)` for each image below `root`, which has a folder for each class.
 
     Images are uint8 sRGB, as a viewer shows them, and are stretched to `size`, `(height, width)`.
     `crop="center"` first cuts the largest part of that shape, and `"random"` a random part, drawn
     from `al.rng()`. `exif=False` ignores a stored orientation. `classes` holds the sorted names,
-    and `paths` each sample's file.
+    `paths` each sample's file, and `targets` its label.
     """
+
+    _kind = FileKind("image", formats.EXTENSIONS, _UNSUPPORTED, formats.format_of)
+    _reads_whole_files = True
 
     def __init__(
         self,
@@ -56,54 +52,25 @@ class ImageFolder(CheckedDataset):
         extensions: str | Iterable[str] | None = None,
         max_pixels: int = MAX_PIXELS,
         exif: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: filenames.PathLike | None = None,
+        cache_bytes: int | None = None,
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
-        wanted = None if extensions is None else _extensions(extensions)
-        if filenames.is_url(folder := filenames.text(root)):
-            raise OptionError(
-                f"{filenames.shown(folder)!r} is a URL, but ImageFolder reads a local folder. "
-                "Use FileDataset, with the transform DecodeImage."
-            )
-        found = _image_search.scan(os.path.join(os.getcwd(), folder), wanted)
-        self.classes = tuple(found)
-        self._set_paths(path for paths in found.values() for path in paths)
-        counts = np.array([len(paths) for paths in found.values()], np.intp)
-        self._labels = np.arange(len(found), dtype=np.int64).repeat(counts)
-
-    def _set_paths(self, paths: Iterable[str]) -> None:
-        self._files = FileDataset._from_local(paths)
-        self.paths: Sequence[str] = self._files._paths
-        self._al_length = len(self.paths)
+        super().__init__(root, extensions, storage_options, cache, cache_bytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(state["paths"], _Files):
-            self._set_paths(state["paths"].paths())
+            found = ((path, None) for path in state["paths"].paths())
+            self._set_files(open_store(None, None, None), found)
 
-    def _al_readers(self, plain: bool) -> Readers:
-        decoder, paths, labels = self._decoder, self.paths, self._labels
-        read = item_reader(self._files._al_readers(True))
+    def _decode(self, file: BinaryIO, out: Array | None) -> Array:
+        return self._decoder.image(file.read(), self._decoder.draw(), out)
 
-        def image(index: int, out: Array | None = None) -> Array:
-            try:
-                return decoder.image(read(index), decoder.draw(), out)
-            except Undecodable as error:
-                message = f"Cannot decode image {index} ({paths[index]!r}): {error}."
-                raise DataError(message) from error.__cause__
-
-        def read_into(indices: Array, out: Any) -> None:
-            out[1][:] = labels[indices]
-            for row, index in enumerate(indices.tolist()):
-                with rng.at_rows([row]):
-                    image(index, out[0][row])
-
-        size = decoder.size
-        return Readers(
-            read_into=read_into if size else None,
-            schema=size and (Field(decoder.shape(*size), np.uint8), Field((), np.int64)),
-            get_item=lambda index: (image(index), labels[index]),
-            locate=paths.__getitem__,
-        )
+    def _field(self) -> Field | None:
+        size = self._decoder.size
+        return None if size is None else Field(self._decoder.shape(*size), np.uint8)
 
     def _al_details(self) -> list[str]:
-        return [f"{len(self.classes)} classes", *self._decoder.details()]
+        return [*super()._al_details(), *self._decoder.details()]

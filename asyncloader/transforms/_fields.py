@@ -8,7 +8,22 @@ import numpy as np
 
 from asyncloader._util import dtypes, subclasses, trees
 from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.rng import BATCH_TRANSFORM, current_scope
 from asyncloader.errors import OptionError
+
+Fields = Hashable | list[Hashable]
+
+
+def as_list(field: Fields) -> list[Hashable]:
+    if isinstance(field, list) and not field:
+        raise OptionError("field is an empty list. Name at least one field.")
+    return list(field) if isinstance(field, list) else [field]
+
+
+def refuse_batches(owner: str) -> None:
+    scope = current_scope.get()
+    if scope is not None and scope.stream[0] == BATCH_TRANSFORM:
+        raise OptionError(f"{owner} takes one sample. Pass it in transform=, not batch_transform=.")
 
 
 def map_fields(

@@ -1,30 +1,17 @@
 """Transforms of the images in a sample."""
 
-from collections.abc import Hashable
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout, Undecodable
-from asyncloader._util import checks, dtypes
-from asyncloader._util.rng import BATCH_TRANSFORM, current_scope, rng
-from asyncloader.errors import DataError, OptionError, OptionTypeError
-from asyncloader.transforms._fields import map_fields
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout
+from asyncloader._util import checks, dtypes, filenames
+from asyncloader._util.rng import rng
+from asyncloader.errors import OptionError, OptionTypeError
+from asyncloader.transforms._encoded import EncodedFields
+from asyncloader.transforms._fields import Fields, as_list, map_fields, refuse_batches
 
-Fields = Hashable | list[Hashable]
 Mode = Literal["rgb", "mask"]
-
-
-def _as_list(field: Fields) -> list[Hashable]:
-    if isinstance(field, list) and not field:
-        raise OptionError("field is an empty list. Name at least one field.")
-    return list(field) if isinstance(field, list) else [field]
-
-
-def _refuse_batches(owner: str) -> None:
-    scope = current_scope.get()
-    if scope is not None and scope.stream[0] == BATCH_TRANSFORM:
-        raise OptionError(f"{owner} takes one sample. Pass it in transform=, not batch_transform=.")
 
 
 class DecodeImage:
@@ -49,40 +36,35 @@ class DecodeImage:
         layout: Layout = "CHW",
         max_pixels: int = MAX_PIXELS,
         exif: bool = True,
+        root: filenames.PathLike | None = None,
     ) -> None:
         self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
-        self._fields = _as_list(field)
-        self._modes = list(mode) if isinstance(mode, list) else [mode] * len(self._fields)
-        if len(self._modes) != len(self._fields) or any(
-            each not in ("rgb", "mask") for each in self._modes
-        ):
+        self._encoded = EncodedFields("DecodeImage", "an image file", field, root)
+        count = len(self._encoded.fields)
+        self._modes = list(mode) if isinstance(mode, list) else [mode] * count
+        if len(self._modes) != count or any(each not in ("rgb", "mask") for each in self._modes):
             raise OptionError(
                 f'mode must be "rgb", "mask" or a list with one for each field, not {mode!r}.'
             )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if fields := vars(self).pop("_fields", None):  # The pickle is older than `root`.
+            self._encoded = EncodedFields("DecodeImage", "an image file", fields, None)
 
     def __call__(self, sample: Any) -> Any:
         """A sample like this one, with images in place of the bytes."""
         decoder, randoms = self._decoder, self._decoder.draw()
 
-        def decode(index: int, leaf: Any, name: str) -> Any:
-            is_flat = isinstance(leaf, np.ndarray) and (leaf.dtype, leaf.ndim) == (np.uint8, 1)
-            if not (is_flat or isinstance(leaf, bytes | bytearray | memoryview)):
-                raise OptionTypeError(
-                    f"DecodeImage needs the bytes of an image file, but {name} is of type "
-                    f"{type(leaf).__name__}. Choose them with field=."
-                )
+        def decode(index: int, file: BinaryIO) -> Any:
             read = decoder.mask if self._modes[index] == "mask" else decoder.image
-            try:
-                return read(bytes(leaf), randoms)
-            except Undecodable as error:
-                raise DataError(f"Cannot decode {name}: {error}.") from error.__cause__
+            return read(file.read(), randoms)
 
-        _refuse_batches("DecodeImage")
-        return map_fields(sample, "DecodeImage", self._fields, decode)
+        return self._encoded.map(sample, decode)
 
     def __repr__(self) -> str:
-        details = ", ".join(self._decoder.details())
-        return f"DecodeImage({details}, field={self._fields!r}, mode={self._modes!r})"
+        details = ", ".join([*self._decoder.details(), *self._encoded.details()])
+        return f"DecodeImage({details}, mode={self._modes!r})"
 
 
 class RandomFlip:
@@ -98,7 +80,7 @@ class RandomFlip:
         if isinstance(p, bool) or not isinstance(p, int | float | np.floating) or not 0 <= p <= 1:
             raise OptionError(f"p must be a probability from 0 to 1, not {p!r}.")
         self._p = float(p)
-        self._fields = _as_list(field)
+        self._fields = as_list(field)
         checks.layout(layout)
         self._layout = layout
 
@@ -112,7 +94,7 @@ class RandomFlip:
                 return leaf
             return leaf.flip(axis) if dtypes.is_tensor(leaf) else np.flip(leaf, axis).copy()
 
-        _refuse_batches("RandomFlip")
+        refuse_batches("RandomFlip")
         return map_fields(sample, "RandomFlip", self._fields, flip)
 
     def _width_axis(self, shape: tuple[int, ...], name: str) -> int:

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 
 from asyncloader._codecs.images import formats, geometry
+from asyncloader._codecs.undecodable import Undecodable
 from asyncloader._util import checks
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.rng import rng
-from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.errors import OptionError, OptionTypeError
 
 Crop = Literal["center", "random"] | None
 Layout = Literal["CHW", "HWC"]
@@ -40,10 +41,6 @@ def _check_size(size: Any) -> tuple[int, int]:
         raise OptionTypeError(f"size must be (height, width), such as (224, 224), not {size!r}.")
     height, width = (checks.integer("A side of size", side, minimum=1) for side in size)
     return height, width
-
-
-class Undecodable(DataError):
-    """Its message is a clause. Callers catch it, and raise a `DataError` that names the image."""
 
 
 class Decoder:

@@ -7,6 +7,10 @@ from typing import NamedTuple
 from asyncloader._util.dtypes import Array
 
 HEAD = 48  # bytes that `format_of` needs
+EXTENSIONS = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
+    | {".avif", ".ppm", ".pgm", ".pbm", ".pnm"}
+)
 NAMES = "JPEG, PNG, WebP, BMP, TIFF, GIF, AVIF or Netpbm"
 
 _SIGNATURES = re.compile(

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from asyncloader._codecs.images import formats as image_formats
 from asyncloader._util import filenames, folders
 from asyncloader._util.progress import Progress
-from asyncloader.datasets import _image_search
 from asyncloader.datasets._formats import cifar, mnist
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._open import sniff
@@ -60,7 +60,7 @@ def _without_numbers(path: str) -> str:
 
 def _kind(path: str) -> Kind | None:
     extension = path[path.rfind(".") :].lower()
-    if extension in _image_search.EXTENSIONS:
+    if extension in image_formats.EXTENSIONS:
         return "image"
     if sniff.has_megatron_index(path):
         return "Megatron"

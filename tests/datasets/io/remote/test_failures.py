@@ -362,9 +362,7 @@ def test_bad_urls_are_refused(server, url, message):
     assert "dummy" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "dataset", [al.datasets.MNIST, al.datasets.CIFAR10, al.datasets.ImageFolder]
-)
+@pytest.mark.parametrize("dataset", [al.datasets.MNIST, al.datasets.CIFAR10])
 def test_a_dataset_of_a_local_folder_says_so(server, dataset):
     with pytest.raises(OptionError, match=r"is a URL, but .* local folder"):
         dataset(f"{server.url}/a")
