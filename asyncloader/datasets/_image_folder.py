@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from asyncloader._codecs.images import formats
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Interpolation, Layout
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
@@ -33,9 +33,11 @@ class ImageFolder(MediaFolder):
     """`(image, label)` for each image below `root`, which has a folder for each class.
 
     Images are uint8 sRGB, as a viewer shows them, and are stretched to `size`, `(height, width)`.
-    `crop="center"` first cuts the largest part of that shape, and `"random"` a random part, drawn
-    from `al.rng()`. `exif=False` ignores a stored orientation. `classes` holds the sorted names,
-    `paths` each sample's file, and `targets` its label.
+    `crop="center"` first cuts the largest part of that shape, and keeps `crop_pct` of its sides.
+    `"random"` cuts a part whose area lies within `scale` and whose shape within `ratio`, drawn from
+    `al.rng()`. `exif=False` ignores a stored orientation, and `icc=False` a colour profile.
+    `classes` holds the sorted names, `paths` each sample's file, and `targets` its label. `root`
+    may be a bucket's URL, with `storage_options`, `cache` and `cache_bytes` as in `open_files`.
     """
 
     _kind = FileKind("image", formats.EXTENSIONS, _UNSUPPORTED, formats.format_of)
@@ -52,11 +54,28 @@ class ImageFolder(MediaFolder):
         extensions: str | Iterable[str] | None = None,
         max_pixels: int = MAX_PIXELS,
         exif: bool = True,
+        icc: bool = True,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        crop_pct: float = 1.0,
+        interpolation: Interpolation = "bilinear",
         storage_options: Mapping[str, Any] | None = None,
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
+        self._decoder = Decoder(
+            size,
+            crop,
+            antialias,
+            layout,
+            max_pixels,
+            exif,
+            icc=icc,
+            scale=scale,
+            ratio=ratio,
+            crop_pct=crop_pct,
+            interpolation=interpolation,
+        )
         super().__init__(root, extensions, storage_options, cache, cache_bytes)
 
     def __setstate__(self, state: dict[str, Any]) -> None:

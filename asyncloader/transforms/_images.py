@@ -4,7 +4,7 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Layout
+from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Interpolation, Layout
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.rng import rng
 from asyncloader.errors import OptionError, OptionTypeError
@@ -20,6 +20,7 @@ class DecodeImage:
     `mode="mask"` gives the palette indices or grey levels as `(H, W)`, and resizes without mixing
     them. `field` and `mode` may be lists, and the fields then share one random crop. `exif=False`
     ignores a stored orientation, for masks and boxes that were drawn on the unturned pixels.
+    A field may also hold Hugging Face's `{bytes, path}`, or a path below the folder `root`.
     """
 
     thread_safe = True
@@ -36,9 +37,26 @@ class DecodeImage:
         layout: Layout = "CHW",
         max_pixels: int = MAX_PIXELS,
         exif: bool = True,
+        icc: bool = True,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        crop_pct: float = 1.0,
+        interpolation: Interpolation = "bilinear",
         root: filenames.PathLike | None = None,
     ) -> None:
-        self._decoder = Decoder(size, crop, antialias, layout, max_pixels, exif)
+        self._decoder = Decoder(
+            size,
+            crop,
+            antialias,
+            layout,
+            max_pixels,
+            exif,
+            icc=icc,
+            scale=scale,
+            ratio=ratio,
+            crop_pct=crop_pct,
+            interpolation=interpolation,
+        )
         self._encoded = EncodedFields("DecodeImage", "an image file", field, root)
         count = len(self._encoded.fields)
         self._modes = list(mode) if isinstance(mode, list) else [mode] * count

@@ -1,13 +1,14 @@
 """Encoded bytes to pixels of the wanted size and layout."""
 
 import functools
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 
-from asyncloader._codecs.images import formats, geometry
+from asyncloader._codecs.images import crop_options, formats, geometry
 from asyncloader._codecs.undecodable import Undecodable
 from asyncloader._util import checks
 from asyncloader._util.dtypes import Array
@@ -16,9 +17,11 @@ from asyncloader._util.rng import rng
 from asyncloader.errors import OptionError, OptionTypeError
 
 Crop = Literal["center", "random"] | None
+Interpolation = Literal["bilinear", "bicubic"]
 Layout = Literal["CHW", "HWC"]
 
 MAX_PIXELS = 89_000_000  # under the count at which Pillow warns
+_REDUCING_GAP = 2  # Before Pillow's filter, a JPEG keeps at least this many times the target.
 
 
 @functools.cache
@@ -46,10 +49,25 @@ def _check_size(size: Any) -> tuple[int, int]:
 class Decoder:
     """Checked options, and the decoding that they describe. Any thread may call it."""
 
-    exif = True  # for pickles that are older than the option
+    # The defaults, which a pickle takes if it is older than an option.
+    exif = icc = True
+    scale, ratio, crop_pct = geometry.SCALE, geometry.RATIO, 1.0
+    interpolation: Interpolation = "bilinear"
 
     def __init__(
-        self, size: Any, crop: Crop, antialias: bool, layout: Layout, max_pixels: int, exif: bool
+        self,
+        size: Any,
+        crop: Crop,
+        antialias: bool,
+        layout: Layout,
+        max_pixels: int,
+        exif: bool,
+        *,
+        icc: bool,
+        scale: geometry.Bounds,
+        ratio: geometry.Bounds,
+        crop_pct: float,
+        interpolation: Interpolation,
     ) -> None:
         self.size = None if size is None else _check_size(size)
         if crop not in (None, "center", "random"):
@@ -62,7 +80,28 @@ class Decoder:
         self.layout = layout
         self.max_pixels = checks.integer("max_pixels", max_pixels, minimum=1)
         self.exif = checks.flag("exif", exif)
+        self.icc = checks.flag("icc", icc)
+        self.scale = crop_options.check_bounds("scale", scale, 1, "(0.08, 1.0)")
+        self.ratio = crop_options.check_bounds("ratio", ratio, math.inf, "(3 / 4, 4 / 3)")
+        self.crop_pct = crop_options.check_crop_pct(crop_pct)
+        for name, needed in [("scale", "random"), ("ratio", "random"), ("crop_pct", "center")]:
+            if crop != needed and getattr(self, name) != getattr(Decoder, name):
+                raise OptionError(f'{name} applies only to crop="{needed}", and crop is {crop!r}.')
+        if interpolation not in ("bilinear", "bicubic"):
+            raise OptionError(
+                f'interpolation must be "bilinear" or "bicubic", not {interpolation!r}.'
+            )
+        if interpolation != "bilinear" and size is None:
+            raise OptionError(
+                f"interpolation={interpolation!r} needs size=(height, width) as well."
+            )
+        self.interpolation = interpolation
         _codecs()
+
+    @property
+    def follows_pillow(self) -> bool:
+        """Whether it resizes with Pillow's own filter, and rounds a centre crop as timm does."""
+        return self.antialias and (self.interpolation == "bicubic" or self.crop_pct < 1)
 
     def shape(self, height: int, width: int) -> tuple[int, int, int]:
         return (3, height, width) if self.layout == "CHW" else (height, width, 3)
@@ -71,17 +110,36 @@ class Decoder:
         """Draw the random numbers that choose the current sample's crop."""
         return rng().random(geometry.DRAWS).tolist() if self.crop == "random" else []
 
+    def box(self, height: int, width: int, randoms: Sequence[float]) -> geometry.Box:
+        """The crop of an upright image of this size, for the numbers that `draw` gave."""
+        if self.size is None or self.crop is None:
+            return geometry.Box()
+        aspect = (height / self.size[0]) / (width / self.size[1])
+        if self.crop == "random":
+            return geometry.random_resized(aspect, randoms, self.scale, self.ratio)
+        if self.follows_pillow or self.crop_pct < 1:
+            return geometry.resized_centre((height, width), self.size, self.crop_pct)
+        return geometry.centred(aspect)
+
     def image(self, data: bytes, randoms: Sequence[float], out: Array | None = None) -> Array:
         """Decode to uint8 sRGB, into `out` if it is given."""
         codecs = _codecs()
-        header, pixels = self._cropped(data, randoms, mask=False)
-        # Rotation and colour conversion come last, when there are the fewest pixels.
-        pixels = geometry.as_stored(pixels, header.orientation)
-        if self.size:
-            size = self.size[::-1] if geometry.is_sideways(header.orientation) else self.size
-            pixels = codecs.resample.smooth(pixels, *size, antialias=self.antialias)
-        pixels = codecs.colour.to_srgb(pixels, header.profile)
-        pixels = geometry.upright(pixels, header.orientation)
+        header, pixels, box = self._decoded(data, randoms, mask=False)
+        if self.size and self.follows_pillow:
+            if self.crop == "random":  # As in torchvision, nothing outside the crop is blended in.
+                pixels, box = box.of(pixels), geometry.Box()
+            pixels = codecs.resample.filtered(pixels, *self.size, self.interpolation, box)
+            pixels = codecs.colour.to_srgb(pixels, header.profile)
+        else:
+            # Rotation and colour conversion come last, when there are the fewest pixels.
+            pixels = geometry.as_stored(box.of(pixels), header.orientation)
+            if self.size:
+                size = self.size[::-1] if geometry.is_sideways(header.orientation) else self.size
+                pixels = codecs.resample.smooth(
+                    pixels, *size, self.interpolation, antialias=self.antialias
+                )
+            pixels = codecs.colour.to_srgb(pixels, header.profile)
+            pixels = geometry.upright(pixels, header.orientation)
         if out is None:
             out = np.empty(self.shape(*pixels.shape[:2]), np.uint8)
         if self.layout == "CHW":
@@ -92,15 +150,16 @@ class Decoder:
 
     def mask(self, data: bytes, randoms: Sequence[float]) -> Array:
         """Decode the stored numbers as (H, W). Resizing never blends them."""
-        pixels = self._cropped(data, randoms, mask=True)[1]
+        _, pixels, box = self._decoded(data, randoms, mask=True)
+        pixels = box.of(pixels)
         return np.array(
             _codecs().resample.nearest(pixels, *self.size) if self.size else pixels, order="C"
         )
 
-    def _cropped(
+    def _decoded(
         self, data: bytes, randoms: Sequence[float], *, mask: bool
-    ) -> tuple[formats.ImageHeader, Array]:
-        """The header, and an upright view of the part that is wanted."""
+    ) -> tuple[formats.ImageHeader, Array, geometry.Box]:
+        """The header, an upright view of the pixels, and the part that is wanted."""
         codecs, kind = _codecs(), formats.format_of(data)
         if kind is None:
             start = f"it starts with {data[:16]!r}, and no {formats.NAMES} file does"
@@ -109,8 +168,10 @@ class Decoder:
             header: formats.ImageHeader = codecs.readers[kind](data, mask=mask)
             if not self.exif:
                 header = header._replace(orientation=1)
+            if not self.icc:
+                header = header._replace(profile=None)
             box, shrink = self._plan(header, randoms)
-            pixels = header.pixels(shrink)
+            pixels = header.pixels(shrink / _REDUCING_GAP if self.follows_pillow else shrink)
         except (Undecodable, MemoryError):
             raise
         except Exception as error:  # Pillow's parsers raise many types
@@ -118,7 +179,7 @@ class Decoder:
             raise Undecodable(f"it is truncated, corrupt or unsupported ({reason})") from error
         if mask and pixels.ndim == 3:
             raise Undecodable("a mask must be a palette or grey image, and this one has colours")
-        return header, box.of(geometry.upright(pixels, header.orientation))
+        return header, geometry.upright(pixels, header.orientation), box
 
     def _plan(
         self, header: formats.ImageHeader, randoms: Sequence[float]
@@ -132,18 +193,17 @@ class Decoder:
             )
         if height * width == 0:
             raise Undecodable("it has no pixels")
-        box = geometry.Box()
         if self.size is None:
-            return box, 1
+            return geometry.Box(), 1
         if geometry.is_sideways(header.orientation):
             height, width = width, height
         down, across = height / self.size[0], width / self.size[1]
-        if self.crop == "center":
-            box = geometry.centred(down / across)
-        elif self.crop == "random":
-            box = geometry.random_resized(down / across, randoms)
+        box = self.box(height, width, randoms)
         return box, min(down * box.height, across * box.width)
 
     def details(self) -> list[str]:
         details = [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]
-        return details if self.exif else [*details, "exif=False"]
+        for name in ("scale", "ratio", "crop_pct", "interpolation", "exif", "icc"):
+            if (value := getattr(self, name)) != getattr(Decoder, name):
+                details.append(f"{name}={value!r}")
+        return details

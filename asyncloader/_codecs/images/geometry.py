@@ -1,4 +1,4 @@
-"""Crops and EXIF orientations, as views of an array."""
+"""Crops, which depend only on sizes and draws, and EXIF orientations, as views of an array."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from asyncloader._util.dtypes import Array
 
 _TRIES = 10
 DRAWS = 2 + 2 * _TRIES  # uniform numbers for one random crop
-_MIN_AREA, _MAX_STRETCH = 0.08, 4 / 3
+SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+
+Size = tuple[int, int]
+Bounds = tuple[float, float]
 
 
 class Box(NamedTuple):
@@ -36,15 +39,33 @@ def centred(aspect: float) -> Box:
     return Box((1 - height) / 2, (1 - width) / 2, height, width)
 
 
-def random_resized(aspect: float, draws: Sequence[float]) -> Box:
+def resized_centre(image: Size, target: Size, crop_pct: float) -> Box:
+    """What timm keeps by resizing to `target / crop_pct` and cutting the centre, as it rounds."""
+    # The small term keeps `crop_pct=target / n` from giving n - 1.
+    covered = [math.floor(side / crop_pct + 1e-9) for side in target]
+    if covered[0] == covered[1]:
+        height, width = (covered[0] * side // min(image) for side in image)
+    else:
+        reduction = min(image[0] / covered[0], image[1] / covered[1])
+        height, width = (round(side / reduction) for side in image)
+    top, left = round((height - target[0]) / 2), round((width - target[1]) / 2)
+    return Box(top / height, left / width, target[0] / height, target[1] / width)
+
+
+def random_resized(
+    aspect: float, draws: Sequence[float], scale: Bounds = SCALE, ratio: Bounds = RATIO
+) -> Box:
     """The crop of Inception's training: the first try that fits, else the centre."""
+    middle = math.sqrt(ratio[0] * ratio[1])
     for area_draw, stretch_draw in zip(draws[2::2], draws[3::2], strict=True):
-        area = _MIN_AREA + (1 - _MIN_AREA) * area_draw
-        shape = aspect * _MAX_STRETCH ** (2 * stretch_draw - 1)
+        area = scale[0] + (scale[1] - scale[0]) * area_draw
+        shape = aspect * middle * (ratio[1] / middle) ** (2 * stretch_draw - 1)
         height, width = math.sqrt(area / shape), math.sqrt(area * shape)
         if height <= 1 and width <= 1:
             return Box(draws[0] * (1 - height), draws[1] * (1 - width), height, width)
-    return centred(aspect)
+    if (scale, ratio) == (SCALE, RATIO):  # A saved run must resume with the crops that it had.
+        return centred(aspect)
+    return centred(aspect * min(max(1 / aspect, ratio[0]), ratio[1]))
 
 
 def is_sideways(orientation: int) -> bool:

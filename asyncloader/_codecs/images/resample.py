@@ -1,17 +1,31 @@
-"""Resizing and the last copy, in OpenCV, which releases the GIL."""
+"""Resizing and the last copy, in OpenCV and Pillow, which release the GIL."""
 
 import math
 
 import cv2
 import numpy as np
+from PIL import Image
 
+from asyncloader._codecs.images.geometry import Box
 from asyncloader._util.dtypes import Array
 
+_KERNELS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _MAX_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide blur
 
 
-def smooth(pixels: Array, height: int, width: int, *, antialias: bool) -> Array:
-    """Bilinear resizing. With `antialias` it is close to Pillow's."""
+def filtered(pixels: Array, height: int, width: int, interpolation: str, box: Box) -> Array:
+    """Pillow's own resizing. The box may cut through pixels, and the filter reaches beyond it."""
+    rows, columns = pixels.shape[:2]
+    right, bottom = min(1.0, box.left + box.width), min(1.0, box.top + box.height)
+    corners = box.left * columns, box.top * rows, right * columns, bottom * rows
+    mode = "L" if pixels.ndim == 2 else "RGB" if pixels.shape[2] == 3 else "CMYK"
+    image = Image.frombuffer(mode, (columns, rows), np.ascontiguousarray(pixels), "raw", mode, 0, 1)
+    kernel = Image.Resampling[interpolation.upper()]
+    return np.asarray(image.resize((width, height), kernel, corners))
+
+
+def smooth(pixels: Array, height: int, width: int, interpolation: str, *, antialias: bool) -> Array:
+    """Faster resizing. With `antialias`, its bilinear filter is close to Pillow's."""
     if pixels.shape[:2] == (height, width):
         return pixels
     down, across = pixels.shape[0] / height, pixels.shape[1] / width
@@ -22,7 +36,7 @@ def smooth(pixels: Array, height: int, width: int, *, antialias: bool) -> Array:
     elif antialias and max(down, across) > 1:
         (rows, sigma_y), (columns, sigma_x) = _blur(down), _blur(across)
         pixels = cv2.GaussianBlur(pixels, (columns, rows), sigma_x, sigmaY=sigma_y)
-    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
+    return cv2.resize(pixels, (width, height), interpolation=_KERNELS[interpolation])
 
 
 def _blur(reduction: float) -> tuple[int, float]:
