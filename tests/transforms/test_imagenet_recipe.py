@@ -16,7 +16,7 @@ from asyncloader._codecs.images import geometry
 from asyncloader.transforms import DecodeImage
 from tests.codecs.support import decode, encoded, error, photo, write
 
-SHAPES = [(500, 375), (333, 500), (301, 299), (90, 67)]
+SHAPES = [(500, 375), (333, 500), (301, 299), (90, 67), (1603, 1201)]
 
 
 def opened(data):
@@ -38,6 +38,7 @@ def test_evaluation_pixels_are_those_of_timm(tmp_path, size, interpolation, crop
     options = {"interpolation": interpolation, "crop_pct": crop_pct}
     files = {f"a/{n}.jpg": encoded(photo().resize(s), "JPEG") for n, s in enumerate(SHAPES)}
     files["a/7.jpg"] = encoded(photo().convert("L"), "JPEG")
+    files["a/8.jpg"] = encoded(photo().convert("CMYK"), "JPEG")
     folder = al.datasets.ImageFolder(write(tmp_path, files), size, "center", **options)
     theirs = create_transform((3, *size), use_prefetcher=True, **options)
     images, _ = pickle.loads(pickle.dumps(folder)).get_batch(range(len(files)))
@@ -51,14 +52,6 @@ def test_evaluation_pixels_are_those_of_torchvision(shape, resize):
     data = encoded(photo().resize(shape), "JPEG")
     wanted = transforms.CenterCrop(224)(transforms.Resize(resize)(opened(data)))
     assert_same(decode(data, (224, 224), "center", crop_pct=224 / resize), wanted)
-
-
-@pytest.mark.parametrize(("shape", "mode"), [((1603, 1201), "RGB"), ((500, 375), "CMYK")])
-def test_large_and_cmyk_jpegs_stay_close_to_timm(shape, mode):
-    data = encoded(photo().resize(shape).convert(mode), "JPEG")
-    options = {"interpolation": "bicubic", "crop_pct": 0.9}
-    wanted = create_transform(224, use_prefetcher=True, **options)(opened(data))
-    assert error(decode(data, (224, 224), "center", **options), wanted.permute(1, 2, 0)) < 2
 
 
 def test_a_turned_image_is_cropped_upright():

@@ -21,7 +21,7 @@ Interpolation = Literal["bilinear", "bicubic"]
 Layout = Literal["CHW", "HWC"]
 
 MAX_PIXELS = 89_000_000  # under the count at which Pillow warns
-_REDUCING_GAP = 2  # Before Pillow's filter, a JPEG keeps at least this many times the target.
+_REDUCING_GAP = 2  # Before Pillow's filter, a random crop keeps this many times the target.
 
 
 @functools.cache
@@ -171,7 +171,7 @@ class Decoder:
             if not self.icc:
                 header = header._replace(profile=None)
             box, shrink = self._plan(header, randoms)
-            pixels = header.pixels(shrink / _REDUCING_GAP if self.follows_pillow else shrink)
+            pixels = header.pixels(shrink)
         except (Undecodable, MemoryError):
             raise
         except Exception as error:  # Pillow's parsers raise many types
@@ -184,7 +184,7 @@ class Decoder:
     def _plan(
         self, header: formats.ImageHeader, randoms: Sequence[float]
     ) -> tuple[geometry.Box, float]:
-        """The crop, and how many times larger it is than the target."""
+        """The crop, and the most that the format's own decoder may shrink the image by."""
         height, width = header.height, header.width
         if height * width > self.max_pixels:
             raise Undecodable(
@@ -199,7 +199,10 @@ class Decoder:
             height, width = width, height
         down, across = height / self.size[0], width / self.size[1]
         box = self.box(height, width, randoms)
-        return box, min(down * box.height, across * box.width)
+        shrink = min(down * box.height, across * box.width)
+        if self.follows_pillow:  # A reduced JPEG would move evaluation pixels by several levels.
+            shrink = shrink / _REDUCING_GAP if self.crop == "random" else 1
+        return box, shrink
 
     def details(self) -> list[str]:
         details = [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]
