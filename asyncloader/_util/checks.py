@@ -53,3 +53,17 @@ def layout(value: object) -> None:
     """Refuse anything but the two orders of an image's axes."""
     if value not in ("CHW", "HWC"):
         raise OptionError(f'layout must be "CHW" or "HWC", not {value!r}.')
+
+
+def size_and_crop(size: object, crop: object) -> tuple[int, int] | None:
+    """Return the `(height, width)` of pictures, if one is given. A crop needs one."""
+    if crop not in (None, "center", "random"):
+        raise OptionError(f'crop must be None, "center" or "random", not {crop!r}.')
+    if size is None:
+        if crop:
+            raise OptionError(f"crop={crop!r} needs size=(height, width) as well.")
+        return None
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise OptionTypeError(f"size must be (height, width), such as (224, 224), not {size!r}.")
+    height, width = (integer("A side of size", side, minimum=1) for side in size)
+    return height, width

@@ -31,6 +31,7 @@ from asyncloader.datasets._pack.dataset import Pack
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.datasets._streams.jsonl import JSONLStream
 from asyncloader.datasets._text import TextDataset
+from asyncloader.datasets._video_folder import VideoFolder
 
 __all__ = [
     "CIFAR10",
@@ -64,5 +65,6 @@ __all__ = [
     "TarDataset",
     "TextDataset",
     "TokenDataset",
+    "VideoFolder",
     "open_files",
 ]

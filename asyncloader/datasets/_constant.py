@@ -25,6 +25,7 @@ _CONSTANT = {
     datasets.TarDataset,
     datasets.TextDataset,
     datasets.TokenDataset,
+    datasets.VideoFolder,
 }
 
 

@@ -3,5 +3,6 @@
 from asyncloader.transforms._images import DecodeImage, RandomFlip
 from asyncloader.transforms._normalize import Normalize
 from asyncloader.transforms._one_hot import OneHot
+from asyncloader.transforms._video import DecodeVideo
 
-__all__ = ["DecodeImage", "Normalize", "OneHot", "RandomFlip"]
+__all__ = ["DecodeImage", "DecodeVideo", "Normalize", "OneHot", "RandomFlip"]

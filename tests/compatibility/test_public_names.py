@@ -100,6 +100,8 @@ PARAMETERS = {
         "TextDataset": "text, seq_len, *, alphabet=None",
         "TokenDataset": f"""paths, seq_len, stored_dtype=None, offset=None, stride=None, *,
             {REMOTE}""",
+        "VideoFolder": f"""root, frames, stride=1, size=None, crop=None, *, clip="center",
+            extensions=None, max_pixels=40000000, {REMOTE}""",
         "open": "path, **options",
     },
     "al.samplers": {
@@ -121,6 +123,9 @@ PARAMETERS = {
             layout="CHW", max_pixels=89000000, exif=True, icc=True,
             scale=(0.08, 1.0), ratio=(0.75, 1.3333333333333333), crop_pct=1.0,
             interpolation="bilinear", root=None""",
+            layout="CHW", max_pixels=89000000, exif=True, root=None""",
+        "DecodeVideo": """frames, stride=1, size=None, crop=None, *, clip="center", field=0,
+            root=None, max_pixels=40000000""",
         "Normalize": 'mean, std, *, field=0, axis=1, dtype="float32"',
         "OneHot": 'num_classes, *, field=-1, dtype="float32"',
         "RandomFlip": 'p=0.5, *, field=0, layout="CHW"',
@@ -213,6 +218,7 @@ MEMBERS = {
     "TarDataset": f"{ROWS}; fields",
     "TextDataset": f"{ROWS}; seq_len; alphabet; encode(text); decode(ids)",
     "TokenDataset": f"{ROWS}; seq_len; stride; num_tokens",
+    "VideoFolder": f"{BUILTIN}; classes; paths; targets",
     # al.samplers
     "BlockShuffle": f"{SAMPLER}; reset()",
     "ByLength": f"{SAMPLER}; reset()",
@@ -222,6 +228,7 @@ MEMBERS = {
     # al.collate and al.transforms
     "Pad": "__call__(samples); thread_safe",
     "DecodeImage": "__call__(sample); thread_safe",
+    "DecodeVideo": "__call__(sample); thread_safe",
     "Normalize": "__call__(batch); thread_safe",
     "OneHot": "__call__(batch); thread_safe",
     "RandomFlip": "__call__(sample); thread_safe",

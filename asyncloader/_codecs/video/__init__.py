@@ -1,0 +1,1 @@
+"""Clips of frames from encoded video, on PyAV."""
