@@ -123,7 +123,6 @@ PARAMETERS = {
             layout="CHW", max_pixels=89000000, exif=True, icc=True,
             scale=(0.08, 1.0), ratio=(0.75, 1.3333333333333333), crop_pct=1.0,
             interpolation="bilinear", root=None""",
-            layout="CHW", max_pixels=89000000, exif=True, root=None""",
         "DecodeVideo": """frames, stride=1, size=None, crop=None, *, clip="center", field=0,
             root=None, max_pixels=40000000""",
         "Normalize": 'mean, std, *, field=0, axis=1, dtype="float32"',
