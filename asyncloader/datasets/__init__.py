@@ -2,6 +2,7 @@
 
 from asyncloader._util.layout import Field
 from asyncloader.datasets._array import ArrayDataset
+from asyncloader.datasets._audio_folder import AudioFolder
 from asyncloader.datasets._chunks import ChunkDataset
 from asyncloader.datasets._dataset import Concat, Dataset, Enumerate, Subset
 from asyncloader.datasets._files import FileDataset
@@ -39,6 +40,7 @@ __all__ = [
     "MNIST",
     "ArrayDataset",
     "ArrowDataset",
+    "AudioFolder",
     "BlockDataset",
     "CSVDataset",
     "CalibrationDataset",

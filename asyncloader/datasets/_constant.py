@@ -8,6 +8,7 @@ from asyncloader.datasets._dataset import Mapped
 # Not their subclasses, and not `ArrayDataset`, whose arrays are the user's.
 _CONSTANT = {
     datasets.ArrowDataset,
+    datasets.AudioFolder,
     datasets.CIFAR10,
     datasets.CIFAR100,
     datasets.CSVDataset,

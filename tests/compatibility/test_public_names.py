@@ -59,6 +59,8 @@ PARAMETERS = {
         "ArrayDataset": "*arrays, **named",
         "ArrowDataset": f"paths, columns=None, *, split=None, fill_null=None, {REMOTE}",
         "BlockDataset": "block_sizes, fields, *, files=(), nbytes=None",
+        "AudioFolder": f"""root, sample_rate=None, seconds=None, crop=None, *, mono=True,
+            extensions=None, {REMOTE}""",
         "CIFAR10": DOWNLOADED,
         "CIFAR100": DOWNLOADED,
         "CSVDataset": f"""paths, columns=None, *, types=None, fill_null=None, null_values=(),
@@ -119,6 +121,8 @@ PARAMETERS = {
         "pack_fields": "samples, matrices",
     },
     "al.transforms": {
+        "DecodeAudio": """sample_rate=None, seconds=None, crop=None, *, mono=True, field=0,
+            root=None""",
         "DecodeImage": """size=None, crop=None, antialias=True, *, field=0, mode="rgb",
             layout="CHW", max_pixels=89000000, exif=True, icc=True,
             scale=(0.08, 1.0), ratio=(0.75, 1.3333333333333333), crop_pct=1.0,
@@ -203,6 +207,7 @@ MEMBERS = {
     "FileDataset": BUILTIN,
     "HDF5Dataset": ROWS,
     "IDXDataset": ROWS,
+    "AudioFolder": f"{BUILTIN}; classes; paths; targets",
     "ImageFolder": f"{BUILTIN}; classes; paths; targets",
     "JSONLDataset": BLOCKS,
     "JSONLStream": "for; map(function); filter(function); partitions; length",
@@ -226,6 +231,7 @@ MEMBERS = {
     "Weighted": f"{SAMPLER}; reset()",
     # al.collate and al.transforms
     "Pad": "__call__(samples); thread_safe",
+    "DecodeAudio": "__call__(sample); thread_safe",
     "DecodeImage": "__call__(sample); thread_safe",
     "DecodeVideo": "__call__(sample); thread_safe",
     "Normalize": "__call__(batch); thread_safe",
