@@ -14,7 +14,7 @@ from asyncloader._steps.skip_policy import Skip
 from asyncloader._steps.user_calls import unawaited
 from asyncloader._util.buffers import Contents, contents, unshared
 from asyncloader.datasets._readers import is_async
-from asyncloader.transforms._torchvision import watched
+from asyncloader.transforms._bare_torchvision import watched
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
 from asyncloader.datasets._combine import item_reader, with_own_buffers
 from asyncloader.datasets._readers import Readers, is_async, unsafe_of
+from asyncloader.transforms._bare_torchvision import watched
 from asyncloader.transforms._normalize import Normalize
-from asyncloader.transforms._torchvision import watched
 
 _LOOP_BYTES = 512 * 1024  # reading a smaller batch from RAM costs less than a hop to a thread
 _MAX_THREADS = 8

@@ -36,7 +36,7 @@ class GlobalDrawCheck:
                     f"{' and '.join(moved)} on one of the loader's threads. If the model or "
                     "another thread draws from it too, runs with the same seed will differ. Draw "
                     'from al.rng() instead, or pass executor="process", whose workers are seeded '
-                    "for each batch."
+                    "for each batch. Wrap torchvision's transforms in al.transforms.Torchvision."
                 )
             return value
 

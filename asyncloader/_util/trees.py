@@ -228,9 +228,15 @@ def field_name(path: Path) -> str:
 
 def select(structure: Structure, selector: Any, option: str) -> list[int]:
     """The numbers of the leaves at or below a key, a position, "a/b" or a tuple of keys."""
+    prefix = find(structure, selector, option)[0]
+    return [i for i, path in enumerate(structure.paths()) if path[: len(prefix)] == prefix]
+
+
+def find(structure: Structure, selector: Any, option: str) -> tuple[Path, Structure]:
+    """The path and the structure of the branch or leaf that such a selector names."""
     if structure.kind is None:
         if selector in (0, -1):
-            return [0]
+            return (), structure
     elif isinstance(selector, str) and selector not in structure.keys:
         selector = tuple(int(p) if p.isdecimal() else p for p in selector.split("/"))
     node, prefix = structure, []
@@ -245,4 +251,4 @@ def select(structure: Structure, selector: Any, option: str) -> list[int]:
             raise OptionError(f"{option} names {selector!r}, but the batch has only {fields}.")
         prefix.append(key)
         node = node.children[node.keys.index(key)]
-    return [i for i, path in enumerate(structure.paths()) if list(path[: len(prefix)]) == prefix]
+    return tuple(prefix), node

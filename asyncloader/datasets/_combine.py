@@ -18,7 +18,7 @@ from asyncloader._util.offload import Offload
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._readers import Readers, distinct, is_async, release_all, unsafe_of
 from asyncloader.errors import CollateError, DataError
-from asyncloader.transforms._torchvision import watched
+from asyncloader.transforms._bare_torchvision import watched
 
 Reader = Callable[[Any], Any]
 _SAFE_THREADS = 8

@@ -1,59 +1,125 @@
-"""A warning for torchvision's v2 transforms, which ignore or misread NumPy images in silence."""
+"""Running torchvision's v2 transforms on chosen fields, with draws that repeat."""
 
-import sys
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import numpy as np
-
-from asyncloader._util import dtypes, trees
-
-_MAX_CHANNELS = 4
-
-
-def watched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The function itself, or if it is a v2 transform, one that also checks its first call."""
-    kind = getattr(sys.modules.get("torchvision.transforms.v2"), "Transform", ())
-    if not isinstance(function, kind):
-        return function
-    is_checked = False
-
-    def call(value: Any) -> Any:
-        nonlocal is_checked
-        result = function(value)
-        if not is_checked:
-            is_checked = True
-            if fault := _fault(_leaves(value), _leaves(result)):
-                warnings.warn(
-                    f"torchvision's {type(function).__name__} {fault}. Put a function before it "
-                    "that wraps each (channels, height, width) array in tv_tensors.Image(array), "
-                    "and each mask in tv_tensors.Mask(array).",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-        return result
-
-    return call
+from asyncloader._util import checks, trees
+from asyncloader._util.rng import BATCH_TRANSFORM, COLLATE, current_scope, rng
+from asyncloader.errors import MissingPackageError, OptionError, OptionTypeError
+from asyncloader.transforms._repeats import RepeatCheck
 
 
-def _leaves(value: Any) -> list[Any]:
-    return trees.flatten(value, open_list=dtypes.holds_arrays)[0]
+class Torchvision:
+    """Runs a torchvision v2 transform on a sample or a batch, and gives tensors.
+
+    Its random draws come from `al.rng()`, so they are the same on any threads or processes and
+    after a resume. A draw that cannot be made to repeat is an error.
+
+    `field` is a position, a key or a path. A list passes those fields together as a tuple, as mixup
+    needs, and `None` passes the whole sample. An array with an image's or a video's axes is taken
+    as one. Masks, boxes and keypoints must be `tv_tensors`, and any other array must be a label.
+    """
+
+    thread_safe = True
+    """A loader may call it on several threads at once, unless `transform.thread_safe` is false."""
+
+    def __init__(
+        self, transform: Callable[[Any], Any], *, field: Hashable | list[Hashable] | None = 0
+    ) -> None:
+        if isinstance(transform, list | tuple | type):
+            raise OptionTypeError(
+                f"Torchvision takes one transform, not {transform!r}. Make an instance, and join "
+                "several with v2.Compose([...])."
+            )
+        checks.function("transform", transform)
+        if field == []:
+            raise OptionError("field is an empty list. Name a field, or pass None for all of them.")
+        try:
+            from torchvision.transforms import v2
+        except ModuleNotFoundError as error:
+            raise MissingPackageError("Torchvision needs: pip install torchvision") from error
+        self._transform = transform
+        self._field = field
+        parts = list(_parts(transform))
+        self.thread_safe = all(getattr(part, "thread_safe", True) for part in parts)
+        self._mixes = any(isinstance(part, v2.MixUp | v2.CutMix) for part in parts)
+        self._has_user_code = any(
+            not type(part).__module__.startswith("torchvision.") or hasattr(part, "lambd")
+            for part in parts
+        )
+        self._check = RepeatCheck()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"transform": self._transform, "field": self._field}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Torchvision.__init__(self, **state)
+
+    def __call__(self, sample: Any) -> Any:
+        """A sample or a batch like this one, with the fields transformed. It is not changed."""
+        from asyncloader.transforms import _torch_calls, _tv_tensors
+
+        shells: list[Any] = []
+        leaves, structure = trees.flatten(sample, open_list=_tv_tensors.is_branch, shells=shells)
+        chosen, numbers = self._choose(structure)
+        paths, scope = structure.paths(), current_scope.get()
+        is_batch = self._mixes or bool(scope and scope.stream[0] in (COLLATE, BATCH_TRANSFORM))
+        given = [leaves[number] for number in numbers]
+        marks = _tv_tensors.marks(given, [paths[number] for number in numbers], is_batch=is_batch)
+        seed = int(rng().integers(2**63))
+
+        def run(global_draws: set[str] | None = None) -> Any:
+            with _torch_calls.one_thread():
+                value = chosen.build(map(_tv_tensors.marked_copy, given, marks))
+                with _torch_calls.seeded(seed, global_draws):
+                    return _tv_tensors.unmarked(self._transform(value), marks)
+
+        result = self._check.call(run, self._transform) if self._has_user_code else run()
+        if self._field is None and chosen == structure:
+            return result
+        for number, leaf in zip(numbers, self._split(result, chosen), strict=True):
+            leaves[number] = leaf
+        return structure.build(leaves, shells)
+
+    def _choose(self, structure: trees.Structure) -> tuple[trees.Structure, list[int]]:
+        """The structure of what the transform is given, and the numbers of its leaves."""
+        if self._field is None:
+            return _plain(structure), list(range(len(structure.paths())))
+        fields = self._field if isinstance(self._field, list) else [self._field]
+        option = "Torchvision(field=)"
+        nodes = tuple(_plain(trees.find(structure, field, option)[1]) for field in fields)
+        numbers = [number for field in fields for number in trees.select(structure, field, option)]
+        if len(set(numbers)) < len(numbers):
+            raise OptionError(f"{option} names a field twice: {fields}.")
+        together = trees.Structure(tuple, tuple(range(len(nodes))), nodes)
+        return together if isinstance(self._field, list) else nodes[0], numbers
+
+    def _split(self, result: Any, node: trees.Structure) -> Iterator[Any]:
+        """What takes the place of each leaf. One may become several, as in FiveCrop."""
+        if node.kind is None:
+            yield result
+            return
+        if not isinstance(result, dict | tuple | list) or {*trees.keys_of(result)} != {*node.keys}:
+            raise OptionError(
+                f"The transform in Torchvision(field={self._field!r}) must return the fields that "
+                f"it was given, {list(node.keys)}, but its {type(result).__name__} does not match."
+            )
+        for value, child in zip(trees.values_of(result, node.keys), node.children, strict=True):
+            yield from self._split(value, child)
+
+    def __repr__(self) -> str:
+        return f"Torchvision({' '.join(repr(self._transform).split())}, field={self._field!r})"
 
 
-def _fault(before: list[Any], after: list[Any]) -> str:
-    arrays = [leaf for leaf in before if isinstance(leaf, np.ndarray) and leaf.ndim > 1]
-    shapes = [tuple(leaf.shape) for leaf in after if dtypes.is_tensor(leaf) and leaf.ndim > 1]
-    pil_image = getattr(sys.modules.get("PIL.Image"), "Image", ())
-    has_images = bool(shapes) or any(isinstance(leaf, pil_image) for leaf in after)
-    for array in arrays:
-        if any(leaf is array for leaf in after):
-            if not has_images:
-                return f"left the array of shape {array.shape} unchanged, because it is NumPy's"
-        elif (
-            array.ndim == 3
-            and array.shape[0] <= _MAX_CHANNELS < array.shape[2]
-            and any(len(shape) == 3 and shape[0] == array.shape[2] for shape in shapes)
-        ):
-            return f"took the last axis of the array of shape {array.shape} for its channels"
-    return ""
+def _parts(transform: Any) -> Iterator[Any]:
+    yield transform
+    for part in getattr(transform, "transforms", ()):
+        yield from _parts(part)
+
+
+def _plain(node: trees.Structure) -> trees.Structure:
+    """torchvision does not look into dataclasses or other mappings, so those become dicts."""
+    if node.kind is None:
+        return node
+    kind = node.kind if issubclass(node.kind, tuple | list) else dict
+    return trees.Structure(kind, node.keys, tuple(map(_plain, node.children)))

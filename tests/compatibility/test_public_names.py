@@ -130,6 +130,7 @@ PARAMETERS = {
         "DecodeVideo": """frames, stride=1, size=None, crop=None, *, clip="center", field=0,
             root=None, max_pixels=40000000""",
         "Normalize": 'mean, std, *, field=0, axis=1, dtype="float32"',
+        "Torchvision": "transform, *, field=0",
         "OneHot": 'num_classes, *, field=-1, dtype="float32"',
         "RandomFlip": 'p=0.5, *, field=0, layout="CHW"',
     },
@@ -235,6 +236,7 @@ MEMBERS = {
     "DecodeImage": "__call__(sample); thread_safe",
     "DecodeVideo": "__call__(sample); thread_safe",
     "Normalize": "__call__(batch); thread_safe",
+    "Torchvision": "__call__(sample); thread_safe",
     "OneHot": "__call__(batch); thread_safe",
     "RandomFlip": "__call__(sample); thread_safe",
     # al.memory

@@ -34,6 +34,13 @@ def new(name):
 
 
 @page
+def augmentation():
+    picture = np.zeros((3, 48, 64), "uint8")
+    objects = {"boxes": [[4, 4, 30, 40]], "masks": np.ones((1, 48, 64), "uint8"), "labels": [7]}
+    return images() | {"scenes": [{"image": picture} | objects] * 4}
+
+
+@page
 def blocks():
     from tests.datasets.blocks.blocked import Blocked
 
