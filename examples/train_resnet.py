@@ -37,7 +37,8 @@ def open_folders(root, size):
     if len(classes) < 2:
         sys.exit(f"{str(train_root)!r} needs a folder of images for each of two or more classes.")
     if not is_split:
-        train, val = train[[index for index in range(len(train)) if index % 10]], val[::10]
+        kept = [index for index in range(len(train)) if index % 10]
+        train, val = al.datasets.Subset(train, kept), val[::10]
     return train, val, len(classes)
 
 
