@@ -1,4 +1,4 @@
-"""JPEG photographs in class folders, resized to 224 by 224."""
+"""JPEG photographs in class folders, resized or randomly cropped to 224 by 224."""
 
 import functools
 import os
@@ -56,6 +56,15 @@ class Drafts(Photographs):
         return file
 
 
+class RandomCrops(Photographs):
+    """Torchvision's first transforms, on Pillow."""
+
+    def decode(self, file):
+        from torchvision.transforms import RandomResizedCrop
+
+        return RandomResizedCrop(SIZE)(file.convert("RGB"))
+
+
 def _write(root, count, width, height):
     """Crops of scikit-learn's two photographs, with the grain that enlarging them takes away."""
     from PIL import Image
@@ -105,8 +114,25 @@ def reference(data):
         yield data.gather(range(start, min(start + BATCH, len(data))))
 
 
-def ours(data, antialias=True):
-    folder = al.datasets.ImageFolder(data.root, SIZE, antialias=antialias)
+def random_reference(data):
+    """Each loader draws its own crops, so only the checksums' tolerance compares them."""
+    crops = RandomCrops(data.root)
+    for start in range(0, len(data), BATCH):
+        yield crops.gather(range(start, min(start + BATCH, len(data))))
+
+
+def torchvision_v2(data, workers):
+    """As its guide advises for speed: its own decoder, and the crop on uint8 tensors."""
+    from torchvision import datasets, io
+    from torchvision.transforms import v2
+
+    decode = functools.partial(io.decode_image, mode="RGB")
+    folder = datasets.ImageFolder(data.root, v2.RandomResizedCrop(SIZE), loader=decode)
+    return peers.torch_samples(folder, BATCH, workers)
+
+
+def ours(data, **options):
+    folder = al.datasets.ImageFolder(data.root, SIZE, **options)
     return al.DataLoader(folder, BATCH, shuffle=True)
 
 
@@ -167,10 +193,40 @@ def _case(settings, width, height, count, speedups):
     )
 
 
+def _random_case(settings):
+    size, rival = settings.size(512), f"torch v2, {CORES} workers"
+    return Case(
+        "jpeg, 500x375, random crop",
+        f"{size:,} cached JPEG files of quality 90 to random antialiased crops of 224x224, "
+        f"shuffled, batch {BATCH}. Torch uses torchvision's ImageFolder and RandomResizedCrop, in "
+        "v2 with torchvision's decoder, and in its usual form with Pillow.",
+        size,
+        functools.partial(_load, settings, 500, 375),
+        random_reference,
+        [
+            Contestant(OURS, functools.partial(ours, crop="random"), asynchronous=True),
+            Contestant(
+                f"{OURS}, bicubic",
+                functools.partial(ours, crop="random", interpolation="bicubic"),
+                asynchronous=True,
+            ),
+            Contestant(rival, functools.partial(torchvision_v2, workers=CORES)),
+            Contestant(
+                f"torch usual, {CORES} workers",
+                lambda data: peers.torch_samples(RandomCrops(data.root), BATCH, CORES),
+            ),
+        ],
+        [faster("at least 1.7 times torchvision v2", 1.7, [rival])],
+        tolerance=0.05,
+    )
+
+
 def cases(settings):
-    if missing := [m for m in ("PIL", "cv2", "simplejpeg", "sklearn") if not find_spec(m)]:
+    needed = ("PIL", "cv2", "simplejpeg", "sklearn", "torchvision")
+    if missing := [module for module in needed if not find_spec(module)]:
         raise SetupError(f"{', '.join(missing)} not installed: run `make bench`")
     return [
         _case(settings, 500, 375, 512, {OURS: 1.3, PLAIN: 2}),
+        _random_case(settings),
         _case(settings, 1600, 1200, 128, {OURS: 4}),
     ]
