@@ -87,6 +87,19 @@ def torch_batches(load, size, batch_size, workers=0, **options):
     return _torch(_Lookup(load), workers, batch_size=None, sampler=sampler, **options)
 
 
+def torchcodec_failure():
+    """A sentence for the report if torchcodec cannot decode here, and otherwise nothing."""
+    try:
+        importlib.import_module("torchcodec.decoders").VideoDecoder(b"probe")
+    except Exception as error:
+        if "Invalid data" not in str(error):  # which is FFmpeg's own answer to those bytes
+            return (
+                f"torchcodec was not run, because it cannot load ({type(error).__name__}). "
+                "It needs FFmpeg's shared libraries, such as Debian's or conda-forge's `ffmpeg`."
+            )
+    return ""
+
+
 def nodes_samples(dataset, batch_size, threads):
     import torchdata.nodes as tn
 

@@ -22,6 +22,7 @@ from . import (
     tar,
     text,
     tokens,
+    video,
 )
 
 WORKLOADS = {
@@ -38,6 +39,7 @@ WORKLOADS = {
     "tar-scale": tar.scale_cases,
     "open": opening.cases,
     "jpeg": jpeg.cases,
+    "video": video.cases,
     "tables": tables.cases,
     "tables-scale": tables.scale_cases,
     "text": text.cases,
