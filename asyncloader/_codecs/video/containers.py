@@ -5,11 +5,13 @@ would silently change which frames a clip holds, so its packets are compared wit
 """
 
 import io
+import itertools
 import struct
 from collections import Counter
 from typing import Any
 
 import av
+import numpy as np
 
 from asyncloader._codecs.undecodable import Undecodable
 
@@ -47,15 +49,15 @@ def video_stream(container: Any) -> Any:
 
 def read_packets(data: bytes, container: Any, stream: Any) -> list[Any]:
     """All of the stream's packets, in stored order."""
-    packets = [packet for packet in container.demux(stream) if packet.size]
+    # The last packet is PyAV's own. Going past it fails if a stream has appeared on the way.
+    read = itertools.takewhile(lambda p: p.size or p.pos is not None, container.demux(stream))
+    packets = [packet for packet in read if packet.size]
     kind, stored = container.format.name.split(",")[0], 0
     if kind == "matroska":
         blocks = _count_blocks(data)
         stored = blocks[data[packets[0].pos]] if packets else 0
     elif kind == "mpegts":
-        # Packets of 192 and 204 bytes add a time code or a checksum to the usual 188.
-        if all(data[-size : 1 - size] != b"G" for size in (188, 204) if len(data) > size):
-            raise Undecodable(_CUT)
+        _check_transport(data, stream.id)
     else:
         (_check_chunks if kind == "avi" else _check_boxes)(data)
         stored = sum(entry.size > 0 for entry in stream.index_entries)
@@ -65,7 +67,29 @@ def read_packets(data: bytes, container: Any, stream: Any) -> list[Any]:
         )
     if any(packet.is_corrupt for packet in packets):
         raise Undecodable(f"{_CUT} or damaged, since part of a frame is missing")
+    if kind != "mpegts" and packets and not packets[0].is_keyframe:
+        for entry in stream.index_entries[:1]:
+            if entry.is_keyframe and entry.timestamp <= (packets[0].pts or 0):
+                raise Undecodable("it is damaged, since its first keyframe cannot be read")
     return packets
+
+
+def _check_transport(data: bytes, identifier: int) -> None:
+    """MPEG-TS is a series of small cells, which start with "G" and count from 0 to 15."""
+    # 188 bytes may follow a time code or precede a checksum. A recording may begin within a cell.
+    for size, start in ((188, 0), (192, 4), (204, 0)):
+        cells = np.frombuffer(data, np.uint8)[len(data) % size :].reshape(-1, size)[:, start:]
+        if (cells[:, 0] == ord("G")).all():
+            break
+    else:
+        raise Undecodable(f"{_CUT} or damaged, since its packets are not all whole")
+    _, high, low, control, extra, flags = cells[:, :6].T.astype(np.int16, order="C")
+    own = ((high & 0x1F) << 8 | low == identifier) & (control & 0x10 > 0)
+    counter, flags = control[own] & 15, np.where((control & 0x20 > 0) & (extra > 0), flags, 0)[own]
+    # The count may start again at a declared break, or at the keyframe of a file that was appended.
+    restarts = (flags & 0x80 > 0) | ((flags & 0x40 > 0) & (counter == 0))
+    if ((np.diff(counter) % 16 > 1) & ~restarts[1:]).any():
+        raise Undecodable("it is damaged, since some of its packets are missing")
 
 
 def _check_chunks(data: bytes) -> None:
@@ -114,7 +138,7 @@ def _count_blocks(data: bytes) -> Counter[int]:
 
 def _variable_integer(data: bytes, at: int) -> tuple[int, int]:
     """An EBML integer with the bit that marks its length, and the position after it."""
-    if at >= len(data) or not data[at]:
+    length = 9 - int.from_bytes(data[at : at + 1]).bit_length()
+    if length > 8 or (after := at + length) > len(data):
         raise Undecodable(f"{_CUT} or damaged at byte {at:,}")
-    after = at + 9 - data[at].bit_length()
     return int.from_bytes(data[at:after]), after

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import av
+import numpy as np
 
 from asyncloader._codecs.undecodable import Undecodable
 
-_MAX_REORDERING = 16  # H.264's limit
+_REORDERING_CODECS = {"h264", "hevc", "vvc", "vc1", "wmv3", "mpeg1video", "mpeg2video", "mpeg4"}
+_MAX_MOVE = 64  # frames between the places where one is stored and shown
+_MAX_DELAY = 16  # frames that an H.264 decoder may hold back
 _PLACEHOLDER_BYTES = 24  # an MPEG-4 packet that codes no picture is no longer than this
 _INTERLACED = range(2, 6)  # of FFmpeg's field orders
 _UNREFERENCED_SLICE, _SIDE_UNITS = 1, {6, 9, 12}  # H.264's NAL headers: SEI, delimiter and filler
@@ -48,7 +51,7 @@ class Track:
             self._order = sorted(shown, key=self._times.__getitem__)
             if codec.name == "h264":  # which may not state this, and drops frames while it learns
                 delay = max(at - shown[number] for number, at in enumerate(self._order))
-                codec.reorder_depth = min(delay, _MAX_REORDERING)
+                codec.reorder_depth = min(delay, _MAX_DELAY)
         else:
             decoded = [frame.pts for frame in self._decode(range(len(self._packets)))]
             self._order = list(filter(set(shown).__contains__, decoded))
@@ -71,7 +74,10 @@ class Track:
             return False  # that bit is clear in a frame that is never shown
         if self._has_fields:
             return False  # a packet may be half of a frame
-        if name in ("h264", "hevc", "mpeg4", "mpeg2video") and (is_avi or times == sorted(times)):
+        moves = np.abs(np.argsort(times) - np.arange(len(times))).max()
+        if moves > (_MAX_MOVE if name in _REORDERING_CODECS else 0):
+            return False  # the clock jumps back, as where two recordings were joined
+        if name in _REORDERING_CODECS and (is_avi or not moves):
             # AVI stores no times of display, and a stream that was copied from it has none either.
             list(self._decode([0]))
             return not self._codec.has_b_frames
