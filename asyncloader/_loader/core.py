@@ -291,6 +291,7 @@ class LoaderCore:
             *verdict(counters, segments, self.builder, prefetch),
             tuple(self.skips.listed),
             self.builder.placement.kernel(),
+            *self.builder.placement.decoded(),
         )
 
     def _epoch_plan(

@@ -9,8 +9,10 @@ import numpy as np
 
 from asyncloader._kernels.gather import Kernel, cast_kernel, take
 from asyncloader._placement import backends, shardings
+from asyncloader._placement.cuda.image_copy import EncodedField, ImageCopy
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.slab_copy import SlabCopy
+from asyncloader._placement.encoded_images import images_in
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import SHARED_BELOW, Field, SlabLayout, pack
@@ -40,7 +42,8 @@ class FieldPlan:
     def __post_init__(self) -> None:
         before = self.affines[-1].dtype if self.affines else self.source.dtype
         self._checked = dtypes.can_overflow(before, self.dtype)
-        changes = bool(self.affines) or self.dtype != self.source.dtype
+        self.encoded = isinstance(self.source, EncodedField)
+        changes = self.encoded or bool(self.affines) or self.dtype != self.source.dtype
         self.on_device: Conversion | None = None
         if changes and self.device.type == "cuda" and not self._checked and len(self.affines) < 2:
             self.on_device = _conversion(self.source, self.affines, self.dtype)
@@ -95,12 +98,13 @@ def _conversion(source: Field, affines: list[Affine], dtype: DType) -> Conversio
 class HostBatch:
     """A batch in host slabs. A slab is one allocation, which may hold several arrays."""
 
-    __slots__ = ("leaves", "plan", "shells", "slabs", "subclasses")
+    __slots__ = ("leaves", "plan", "rows", "shells", "slabs", "subclasses")
 
     def __init__(self, plan: "BatchPlan", leaves: list[Any], slabs: list[Array]) -> None:
         self.plan = plan
         self.leaves = leaves
         self.slabs = slabs  # one for each of the plan's `slab_copies`
+        self.rows: int | None = None  # how many to deliver, if bad ones were left out late
         self.shells: list[Any] | None = None  # the containers of a batch that user code made
         self.subclasses: list[tuple[int, Subclass]] = []  # by leaf
 
@@ -117,7 +121,8 @@ class BatchPlan:
         scratch: MemoryResource,
     ) -> None:
         self.structure = structure
-        self.field_plans = field_plans
+        self._encoded = [plan for plan in field_plans if plan.encoded]  # they need no host slab
+        self.field_plans = field_plans = [plan for plan in field_plans if not plan.encoded]
         self.count = len(structure.paths())
         self._scratch = scratch
         self._host = host
@@ -202,6 +207,21 @@ class BatchPlan:
                     filled[slab_copy] = slab[: slab_copy.nbytes]
         return filled
 
+    def image_copies(self, batch: HostBatch) -> list[ImageCopy]:
+        """The work of decoding each field of encoded images."""
+        return [
+            ImageCopy(
+                plan.leaf,
+                images_in(batch.leaves[plan.leaf]),
+                plan.source.shape,
+                plan.on_device,
+                plan.device.index or 0,
+                plan.backend,
+            )
+            for plan in self._encoded
+            if plan.on_device
+        ]
+
     def finisher(self) -> Callable[[list[Any]], Any]:
         """A function that converts and wraps CPU fields that lie in our slabs, for one thread."""
         work = [
@@ -222,6 +242,8 @@ class BatchPlan:
     def finish(self, batch: HostBatch) -> Any:
         """Build the batch, once every slab has been copied to its GPU."""
         leaves = batch.leaves
+        if batch.rows is not None:
+            leaves = [leaf[: batch.rows] for leaf in leaves]
         for leaf, wrap in self._wrappers:
             leaves[leaf] = wrap(leaves[leaf])
         for leaf in self._channels_last:

@@ -81,6 +81,8 @@ def plan_fields(
                 leaf, names[leaf], source, steps, dtype, device, backend, channels_last, sharding
             )
         )
+        if plans[-1].encoded:
+            _check_decodes(plans[-1])
     if elsewhere and all(plan.device == CPU and plan.sharding is None for plan in plans):
         raise OptionError(
             f"device= names a {'GPU' if on_gpu else 'sharding'}, but the batch has no numeric "
@@ -88,6 +90,19 @@ def plan_fields(
             "dataclasses."
         )
     return plans
+
+
+def _check_decodes(plan: FieldPlan) -> None:
+    if plan.device == CPU:
+        raise OptionError(
+            f'{plan.name} has decoder="cuda", which needs that field to go to one GPU. '
+            'Pass device="cuda", or decoder="cpu".'
+        )
+    if plan.on_host:
+        raise OptionError(
+            f'{plan.name} has decoder="cuda", but only the host can convert it to {plan.dtype} '
+            'in this way. Use one Normalize or one floating dtype, or pass decoder="cpu".'
+        )
 
 
 def _choose_dtypes(

@@ -3,13 +3,14 @@
 import copy
 import math
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from asyncloader._kernels import gather
-from asyncloader._placement import backends, copies, shardings, specs
+from asyncloader._placement import backends, copies, encoded_images, shardings, specs
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.cuda import frameworks
 from asyncloader._placement.cuda.copy_stream import CopyStream
@@ -68,6 +69,9 @@ class Placement:
         self.device_is_bounded = device_memory is not None
         self._plans: dict[tuple[Structure, tuple[Origin, ...]], BatchPlan] = {}
         self._jax_x64 = False
+        self.decodes = True  # whether encoded images end here. A worker passes them on.
+        self._decoded = Counter[str]()
+        self._counting = threading.Lock()
 
     def _check(self, memory: Any, device_memory: Any) -> None:
         for name, resource in (("memory", memory), ("device_memory", device_memory)):
@@ -158,6 +162,20 @@ class Placement:
         name = f"native ({gather.native.INSTRUCTIONS})"
         return f"{name}, and NumPy to convert {', '.join(others)}" if others else name
 
+    def count_decoded(self, reasons: list[str]) -> None:
+        with self._counting:
+            self._decoded.update(reasons)
+
+    def decoded(self) -> tuple[int, dict[str, int]]:
+        """How many encoded images the GPU has decoded, and the CPU for each reason."""
+        with self._counting:
+            counts = dict(self._decoded)
+        return counts.pop("", 0), counts
+
+    def _encoded(self, leaf: Any, kind: str) -> Origin:
+        field = encoded_images.field_of(leaf) if self.decodes else None
+        return field and (field, kind, False)
+
     def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""
         structure, leaves = columns
@@ -165,7 +183,10 @@ class Placement:
             # The options also reach arrays that were gathered into lists.
             return self.adopt(build(columns, lambda field: empty(self.scratch, field)))
         kind = "torch" if any(isinstance(c, Column) and c.tensor for c in leaves) else "numpy"
-        origins = tuple((c.field, kind, False) if isinstance(c, Column) else None for c in leaves)
+        origins = tuple(
+            (c.field, kind, False) if isinstance(c, Column) else self._encoded(c, kind)
+            for c in leaves
+        )
         self._refuse_foreign_arrays(leaves, structure)
         plan = self.batch_plan(structure, origins)
         host_batch = plan.allocate(leaves)
@@ -188,17 +209,22 @@ class Placement:
         shells: list[Any] = []
         leaves, structure = trees.flatten(batch, open_list=dtypes.holds_arrays, shells=shells)
         origins: list[Origin] = [None] * len(leaves)
-        classes = []
+        classes, others = [], []
         for number, leaf in enumerate(leaves):
             array, kind = self._as_array(leaf, numbers)
             if array is None:
                 leaves[number] = buffers.detached(leaf)
+                others.append(number)
                 continue
             channels_last = kind == "torch" and dtypes.is_channels_last(array)
             origins[number] = Field(array.shape, array.dtype), kind, channels_last
             leaves[number] = array
             if array is not leaf and (subclass := subclasses.of(leaf)):
                 classes.append((number, subclass))
+        for number in others:
+            if encoded_images.images_in(leaves[number]):
+                tensors = any(origin and origin[1] == "torch" for origin in origins)
+                origins[number] = self._encoded(leaves[number], "torch" if tensors else "numpy")
         self._refuse_foreign_arrays(leaves, structure)
         host_batch = self.batch_plan(structure, tuple(origins)).adopt(leaves, ours)
         host_batch.shells, host_batch.subclasses = shells, classes

@@ -8,6 +8,8 @@ from typing import Any
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Step
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch
+from asyncloader._placement.cuda.copy_stream import Copy
+from asyncloader._placement.encoded_images import BadImages
 from asyncloader._placement.placement import Placement
 from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
@@ -72,10 +74,20 @@ def transfer_step(placement: Placement, *, brief: bool = False, together: int = 
 
     def copy(job: Job[HostBatch]) -> DeviceBatch:
         batch, arrays, hand_overs = job.value, dict[int, Any](), []
+        pairs: list[Copy] = list(zip(batch.plan.slab_copies, batch.slabs, strict=True))
+        if decodes := batch.plan.image_copies(batch):
+            pairs += [(decode, None) for decode in decodes]
         for index, stream in placement.copy_streams.items():
-            pairs = zip(batch.plan.slab_copies, batch.slabs, strict=True)
-            if own := [(slab_copy, slab) for slab_copy, slab in pairs if slab_copy.device == index]:
+            if own := [pair for pair in pairs if pair[0].device == index]:
                 hand_overs.append(stream.transfer(own, arrays, together))
+        if errors := {row: error for decode in decodes for row, error in decode.errors.items()}:
+            del arrays, hand_overs  # or the traceback would keep their memory
+            first = min(errors)
+            bad = BadImages(f"Cannot decode image {first} of the batch: {errors[first]}.")
+            bad.errors = errors
+            raise bad from errors[first].__cause__
+        for decode in decodes:
+            placement.count_decoded(decode.reasons[: batch.rows])
         for leaf, array in arrays.items():
             batch.leaves[leaf] = array
         return DeviceBatch(batch.plan.finish(batch), hand_overs)

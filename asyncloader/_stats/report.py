@@ -1,7 +1,7 @@
 """A snapshot of a loader's counters."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from asyncloader._engine.counters import Counters
@@ -55,6 +55,10 @@ class Stats:
     """The latest samples that `on_error` left out."""
     kernel: str = ""
     """What gathers and converts arrays on the CPU: such as "native (AVX2)", or "NumPy"."""
+    decoded_on_gpu: int = 0
+    """Images with `decoder="cuda"` that the GPU has decoded."""
+    decoded_on_cpu: Mapping[str, int] = field(default_factory=dict)
+    """Those that went through the CPU's decoder instead, for each reason."""
 
     def __str__(self) -> str:
         rows = [
@@ -70,9 +74,15 @@ class Stats:
             f"  and waited {self.consumer_waited:.3f} s",
             f"worst stall of the event loop: {self.worst_stall * 1e3:,.1f} ms",
             *[f"bad samples listed in .skipped: {len(self.skipped):,}"] * bool(self.skipped),
+            *self._decoding(),
             f"bottleneck: {self.bottleneck}; {self.advice}",
         ]
         return "\n".join(rows)
+
+    def _decoding(self) -> list[str]:
+        others = [f"{count:,} on the CPU ({why})" for why, count in self.decoded_on_cpu.items()]
+        row = ", ".join([f"images decoded: {self.decoded_on_gpu:,} on the GPU", *others])
+        return [row] if self.decoded_on_gpu or others else []
 
 
 def stage_stats(counters: Counters, stages: Iterable[Stage]) -> Mapping[str, StageStats]:

@@ -16,6 +16,7 @@ from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
 from asyncloader._placement.copies import copying, protected
 from asyncloader._placement.placement import Placement
 from asyncloader._placement.steps import transfer_step
+from asyncloader._steps.bad_images import handling_bad_images
 from asyncloader._steps.labels import SampleLabels
 from asyncloader._steps.options import Function, Options
 from asyncloader._steps.skip import SkipHandler, marking, tolerant
@@ -129,7 +130,15 @@ class StepBuilder:
             order = self.source.order
             first = Step(order.stage, len, self.runs_on(order.runs_on), 1)
             steps = protected(first, steps, self.placement.scratch)
-        return [*steps, transfer_step(self.placement, brief=self.brief_transfer)]
+        return [*steps, self._transfer(brief=self.brief_transfer)]
+
+    def _transfer(self, *, brief: bool = False) -> Step:
+        step, options = transfer_step(self.placement, brief=brief), self.options
+        if not self.placement.gpus:
+            return step
+        stacks = options.collate_fn is None or type(options.collate_fn) is Pad
+        keeps_rows = stacks and not self._batch_functions
+        return handling_bad_images(step, options, self.labels, keeps_rows=keeps_rows)
 
     def read_stored(self, indices: Array) -> list[Array]:
         """The rows of each field as they are stored, from a dataset that has `read_into`."""

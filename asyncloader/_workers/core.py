@@ -144,6 +144,7 @@ class WorkerCore:
     def _install(self, spec: WorkerSpec) -> None:
         dataset, options, substitutes, self._operations = spec
         placement = Placement()
+        placement.decodes = False
         placement.host = self._memory or placement.host
         source = open_source(iter(()) if dataset is None else dataset, options)
         self._builder = StepBuilder(source, options, placement)

@@ -12,7 +12,6 @@ from asyncloader._order.base import BatchItems
 from asyncloader._placement.batch_plan import HostBatch
 from asyncloader._placement.copies import copying
 from asyncloader._placement.placement import Placement
-from asyncloader._placement.steps import transfer_step
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._steps.options import Executor, Function, Options
 from asyncloader._steps.ray_executor import RayExecutor
@@ -128,7 +127,7 @@ class WorkerStepBuilder(StepBuilder):
                 "fetch", fetch, "remote", DEPTH * pool.count, label=str(pool), timed_elsewhere=True
             ),
             Step("collate", adopt, runs_on, 1 if bounded else None, awaits_memory=bounded),
-            transfer_step(self.placement),
+            self._transfer(),
         ]
         if stream and not self.options.batched:  # the reader may reuse its buffers
             steps.insert(0, copying(_STREAM_ITEM, self.placement.scratch))

@@ -8,7 +8,15 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from asyncloader._codecs.images import formats
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Interpolation, Layout
+from asyncloader._codecs.images.decoder import (
+    MAX_PIXELS,
+    Crop,
+    Decoder,
+    DecoderName,
+    Interpolation,
+    Layout,
+)
+from asyncloader._codecs.images.encoded import EncodedImage
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
@@ -38,6 +46,8 @@ class ImageFolder(MediaFolder):
     `al.rng()`. `exif=False` ignores a stored orientation, and `icc=False` a colour profile.
     `classes` holds the sorted names, `paths` each sample's file, and `targets` its label. `root`
     may be a bucket's URL, with `storage_options`, `cache` and `cache_bytes` as in `open_files`.
+
+    `decoder="cuda"` decodes on the loader's GPU, and needs `size`. That has not yet run on a card.
     """
 
     _kind = FileKind("image", formats.EXTENSIONS, _UNSUPPORTED, formats.format_of)
@@ -59,6 +69,7 @@ class ImageFolder(MediaFolder):
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         crop_pct: float = 1.0,
         interpolation: Interpolation = "bilinear",
+        decoder: DecoderName = "cpu",
         storage_options: Mapping[str, Any] | None = None,
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
@@ -75,6 +86,7 @@ class ImageFolder(MediaFolder):
             ratio=ratio,
             crop_pct=crop_pct,
             interpolation=interpolation,
+            decoder=decoder,
         )
         super().__init__(root, extensions, storage_options, cache, cache_bytes)
 
@@ -84,11 +96,14 @@ class ImageFolder(MediaFolder):
             found = ((path, None) for path in state["paths"].paths())
             self._set_files(open_store(None, None, None), found)
 
-    def _decode(self, file: BinaryIO, out: Array | None) -> Array:
-        return self._decoder.image(file.read(), self._decoder.draw(), out)
+    def _decode(self, file: BinaryIO, out: Array | None) -> Any:
+        decoder = self._decoder
+        if decoder.decoder == "cuda":
+            return EncodedImage(decoder, file.read(), decoder.draw())
+        return decoder.image(file.read(), decoder.draw(), out)
 
     def _field(self) -> Field | None:
-        size = self._decoder.size
+        size = self._decoder.size if self._decoder.decoder == "cpu" else None
         return None if size is None else Field(self._decoder.shape(*size), np.uint8)
 
     def _al_details(self) -> list[str]:

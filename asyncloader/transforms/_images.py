@@ -4,7 +4,15 @@ from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from asyncloader._codecs.images.decoder import MAX_PIXELS, Crop, Decoder, Interpolation, Layout
+from asyncloader._codecs.images.decoder import (
+    MAX_PIXELS,
+    Crop,
+    Decoder,
+    DecoderName,
+    Interpolation,
+    Layout,
+)
+from asyncloader._codecs.images.encoded import EncodedImage
 from asyncloader._util import checks, dtypes, filenames
 from asyncloader._util.rng import rng
 from asyncloader.errors import OptionError, OptionTypeError
@@ -21,6 +29,8 @@ class DecodeImage:
     them. `field` and `mode` may be lists, and the fields then share one random crop. `exif=False`
     ignores a stored orientation, for masks and boxes that were drawn on the unturned pixels.
     A field may also hold Hugging Face's `{bytes, path}`, or a path below the folder `root`.
+
+    `decoder="cuda"` decodes on the loader's GPU, and needs `size`. That has not yet run on a card.
     """
 
     thread_safe = True
@@ -42,6 +52,7 @@ class DecodeImage:
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         crop_pct: float = 1.0,
         interpolation: Interpolation = "bilinear",
+        decoder: DecoderName = "cpu",
         root: filenames.PathLike | None = None,
     ) -> None:
         self._decoder = Decoder(
@@ -56,6 +67,7 @@ class DecodeImage:
             ratio=ratio,
             crop_pct=crop_pct,
             interpolation=interpolation,
+            decoder=decoder,
         )
         self._encoded = EncodedFields("DecodeImage", "an image file", field, root)
         count = len(self._encoded.fields)
@@ -64,6 +76,8 @@ class DecodeImage:
             raise OptionError(
                 f'mode must be "rgb", "mask" or a list with one for each field, not {mode!r}.'
             )
+        if decoder == "cuda" and "rgb" not in self._modes:
+            raise OptionError('decoder="cuda" does not apply to masks, which the CPU decodes.')
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -75,8 +89,11 @@ class DecodeImage:
         decoder, randoms = self._decoder, self._decoder.draw()
 
         def decode(index: int, file: BinaryIO) -> Any:
-            read = decoder.mask if self._modes[index] == "mask" else decoder.image
-            return read(file.read(), randoms)
+            if self._modes[index] == "mask":
+                return decoder.mask(file.read(), randoms)
+            if decoder.decoder == "cuda":
+                return EncodedImage(decoder, file.read(), randoms)
+            return decoder.image(file.read(), randoms)
 
         return self._encoded.map(sample, decode)
 
@@ -108,8 +125,12 @@ class RandomFlip:
 
         def flip(_: int, leaf: Any, name: str) -> Any:
             axis = self._width_axis(tuple(getattr(leaf, "shape", ())), name)
+            if type(leaf) is EncodedImage and axis != leaf.width_axis:
+                raise OptionError(f"{name} is not {self._layout}. Give RandomFlip its layout=.")
             if not flips:
                 return leaf
+            if type(leaf) is EncodedImage:
+                return leaf.mirrored()
             return leaf.flip(axis) if dtypes.is_tensor(leaf) else np.flip(leaf, axis).copy()
 
         refuse_batches("RandomFlip")

@@ -24,6 +24,7 @@ PARTS = {
     "small": Part("Batches by size", "h2d.by_size", 25),
     "train": Part("`train`, and its timeline", "train.train", 90),
     "workers": Part("Worker processes", "workers.workers", 45),
+    "gpu-jpeg": Part("`gpu-jpeg`", "jpeg.gpu_jpeg", 70),
     "tests": Part("Tests", "checks.run_tests"),
 }
 

@@ -44,7 +44,7 @@ def test_every_part_runs_and_every_table_says_that_it_is_simulated(tmp_path):
     assert all(f"## {part.title} (simulated)" in text for part in PARTS.values())
     lines = text.splitlines()
     headers = [lines[n - 1] for n, line in enumerate(lines) if line.startswith("|---")]
-    assert len(headers) == 13 and all("(simulated)" in header for header in headers)
+    assert len(headers) == 15 and all("(simulated)" in header for header in headers)
     assert " passed" in text
     events = json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]
     names = [event["name"] for event in events if event["ph"] == "X"]

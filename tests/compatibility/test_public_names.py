@@ -81,7 +81,7 @@ PARAMETERS = {
         "ImageFolder": """root, size=None, crop=None, antialias=True, *, layout="CHW",
             extensions=None, max_pixels=89000000, exif=True, icc=True,
             scale=(0.08, 1.0), ratio=(0.75, 1.3333333333333333), crop_pct=1.0,
-            interpolation="bilinear",
+            interpolation="bilinear", decoder="cpu",
             storage_options=None, cache=None, cache_bytes=None""",
         "JSONLDataset": f"""paths, columns=None, *, types=None, fill_null=None, encoding="utf-8",
             {REMOTE}""",
@@ -126,7 +126,7 @@ PARAMETERS = {
         "DecodeImage": """size=None, crop=None, antialias=True, *, field=0, mode="rgb",
             layout="CHW", max_pixels=89000000, exif=True, icc=True,
             scale=(0.08, 1.0), ratio=(0.75, 1.3333333333333333), crop_pct=1.0,
-            interpolation="bilinear", root=None""",
+            interpolation="bilinear", decoder="cpu", root=None""",
         "DecodeVideo": """frames, stride=1, size=None, crop=None, *, clip="center", field=0,
             root=None, max_pixels=40000000""",
         "Normalize": 'mean, std, *, field=0, axis=1, dtype="float32"',
@@ -262,7 +262,7 @@ MEMBERS = {
         backend; memory; device_memory; prefetch; in_order; timeout; background;
         batched; mixed_precision; pinned""",
     "Stats": """stages; plan; items; batches; consumer_busy; consumer_waited; bottleneck; advice;
-        skipped; prefetch; worst_stall; kernel""",
+        skipped; prefetch; worst_stall; kernel; decoded_on_gpu; decoded_on_cpu""",
     "StageStats": "items; batches; busy; waited; queue_depth; peak_queue_depth",
     "Skipped": "epoch; index; file; error",
     "BatcherStats": """requests; answered; failed; rejected; expired; cancelled; queue_depth;

@@ -113,6 +113,11 @@ def hdf5():
 
 
 @page
+def gpu_decoding():
+    return images()
+
+
+@page
 def images():
     from PIL import Image
 

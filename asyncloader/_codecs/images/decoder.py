@@ -1,8 +1,9 @@
 """Encoded bytes to pixels of the wanted size and layout."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from asyncloader._util.rng import rng
 from asyncloader.errors import OptionError, OptionTypeError
 
 Crop = Literal["center", "random"] | None
+DecoderName = Literal["cpu", "cuda"]
 Interpolation = Literal["bilinear", "bicubic"]
 Layout = Literal["CHW", "HWC"]
 
@@ -46,6 +48,17 @@ def _check_size(size: Any) -> tuple[int, int]:
     return height, width
 
 
+@contextlib.contextmanager
+def _reading(data: bytes) -> Iterator[None]:
+    try:
+        yield
+    except (Undecodable, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types
+        reason = f"{str(formats.format_of(data)).upper()}: {str(error).rstrip('.')}"
+        raise Undecodable(f"it is truncated, corrupt or unsupported ({reason})") from error
+
+
 class Decoder:
     """Checked options, and the decoding that they describe. Any thread may call it."""
 
@@ -53,6 +66,7 @@ class Decoder:
     exif = icc = True
     scale, ratio, crop_pct = geometry.SCALE, geometry.RATIO, 1.0
     interpolation: Interpolation = "bilinear"
+    decoder: DecoderName = "cpu"
 
     def __init__(
         self,
@@ -68,6 +82,7 @@ class Decoder:
         ratio: geometry.Bounds,
         crop_pct: float,
         interpolation: Interpolation,
+        decoder: DecoderName,
     ) -> None:
         self.size = None if size is None else _check_size(size)
         if crop not in (None, "center", "random"):
@@ -96,6 +111,11 @@ class Decoder:
                 f"interpolation={interpolation!r} needs size=(height, width) as well."
             )
         self.interpolation = interpolation
+        if decoder not in ("cpu", "cuda"):
+            raise OptionError(f'decoder must be "cpu" or "cuda", not {decoder!r}.')
+        if decoder == "cuda" and size is None:
+            raise OptionError('decoder="cuda" needs size=(height, width) as well.')
+        self.decoder = decoder
         _codecs()
 
     @property
@@ -156,27 +176,29 @@ class Decoder:
             _codecs().resample.nearest(pixels, *self.size) if self.size else pixels, order="C"
         )
 
-    def _decoded(
-        self, data: bytes, randoms: Sequence[float], *, mask: bool
-    ) -> tuple[formats.ImageHeader, Array, geometry.Box]:
-        """The header, an upright view of the pixels, and the part that is wanted."""
+    def header(
+        self, data: bytes, randoms: Sequence[float], *, mask: bool = False
+    ) -> tuple[formats.ImageHeader, geometry.Box, float]:
+        """The checked header, and what `_plan` makes of it."""
         codecs, kind = _codecs(), formats.format_of(data)
         if kind is None:
             start = f"it starts with {data[:16]!r}, and no {formats.NAMES} file does"
             raise Undecodable(start if data else "it is empty")
-        try:
+        with _reading(data):
             header: formats.ImageHeader = codecs.readers[kind](data, mask=mask)
-            if not self.exif:
-                header = header._replace(orientation=1)
-            if not self.icc:
-                header = header._replace(profile=None)
-            box, shrink = self._plan(header, randoms)
+        if not self.exif:
+            header = header._replace(orientation=1)
+        if not self.icc:
+            header = header._replace(profile=None)
+        return header, *self._plan(header, randoms)
+
+    def _decoded(
+        self, data: bytes, randoms: Sequence[float], *, mask: bool
+    ) -> tuple[formats.ImageHeader, Array, geometry.Box]:
+        """The header, an upright view of the pixels, and the part that is wanted."""
+        header, box, shrink = self.header(data, randoms, mask=mask)
+        with _reading(data):
             pixels = header.pixels(shrink)
-        except (Undecodable, MemoryError):
-            raise
-        except Exception as error:  # Pillow's parsers raise many types
-            reason = f"{kind.upper()}: {str(error).rstrip('.')}"
-            raise Undecodable(f"it is truncated, corrupt or unsupported ({reason})") from error
         if mask and pixels.ndim == 3:
             raise Undecodable("a mask must be a palette or grey image, and this one has colours")
         return header, geometry.upright(pixels, header.orientation), box
@@ -206,7 +228,7 @@ class Decoder:
 
     def details(self) -> list[str]:
         details = [f"size={self.size}", f"crop={self.crop!r}", f"layout={self.layout!r}"]
-        for name in ("scale", "ratio", "crop_pct", "interpolation", "exif", "icc"):
+        for name in ("scale", "ratio", "crop_pct", "interpolation", "exif", "icc", "decoder"):
             if (value := getattr(self, name)) != getattr(Decoder, name):
                 details.append(f"{name}={value!r}")
         return details

@@ -6,7 +6,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncloader._placement.cuda import frameworks
+from asyncloader._placement.cuda import frameworks, jpeg_decoder
+from asyncloader._placement.cuda.image_copy import ImageCopy
 from asyncloader._placement.cuda.leases import DeviceLease, DeviceSlab, Reclaimer, tell_torch
 from asyncloader._placement.cuda.slab_copy import SlabCopy
 from asyncloader._util.dtypes import Array
@@ -15,7 +16,7 @@ from asyncloader.memory import Buffer, DeviceMemory, MemoryResource, Pooled, Tor
 from asyncloader.memory._driver import Driver, cuda
 from asyncloader.memory._lease import borrow, give_back
 
-_Copy = tuple[SlabCopy, Array]
+Copy = tuple[SlabCopy, Array] | tuple[ImageCopy, None]
 
 _BATCHES_AHEAD = 2  # dropped batches whose kernels may be unfinished before a copy waits for them
 
@@ -31,7 +32,9 @@ class _Transfer:
 
     __slots__ = ("buffers", "host", "leases", "resource", "slab_copy")
 
-    def __init__(self, slab_copy: SlabCopy, host: Array, resource: MemoryResource) -> None:
+    def __init__(
+        self, slab_copy: SlabCopy | ImageCopy, host: Any, resource: MemoryResource
+    ) -> None:
         self.slab_copy = slab_copy
         self.host = host
         self.resource = resource
@@ -65,7 +68,7 @@ class CopyStream:
                 resource.release()
 
     def transfer(
-        self, copies: Sequence[_Copy], arrays: dict[int, Any], together: int
+        self, copies: Sequence[Copy], arrays: dict[int, Any], together: int
     ) -> Callable[[], None]:
         """Copy the slabs, convert them, and put the device arrays in `arrays`.
 
@@ -82,8 +85,10 @@ class CopyStream:
             kernels, outputs = {}, 0
             for slab_copy, _ in copies:
                 outputs += len(slab_copy.outputs)
-                for leaf, conversion in slab_copy.conversions.items():
-                    kernels[leaf] = driver.load(conversion.code, self._device)
+                for leaf, code in slab_copy.codes.items():
+                    kernels[leaf] = driver.load(code, self._device)
+                if isinstance(slab_copy, ImageCopy):
+                    jpeg_decoder.on(self._device)  # if it is missing, before any memory is at stake
             reclaimer.fence()
             reclaimer.collect(math.inf)
             try:
@@ -163,6 +168,9 @@ class CopyStream:
 
     def _enqueue(self, part: _Transfer, kernels: dict[int, Any]) -> None:
         slab_copy, destination = part.slab_copy, part.buffers[-1].ptr
+        if isinstance(slab_copy, ImageCopy):
+            slab_copy.enqueue(self._driver, part.buffers, kernels, self._stream)
+            return
         if slab_copy.nbytes:
             source = part.host.__array_interface__["data"][0]
             self._driver.copy(destination, source, slab_copy.nbytes, self._stream)

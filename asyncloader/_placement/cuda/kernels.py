@@ -31,7 +31,7 @@ _SMALL = {
 _WIDEN = {"float16": "from_half(x)", "bfloat16": "__uint_as_float((unsigned)x << 16)"}
 
 # It includes no header, so NVRTC alone compiles it.
-_SOURCE = """
+NUMBER_FORMATS = """
 __device__ inline unsigned round_even(unsigned bits, int shift) {
     return (bits + (1u << (shift - 1)) - 1 + ((bits >> shift) & 1)) >> shift;
 }
@@ -58,7 +58,8 @@ __device__ inline float from_half(unsigned half) {
     if (size < 0x400) return __uint_as_float(sign | __float_as_uint(size / 16777216.0f));
     return __uint_as_float(sign | ((size << 13) + (size < 0x7c00 ? 112u << 23 : 224u << 23)));
 }
-
+"""
+_SOURCE = """
 extern "C" __global__ void convert(
     %(target)s* __restrict__ out, const %(source)s* __restrict__ in, const %(work)s* constants,
     unsigned long long count, unsigned long long inner, unsigned long long channels
@@ -116,6 +117,10 @@ class Conversion:
     @cached_property
     def code(self) -> str:
         """The CUDA source."""
+        return NUMBER_FORMATS + _SOURCE % self.parts()
+
+    def parts(self) -> dict[str, str]:
+        """The C types, and the code that turns `x` into what is stored at `out[i]`."""
         source, target = self.source.name, self.target.name
         parts = {
             "source": _PLAIN.get(source) or _SMALL[source][0],
@@ -128,7 +133,7 @@ class Conversion:
         store = f"({parts['target']})y"
         if target in _SMALL:
             store = f"narrow<{_SMALL[target][1]}>((float)y)"
-        return _SOURCE % (parts | {"value": value, "store": store})
+        return parts | {"value": value, "store": store}
 
 
 def _has_both(source: DType, target: DType) -> bool:

@@ -18,6 +18,7 @@ class SlabCopy:
         self.device = device
         self.backend = backend
         self.conversions = conversions
+        self.codes = {leaf: conversion.code for leaf, conversion in conversions.items()}
         self.members = list(layout.members)
         self.offsets = {leaf: offset for leaf, _, offset in self.members}
         # A kernel's constants are copied in the same slab, so they need no allocation.

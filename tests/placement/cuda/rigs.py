@@ -8,6 +8,7 @@ import numpy as np
 from asyncloader._placement.cuda import copy_stream, frameworks
 from asyncloader.memory import _driver
 from asyncloader.testing import _resource
+from tests.placement.cuda import host_decoder
 from tests.placement.cuda.simulator import DeviceArray, Simulator
 
 
@@ -19,6 +20,7 @@ def simulated(monkeypatch, mode="lazy", **options):
     # These live as long as the process, and would keep every test's memory.
     monkeypatch.setattr(copy_stream, "_spare_streams", {})
     monkeypatch.setattr(copy_stream, "_poisoned", [])
+    host_decoder.install(monkeypatch)
     _resource._stream.cache_clear()
     yield simulator
     gc.collect()

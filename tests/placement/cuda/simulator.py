@@ -292,6 +292,9 @@ class Simulator:
                 raise self._invalid("a kernel's argument is misaligned")
             writes = [(out, elements * kernel.widths[0])]
             reads = [(source, elements * kernel.widths[1])]
+            if len(arguments) > 6:  # the resizing kernel, which may read all of its scratch
+                scratch = self._holder(source, 1, stream.device, "a kernel")
+                reads = [(source, scratch.ptr + scratch.nbytes - source)]
             run = functools.partial(kernel.run, *arguments)
             self._enqueue(stream, run, "a conversion", reads, writes)
 
@@ -333,6 +336,17 @@ class Simulator:
         with self.exclusive():
             self._holder(ptr, field.nbytes, device, "an array")
         return DeviceArray(self, ptr, field.shape, field.dtype, owner, device)
+
+    def decoded(self, ptr, pixels, stream, *, failed):
+        """nvJPEG writes an image. It may begin at once, and `stream` waits only for a success."""
+        with self._call("decode", stream):
+            block = self._holder(ptr, pixels.nbytes, stream.device, "nvJPEG")
+            self._check_order(
+                block, Access("nvJPEG", ptr, ptr + pixels.nbytes, True, "its engine", 0)
+            )
+            on = self._new_stream(next(self._handles), stream.device) if failed else stream
+            write = functools.partial(np.copyto, bytes_at(ptr, pixels.nbytes), pixels.ravel())
+            self._enqueue(on, write, "nvJPEG", writes=[(ptr, pixels.nbytes)])
 
     # What a consumer does.
 

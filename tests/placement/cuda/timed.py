@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from asyncloader.memory import _driver
+from tests.placement.cuda import host_decoder
 
 COPY_RATE = 41.4e9  # bytes a second, as measured on an H100
 KERNEL_RATE = 400e9  # elements a second
@@ -107,6 +108,7 @@ class TimedGpu:
             driver = _driver.Driver()
         driver.load, driver._exchange_capture_mode = self._load, None
         patch.setattr(_driver, "_driver", driver)
+        host_decoder.install(patch, host_decoder.HostDecoder)
 
     def install_in_torch(self, patch):
         """Make tensors on "cuda" tensors on the CPU, where the model's kernels then run too."""
