@@ -162,3 +162,13 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     decoder._codecs.cache_clear()
     with pytest.raises(ImportError, match="pip install pillow simplejpeg opencv-python-headless"):
         al.transforms.DecodeImage()
+
+
+def test_a_gif_is_measured_before_its_background_is_allocated(monkeypatch):
+    data = bytearray(encoded(flat(), "GIF", disposal=2))
+    frame = data.index(b",\0\0\0\0")
+    data[6:10] = data[frame + 5 : frame + 9] = struct.pack("<HH", 60_000, 60_000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    monkeypatch.delattr(Image.core, "fill")
+    with pytest.raises(al.LoaderError, match="60000 by 60000 pixels, and max_pixels"):
+        decode(data)

@@ -125,3 +125,15 @@ def test_without_a_size_unequal_images_are_named_by_the_collate(tmp_path):
 def test_bad_options_are_refused(tmp_path, options, message):
     with pytest.raises(al.LoaderError, match=message):
         ImageFolder(**{"root": tmp_path} | options)
+
+
+def test_targets_are_the_labels_and_cannot_be_changed(tmp_path):
+    data = ImageFolder(write(tmp_path, ["a/1.png", "b/1.png", "b/2.png"]))
+    assert data.targets.tolist() == [label for _, label in data] == [0, 1, 1]
+    assert not data.targets.flags.writeable
+
+
+def test_a_warning_points_at_the_users_line(tmp_path):
+    with pytest.warns(UserWarning, match="left out") as caught:
+        ImageFolder(write(tmp_path, ["a/1.png", "loose.png"]))
+    assert caught[0].filename == __file__

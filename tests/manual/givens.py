@@ -123,6 +123,8 @@ def images():
 
     for name in ("cats", "dogs"):
         Image.new("RGB", (320, 240)).save(new(f"photos/train/{name}/0.jpg"))
+        Image.new("RGB", (320, 240)).save(new(f"photos/val/{name}/0.jpg"))
+    new("photos/labels.csv").write_text("file,label\ntrain/cats/0.jpg,0\ntrain/dogs/0.jpg,1\n")
     return {}
 
 

@@ -15,7 +15,7 @@ from asyncloader._util import checks
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import require
 from asyncloader._util.rng import rng
-from asyncloader.errors import OptionError, OptionTypeError
+from asyncloader.errors import OptionError
 
 Crop = Literal["center", "random"] | None
 DecoderName = Literal["cpu", "cuda"]
@@ -39,13 +39,6 @@ def _codecs() -> SimpleNamespace:
     for kind in ("WebP", "Bmp", "Gif", "Avif"):
         readers[kind] = functools.partial(pillow.read, kind=kind)
     return SimpleNamespace(colour=colour, readers=readers, resample=resample)
-
-
-def _check_size(size: Any) -> tuple[int, int]:
-    if not isinstance(size, tuple | list) or len(size) != 2:
-        raise OptionTypeError(f"size must be (height, width), such as (224, 224), not {size!r}.")
-    height, width = (checks.integer("A side of size", side, minimum=1) for side in size)
-    return height, width
 
 
 @contextlib.contextmanager
@@ -84,11 +77,7 @@ class Decoder:
         interpolation: Interpolation,
         decoder: DecoderName,
     ) -> None:
-        self.size = None if size is None else _check_size(size)
-        if crop not in (None, "center", "random"):
-            raise OptionError(f'crop must be None, "center" or "random", not {crop!r}.')
-        if crop and size is None:
-            raise OptionError(f"crop={crop!r} needs size=(height, width) as well.")
+        self.size = checks.size_and_crop(size, crop)
         self.crop = crop
         self.antialias = checks.flag("antialias", antialias)
         checks.layout(layout)

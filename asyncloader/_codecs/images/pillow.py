@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image, ImagePalette
+from PIL.GifImagePlugin import GifImageFile
 
 from asyncloader._codecs.images import tags
 from asyncloader._codecs.images.formats import ImageHeader
@@ -21,13 +22,20 @@ class _StrictFile(io.BytesIO):
         return data
 
 
+class _FirstGifFrame(GifImageFile):
+    """Pillow would allocate the next frame's background on opening, before the size is checked."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, 0 if name == "disposal_method" else value)
+
+
 def read(data: bytes, kind: str, *, mask: bool) -> ImageHeader:
     """The first frame of a format that needs no module of its own."""
     if mask and kind == "Avif":
         raise ValueError("the format does not keep a mask's numbers")
     # Image.open would apply Pillow's global pixel limit, and try other formats after a failure.
     opener = getattr(importlib.import_module(f"PIL.{kind}ImagePlugin"), f"{kind}ImageFile")
-    image = opener(_StrictFile(data))
+    image = (_FirstGifFrame if kind == "Gif" else opener)(_StrictFile(data))
     if kind == "Bmp" and image.mode in ("1", "L"):
         _restore_palette(image, data)
     return ImageHeader(
