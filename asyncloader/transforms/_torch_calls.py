@@ -12,13 +12,15 @@ from asyncloader._util.rng import TRANSFORM, RngScope, current_scope
 _TAKE_A_GENERATOR = frozenset(
     getattr(owner, name)
     for owner, names in {
-        torch: "rand randn randint randperm rand_like randn_like randint_like normal bernoulli "
-        "binomial multinomial poisson _sample_dirichlet _standard_gamma",
+        torch: "rand randn randint randperm randint_like normal bernoulli binomial multinomial "
+        "poisson _sample_dirichlet _standard_gamma",
         torch.Tensor: "bernoulli bernoulli_ cauchy_ exponential_ geometric_ log_normal_ "
         "multinomial normal_ random_ uniform_",
     }.items()
     for name in names.split()
 )
+# These take a generator only in recent releases of torch, so an empty tensor is filled instead.
+_FILLS: dict[Any, str] = {torch.rand_like: "uniform_", torch.randn_like: "normal_"}
 
 # OpenMP keeps this count for each thread. torch.set_num_threads would also change it for every
 # thread that starts later, the model's among them.
@@ -34,6 +36,11 @@ class _OwnGenerator(torch.overrides.TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func in _FILLS and kwargs.get("generator") is None:
+            options = {key: value for key, value in kwargs.items() if key != "generator"}
+            empty = torch.empty_like(*args, **options)
+            getattr(empty.detach(), _FILLS[func])(generator=self._generator)
+            return empty
         if func in _TAKE_A_GENERATOR:
             if not any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
                 kwargs = kwargs | {"generator": self._generator}

@@ -1,6 +1,5 @@
 """Telling torchvision which arrays are images, and refusing those that it would pass over."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from asyncloader.errors import OptionError, OptionTypeError
 
 _PICTURES = (tv_tensors.Image, tv_tensors.Video)
 _MARKED = (tv_tensors.TVTensor, PIL.Image.Image)
-_ANNOTATION = re.compile(r"(box(es)?|masks?|points?)$", re.IGNORECASE)
 
 
 def is_branch(items: list[Any]) -> bool:
@@ -30,7 +28,8 @@ def marks(leaves: list[Any], paths: list[trees.Path], *, is_batch: bool) -> list
     found: list[type | None] = []
     for leaf, path in zip(leaves, paths, strict=True):
         shape, key = _shape(leaf), next((k for k in reversed(path) if isinstance(k, str)), "")
-        is_annotation = bool(_ANNOTATION.search(key))
+        is_mask = len(shape) > 1 and key.lower().endswith(("mask", "masks"))
+        is_annotation = is_mask or key.lower().endswith(("box", "boxes", "point", "points"))
         label_axes = 1 + (is_batch and ("label" in key.lower() or _are_probabilities(leaf)))
         is_label = len(shape) <= label_axes and not is_annotation
         if isinstance(leaf, _MARKED) or is_label or not shape or not shape[0]:

@@ -175,6 +175,8 @@ def test_labels_and_a_second_image_need_no_mark():
     _, right, *labels = Torchvision(FLIP, field=None)(sample)
     assert np.array_equal(right, PIXELS[1, ..., ::-1])
     assert values(labels) == [[0, 1, 2], 2, "name"]
+    caption = {"image": PIXELS[0], "attention_mask": np.ones(2)}
+    assert Torchvision(FLIP, field=None)(caption)["attention_mask"].tolist() == [1, 1]
     mix = Torchvision(v2.CutMix(), field=["x", "y"])
     assert mix({"x": PIXELS[:4], "y": np.eye(4)})["y"].sum() == pytest.approx(4)
 
@@ -236,7 +238,8 @@ def test_draws_on_other_threads_and_from_our_generator_are_no_error():
         other = threading.Thread(target=lambda: (random.random(), np.random.rand(), torch.rand(1)))
         other.start()
         other.join()
-        return image * al.rng().random() + torch.distributions.Gamma(2.0, 1.0).sample()
+        image = torch.rand_like(image, dtype=torch.float32) * al.rng().random()
+        return image + torch.distributions.Gamma(2.0, 1.0).sample()
 
     assert Torchvision(noise)(PIXELS[0]).shape == (3, 20, 24)
 
