@@ -1,7 +1,7 @@
 /* Gathers rows, and casts and normalises them, in one pass and without the GIL.
  *
- * It also stacks samples, computes the shuffle, packs documents, and reads many ranges of files in
- * one call. The caller of each function has Python code that gives the same bits.
+ * It also stacks samples, computes the shuffle, packs documents, resizes images, and reads many
+ * ranges of files in one call. The caller of each function has Python code for the same bits.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -499,6 +499,61 @@ static PyObject *read_into(PyObject *module, PyObject *args) {
     return PyBool_FromLong(whole);
 }
 
+/* Resizing, with the bits of Pillow's. A row is blended from whole rows, so the loop vectorises. */
+
+#define WEIGHT_BITS 22
+
+static double filter_at(double x, int is_cubic) {
+    x = x < 0 ? -x : x;
+    if (!is_cubic) return x < 1 ? 1 - x : 0;
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+VECTORISED static void resize_row(const uint8_t *source, Py_ssize_t rows, Py_ssize_t width,
+                                  double centre, double spread, int is_cubic,
+                                  int32_t *restrict sums, uint8_t *restrict out) {
+    double reach = spread * (is_cubic ? 2 : 1), narrowing = 1 / spread, total = 0;
+    Py_ssize_t first = centre - reach + 0.5, end = centre + reach + 0.5;
+    first = first < 0 ? 0 : first, end = end > rows ? rows : end;
+    for (Py_ssize_t y = first; y < end; y++)
+        total += filter_at((y - centre + 0.5) * narrowing, is_cubic);
+    for (Py_ssize_t x = 0; x < width; x++) sums[x] = 1 << (WEIGHT_BITS - 1);
+    for (Py_ssize_t y = first; y < end && total != 0; y++) {
+        double share = filter_at((y - centre + 0.5) * narrowing, is_cubic) / total;
+        int32_t weight = share * (1 << WEIGHT_BITS) + (share < 0 ? -0.5 : 0.5);
+        for (Py_ssize_t x = 0; x < width; x++) sums[x] += weight * source[y * width + x];
+    }
+    for (Py_ssize_t x = 0; x < width; x++) {
+        int32_t level = sums[x] >> WEIGHT_BITS;
+        out[x] = level < 0 ? 0 : level > 255 ? 255 : level;
+    }
+}
+
+/* resize_rows(source, out, width, top, bottom, is_cubic), for rows of `width` bytes. It fills `out`
+ * from the part of `source` between `top` and `bottom`, which may cut through rows. */
+static PyObject *resize_rows(PyObject *module, PyObject *args) {
+    Py_buffer source, out;
+    Py_ssize_t width;
+    float top, bottom;
+    int is_cubic;
+    if (!PyArg_ParseTuple(args, "y*w*nffp", &source, &out, &width, &top, &bottom, &is_cubic))
+        return NULL;
+    int32_t *sums = width > 0 ? PyMem_Calloc(width, sizeof *sums) : NULL;
+    if (sums) {
+        Py_ssize_t count = out.len / width;
+        double step = (double)(bottom - top) / count;
+        Py_BEGIN_ALLOW_THREADS
+        for (Py_ssize_t y = 0; y < count; y++)
+            resize_row(source.buf, source.len / width, width, top + (y + 0.5) * step,
+                       step < 1 ? 1 : step, is_cubic, sums, (uint8_t *)out.buf + y * width);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&source), PyBuffer_Release(&out);
+    if (!sums) return PyErr_NoMemory();
+    PyMem_Free(sums);
+    Py_RETURN_NONE;
+}
+
 static int fill_module(PyObject *module) {
     PyObject *listed = PyList_New(PAIR_COUNT);
     for (Py_ssize_t i = 0; listed && i < PAIR_COUNT; i++) {
@@ -518,6 +573,7 @@ static PyMethodDef methods[] = {
     {"shuffle", shuffle, METH_VARARGS, NULL},
     {"best_fit", best_fit, METH_VARARGS, NULL},
     {"write_rows", write_rows, METH_VARARGS, NULL},
+    {"resize_rows", resize_rows, METH_VARARGS, NULL},
     {"catch_bus_errors", catch_bus_errors, METH_NOARGS, NULL},
     {NULL},
 };

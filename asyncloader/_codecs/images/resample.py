@@ -1,4 +1,4 @@
-"""Resizing and the last copy, in OpenCV and Pillow, which release the GIL."""
+"""Resizing and the last copy, in code that releases the GIL."""
 
 import math
 
@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from asyncloader._codecs.images.geometry import Box
+from asyncloader._kernels import gather
 from asyncloader._util.dtypes import Array
 
 _KERNELS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
@@ -14,14 +15,30 @@ _MAX_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide 
 
 
 def filtered(pixels: Array, height: int, width: int, interpolation: str, box: Box) -> Array:
-    """Pillow's own resizing. The box may cut through pixels, and the filter reaches beyond it."""
-    rows, columns = pixels.shape[:2]
-    right, bottom = min(1.0, box.left + box.width), min(1.0, box.top + box.height)
-    corners = box.left * columns, box.top * rows, right * columns, bottom * rows
-    mode = "L" if pixels.ndim == 2 else "RGB" if pixels.shape[2] == 3 else "CMYK"
-    image = Image.frombuffer(mode, (columns, rows), np.ascontiguousarray(pixels), "raw", mode, 0, 1)
-    kernel = Image.Resampling[interpolation.upper()]
-    return np.asarray(image.resize((width, height), kernel, corners))
+    """Pillow's filters. The box may cut through pixels, and the filter reaches beyond it."""
+    if pixels.shape[0] < height and pixels.shape[1] > width:  # Shrinking first bounds the memory.
+        across = _resize_rows(cv2.transpose(pixels), width, box.left, box.width, interpolation)
+        return _resize_rows(cv2.transpose(across), height, box.top, box.height, interpolation)
+    down = _resize_rows(pixels, height, box.top, box.height, interpolation)
+    return cv2.transpose(
+        _resize_rows(cv2.transpose(down), width, box.left, box.width, interpolation)
+    )
+
+
+def _resize_rows(
+    pixels: Array, count: int, start: float, length: float, interpolation: str
+) -> Array:
+    """Resize a part of the first axis, given in fractions, to `count`."""
+    rows = np.ascontiguousarray(pixels).reshape(len(pixels), -1)
+    height, width = rows.shape
+    top, bottom = start * height, min(1.0, start + length) * height
+    if gather.native:
+        out = np.empty((count, width), np.uint8)
+        gather.native.resize_rows(rows, out, width, top, bottom, interpolation == "bicubic")
+    else:
+        kernel, box = Image.Resampling[interpolation.upper()], (0, top, width, bottom)
+        out = np.asarray(Image.fromarray(rows).resize((width, count), kernel, box))
+    return out.reshape(count, *pixels.shape[1:])
 
 
 def smooth(pixels: Array, height: int, width: int, interpolation: str, *, antialias: bool) -> Array:
