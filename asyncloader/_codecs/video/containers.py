@@ -65,8 +65,11 @@ def read_packets(data: bytes, container: Any, stream: Any) -> list[Any]:
         raise Undecodable(
             f"{_CUT} or damaged, since only {len(packets)} of its {stored} frames can be read"
         )
-    if any(packet.is_corrupt for packet in packets):
-        raise Undecodable(f"{_CUT} or damaged, since part of a frame is missing")
+    for position, packet in enumerate(packets):
+        # FFmpeg also sets this mark just before the place where two MPEG-TS files were joined.
+        following = packets[position + 1 : position + 3] if kind == "mpegts" else ()
+        if packet.is_corrupt and not any(each.is_keyframe for each in following):
+            raise Undecodable(f"{_CUT} or damaged, since part of a frame is missing")
     if kind != "mpegts" and packets and not packets[0].is_keyframe:
         for entry in stream.index_entries[:1]:
             if entry.is_keyframe and entry.timestamp <= (packets[0].pts or 0):

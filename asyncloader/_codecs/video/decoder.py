@@ -89,7 +89,7 @@ class Decoder:
                 f"needs {span}"
             )
         if self.clip == "uniform" and self.frames > 1:
-            return np.linspace(0, count - 1, self.frames).round().astype(int).tolist()  # type: ignore[no-any-return]
+            return [round(n * (count - 1) / (self.frames - 1)) for n in range(self.frames)]
         spare = count - span
         start = int(randoms[0] * (spare + 1)) if self.clip == "random" else spare // 2
         return range(start, start + span, self.stride)

@@ -34,7 +34,6 @@ class Track:
         # H.264 marks each frame that it repairs, and "explode" would refuse whole open GOPs.
         detect = "crccheck" if codec.name == "h264" else "crccheck+explode"
         codec.options = {"err_detect": detect, "max_pixels": str(padded)}
-        self._has_fields = codec.name == "h264" and codec.field_order in _INTERLACED
         # A recording may begin between two keyframes.
         self._packets = list(itertools.dropwhile(lambda packet: not packet.is_keyframe, packets))
         self._keyframes = [n for n, packet in enumerate(self._packets) if packet.is_keyframe]
@@ -47,17 +46,15 @@ class Track:
             packet.pts = packet.dts = position
         if not shown:
             raise Undecodable("it has no frames" if self._packets else "it has no keyframe")
-        if self._has_true_times(shown, is_avi):
+        self._is_timed = self._has_true_times(shown, is_avi)
+        if self._is_timed:
             self._order = sorted(shown, key=self._times.__getitem__)
             if codec.name == "h264":  # which may not state this, and drops frames while it learns
                 delay = max(at - shown[number] for number, at in enumerate(self._order))
                 codec.reorder_depth = min(delay, _MAX_DELAY)
         else:
-            decoded = [frame.pts for frame in self._decode(range(len(self._packets)))]
+            decoded = (frame.pts for frame in self._decode(range(len(self._packets))))
             self._order = list(filter(set(shown).__contains__, decoded))
-            self._times = [-1] * len(self._packets)
-            for number, position in enumerate(decoded):
-                self._times[position] = number
 
     def __len__(self) -> int:
         return len(self._order)
@@ -72,7 +69,7 @@ class Track:
             return False
         if name == "vp8" and not all(memoryview(packet)[0] & 0x10 for packet in self._packets):
             return False  # that bit is clear in a frame that is never shown
-        if self._has_fields:
+        if name == "h264" and self._codec.field_order in _INTERLACED:
             return False  # a packet may be half of a frame
         moves = np.abs(np.argsort(times) - np.arange(len(times))).max()
         if moves > (_MAX_MOVE if name in _REORDERING_CODECS else 0):
@@ -85,6 +82,15 @@ class Track:
 
     def frames(self, numbers: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Yield `(index in numbers, frame)` for these ascending frame numbers."""
+        if not self._is_timed:  # Only decoding from the start is then sure to give the same frames.
+            decoded, shown = self._decode(range(len(self._packets))), set(self._order)
+            frames = enumerate(frame for frame in decoded if frame.pts in shown)
+            chosen = (frame for number, frame in frames if number in numbers)
+            for index in range(len(numbers)):
+                if (frame := next(chosen, None)) is None:
+                    raise Undecodable(f"it is damaged, since frame {numbers[index]} is missing")
+                yield index, frame
+            return
         wanted = {self._order[number]: index for index, number in enumerate(numbers)}
         runs: list[range] = []
         for position in wanted:
@@ -128,7 +134,7 @@ class Track:
 
     def _is_reference(self, position: int) -> bool:
         """Whether other frames may depend on a packet. Only H.264 says so in a simple way."""
-        if self._codec.name != "h264" or self._has_fields:
+        if self._codec.name != "h264":
             return True
         data, settings = bytes(self._packets[position]), self._codec.extradata or b""
         if len(settings) > 4 and settings[0] == 1:  # each unit follows its length, not a start code
