@@ -243,3 +243,14 @@ def trainers():
         ),
         "model": transformers.DistilBertForSequenceClassification(config),
     }
+
+
+@page
+def video():
+    from tests.codecs.video.clips import encode
+    from tests.datasets.formats.tar_files import write
+
+    for name in ("diving", "rowing"):
+        new(f"videos/train/{name}/0.mp4").write_bytes(encode())
+    write(new("clips-0.tar"), {"a.mp4": encode(), "a.cls": b"0"}.items())
+    return {}

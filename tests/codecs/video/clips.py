@@ -7,6 +7,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
+import asyncloader as al
+
 COUNT, HEIGHT, WIDTH = 40, 48, 64
 _X264 = "keyint=12:min-keyint=12:scenecut=0:b-adapt=0:bframes="
 CODECS = {
@@ -71,6 +73,10 @@ def remux(data, container, change):
             packet.stream = stream
             output.mux(packet)
     return file.getvalue()
+
+
+def decode(data, *arguments, **options):
+    return al.transforms.DecodeVideo(*arguments, **options)((data,))[0]
 
 
 def decode_all(data):

@@ -8,20 +8,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import asyncloader as al
 from asyncloader._codecs.images import geometry
 from asyncloader._codecs.video import frames
 from asyncloader._codecs.video.decoder import MAX_PIXELS, Decoder
 
-from .clips import COUNT, HEIGHT, WIDTH, decode_all, encode, numbers, remux
+from .clips import COUNT, HEIGHT, WIDTH, decode, decode_all, encode, numbers, remux
 
 UNEVEN = tuple(itertools.accumulate([1, 1, 7, 2, 1, 30, 1, 3] * 5))
 LUMA = [0.299, 0.587, 0.114]
 EVERYWHERE = ["mp4", "mov", "matroska", "avi", "mpegts"]
-
-
-def decode(data, *arguments, **options):
-    return al.transforms.DecodeVideo(*arguments, **options)((data,))[0]
 
 
 def check_every_window(data, shown):
@@ -84,6 +79,18 @@ def test_an_edit_list_hides_frames(container, codec, hidden):
 @pytest.mark.parametrize("codec", ["h264", "h264 open GOP", "hevc"])
 def test_a_recording_that_begins_between_keyframes_starts_at_the_next(codec):
     check_every_window(remux(encode("mpegts", codec), "mpegts", lambda p: p[3:]), range(12, COUNT))
+
+
+def test_recordings_that_were_joined_are_one_video():
+    check_every_window(encode("mpegts", times=range(15)) * 2, [*range(15)] * 2)
+
+
+def test_a_frame_that_is_never_shown_is_not_counted_but_serves_the_others():
+    def hide(packets):
+        packets[13].update(bytes([bytes(packets[13])[0] & ~0x10]) + bytes(packets[13])[1:])
+        return packets
+
+    check_every_window(remux(encode("webm", "vp8"), "webm", hide), [*range(13), *range(14, COUNT)])
 
 
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
