@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._codecs.images.encoded import images_in
 from asyncloader._kernels.gather import Kernel, cast_kernel, take
 from asyncloader._placement import backends, shardings
 from asyncloader._placement.cuda.image_copy import EncodedField, ImageCopy
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.slab_copy import SlabCopy
-from asyncloader._placement.encoded_images import images_in
 from asyncloader._util import dtypes
 from asyncloader._util.dtypes import Array, DType
 from asyncloader._util.layout import SHARED_BELOW, Field, SlabLayout, pack

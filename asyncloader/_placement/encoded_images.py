@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncloader._codecs.images.encoded import EncodedImage
+from asyncloader._codecs.images.encoded import EncodedImage, images_in
 from asyncloader._codecs.undecodable import Undecodable
 from asyncloader._placement.cuda.image_copy import EncodedField
 from asyncloader.errors import CollateError, DataError
@@ -15,13 +15,6 @@ class BadImages(DataError):
     """Files that neither decoder can read, found only in the transfer stage. It names the first."""
 
     errors: dict[int, Undecodable]  # by row
-
-
-def images_in(leaf: Any) -> list[EncodedImage]:
-    """The images of a batch's field, or the one of a single sample. Empty for any other leaf."""
-    if type(leaf) is list:
-        return leaf if EncodedImage in map(type, leaf) else []
-    return [leaf] if type(leaf) is EncodedImage else []
 
 
 def field_of(leaf: Any) -> EncodedField | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._codecs.images.encoded import images_in
 from asyncloader._kernels import gather
 from asyncloader._placement import backends, copies, encoded_images, shardings, specs
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch, empty
@@ -174,7 +175,7 @@ class Placement:
 
     def _encoded(self, leaf: Any, kind: str) -> Origin:
         field = encoded_images.field_of(leaf) if self.decodes else None
-        return field and (field, kind, False)
+        return None if field is None else (field, kind, False)
 
     def assemble(self, columns: Columns) -> HostBatch:
         """Write collated columns straight into their slabs."""
@@ -222,7 +223,7 @@ class Placement:
             if array is not leaf and (subclass := subclasses.of(leaf)):
                 classes.append((number, subclass))
         for number in others:
-            if encoded_images.images_in(leaves[number]):
+            if images_in(leaves[number]):
                 tensors = any(origin and origin[1] == "torch" for origin in origins)
                 origins[number] = self._encoded(leaves[number], "torch" if tensors else "numpy")
         self._refuse_foreign_arrays(leaves, structure)

@@ -82,10 +82,10 @@ def transfer_step(placement: Placement, *, brief: bool = False, together: int = 
                 hand_overs.append(stream.transfer(own, arrays, together))
         if errors := {row: error for decode in decodes for row, error in decode.errors.items()}:
             del arrays, hand_overs  # or the traceback would keep their memory
-            first = min(errors)
-            bad = BadImages(f"Cannot decode image {first} of the batch: {errors[first]}.")
+            name, first = next((d.name(row), d.errors[row]) for d in decodes for row in d.errors)
+            bad = BadImages(f"Cannot decode {name}: {first}.")
             bad.errors = errors
-            raise bad from errors[first].__cause__
+            raise bad from first.__cause__
         for decode in decodes:
             placement.count_decoded(decode.reasons[: batch.rows])
         for leaf, array in arrays.items():

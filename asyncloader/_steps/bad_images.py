@@ -64,7 +64,7 @@ def handling_bad_images(
 
 
 def _rows_of(leaf: Any) -> int | None:
-    return len(leaf) if type(leaf) is list or getattr(leaf, "ndim", 0) else None
+    return len(leaf) if type(leaf) is list or getattr(leaf, "shape", None) else None
 
 
 def _bad_sample(job: Job[Any], row: int, error: BaseException) -> BadSample:

@@ -102,6 +102,12 @@ class ImageFolder(MediaFolder):
             return EncodedImage(decoder, file.read(), decoder.draw())
         return decoder.image(file.read(), decoder.draw(), out)
 
+    def _decode_sample(self, index: int, file: BinaryIO, out: Array | None = None) -> Any:
+        image: Any = super()._decode_sample(index, file, out)
+        if type(image) is EncodedImage:
+            image.name = f"image {index} ({self.paths[index]!r})"
+        return image
+
     def _field(self) -> Field | None:
         size = self._decoder.size if self._decoder.decoder == "cpu" else None
         return None if size is None else Field(self._decoder.shape(*size), np.uint8)

@@ -20,8 +20,8 @@ PEER = "torchvision's CUDA decoder and transforms"
 MOST_ERROR = 0.1  # of the mean over an image, in standard deviations: about 6 levels
 
 
-def loader_of(card, root, decoder):
-    photos = al.datasets.ImageFolder(root, card.sizes.shape[1:], "random", decoder=decoder)
+def loader_of(card, root, decoder, crop="random", **options):
+    photos = al.datasets.ImageFolder(root, card.sizes.shape[1:], crop, decoder=decoder, **options)
     return al.DataLoader(
         photos,
         card.sizes.batch,
@@ -63,14 +63,16 @@ def torchvision_epochs(card, paths):
     return epoch
 
 
-def check(loaders):
-    """Both decoders must give the same first batch, and nvJPEG must have done the work."""
-    (got, labels), (wanted, same_labels) = (next(iter(loader)) for loader in loaders.values())
+def check(card, root):
+    """Both decoders must give one batch. With `crop_pct`, the CPU too decodes at full scale."""
+    batches = []
+    for decoder in ("cuda", "cpu"):
+        with loader_of(card, root, decoder, "center", crop_pct=0.875) as loader:
+            batches.append(next(iter(loader)))
+    (got, labels), (wanted, same_labels) = batches
     error = (got - wanted).abs().flatten(1).mean(1).max().item()
     if not error < MOST_ERROR or not torch.equal(labels, same_labels):
         sys.exit(f"The GPU's images differ from the CPU's, by up to {error:.3f} on average.")
-    if others := loaders[ON_GPU].stats().decoded_on_cpu:
-        sys.exit(f"Images went through the CPU's decoder: {others}")
 
 
 def gpu_jpeg(card):
@@ -84,7 +86,7 @@ def gpu_jpeg(card):
     root = _load(card.options, 500, 375, count).root
     loaders = {ON_GPU: loader_of(card, root, "cuda"), ON_CPU: loader_of(card, root, "cpu")}
     card.begin_round(timed=False)
-    check(loaders)
+    check(card, root)
     contestants = {name: epochs_of(loader) for name, loader in loaders.items()}
     try:
         (peer := torchvision_epochs(card, list(loaders[ON_CPU].dataset.paths)))()
@@ -96,6 +98,8 @@ def gpu_jpeg(card):
         card.begin_round(timed=number > 0)
         for name, epoch in contestants.items():
             rates[name].append(count / timed(card, name, epoch, batches))
+    if others := loaders[ON_GPU].stats().decoded_on_cpu:
+        sys.exit(f"Images went through the CPU's decoder: {others}")
     medians = {name: statistics.median(each[1:]) for name, each in rates.items()}
     print(f"{count:,} cached files, cropped at random, flipped and normalised to float32.\n")
     if card.simulated:

@@ -1,7 +1,7 @@
 """An image that travels encoded, to be decoded on a GPU, and the choice of those that can be."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -24,6 +24,7 @@ class EncodedImage:
 
     dtype = np.dtype(np.uint8)
     ndim = 3
+    name = ""  # for an error, where its file is known
 
     def __init__(self, decoder: Decoder, data: bytes, randoms: Sequence[float]) -> None:
         """Read the header. Raises `Undecodable`, as the CPU's decoding would."""
@@ -68,26 +69,47 @@ class EncodedImage:
         cubic = decoder.interpolation == "bicubic"
         return self.flipped, cubic, decoder.antialias, decoder.layout == "CHW"
 
-    def refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise OptionTypeError(
-            'This code needs the pixels of an image, but with decoder="cuda" they exist only on '
-            "the GPU, once the batch is there. Only RandomFlip, and a Normalize at the end of "
-            "batch_transform, work before that. Move other work into the training loop, or pass "
-            'decoder="cpu".'
-        )
+    def _no_pixels(self, *_: Any, **__: Any) -> NoReturn:
+        _refuse()
 
-    __array__ = __getitem__ = __setitem__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
-    __truediv__ = __floordiv__ = __pow__ = refuse
-    __torch_function__ = classmethod(refuse)
+    __array__ = __getitem__ = __setitem__ = _no_pixels
+    __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _no_pixels
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _no_pixels
+    __truediv__ = __floordiv__ = __pow__ = _no_pixels
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        _refuse()
 
     def __getattr__(self, name: str) -> Any:
         if name in _ARRAYS_HAVE:
-            self.refuse()
+            _refuse()
         raise AttributeError(f'An image with decoder="cuda" is still encoded, and has no {name}.')
 
     def __repr__(self) -> str:
         return f'<an image of shape {self.shape} that waits for decoder="cuda">'
+
+
+def images_in(leaf: Any) -> list[EncodedImage]:
+    """The images of a batch's field, or the one of a single sample. Empty for any other leaf."""
+    if type(leaf) is list:
+        return leaf if EncodedImage in map(type, leaf) else []
+    return [leaf] if type(leaf) is EncodedImage else []
+
+
+def refuse_encoded(leaves: Iterable[Any]) -> None:
+    """For code that needs pixels, and would pass over an encoded image in silence."""
+    if any(map(images_in, leaves)):
+        _refuse()
+
+
+def _refuse() -> NoReturn:
+    raise OptionTypeError(
+        'This code needs the pixels of an image, but with decoder="cuda" they exist only on '
+        "the GPU, once the batch is there. Only RandomFlip, and a Normalize at the end of "
+        "batch_transform, work before that. Move other work into the training loop, or pass "
+        'decoder="cpu".'
+    )
 
 
 def _reason_for_cpu(data: bytes, header: formats.ImageHeader) -> str:

@@ -98,6 +98,9 @@ class ImageCopy:
                 threads = len(crops) * math.prod(size)
                 driver.launch(kernels[self._leaf], arguments + others, threads, stream)
 
+    def name(self, row: int) -> str:
+        return self._images[row].name or f"image {row} of the batch"
+
     def _decode(
         self, driver: Driver, group: dict[int, int], scratch: int, stream: Any
     ) -> dict[int, EncodedImage]:

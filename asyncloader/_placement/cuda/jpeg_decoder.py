@@ -11,9 +11,6 @@ from asyncloader._util.exceptions import require
 from asyncloader.errors import DeviceError
 
 _INSTALL = "'nvidia-nvimgcodec-cu13[nvjpeg]>=0.9', with cu12 in place of cu13 for CUDA 12"
-_HARDWARE_SHARE = (
-    0.65  # of a batch at first, where the GPU has a JPEG engine; the library adapts it
-)
 
 
 class Target(NamedTuple):
@@ -45,15 +42,13 @@ class JpegDecoder:
             )
 
     def _create(self, device: int) -> Any:
-        """The library's CPU backend is left out, since ours notices more kinds of damage."""
+        """The first backend that can decode a file always does, so that its pixels repeat.
+
+        The library's CPU backend is left out, since ours notices more kinds of damage.
+        """
         library, kinds = self._library, self._library.BackendKind
-        adapting = library.LoadHintPolicy.ADAPTIVE_MINIMIZE_IDLE_TIME
-        backends = [
-            library.Backend(kinds.HW_GPU_ONLY, _HARDWARE_SHARE, adapting),
-            library.Backend(kinds.GPU_ONLY),
-            library.Backend(kinds.HYBRID_CPU_GPU),
-        ]
-        return library.Decoder(device, own_cores(), backends)
+        chosen = (kinds.HW_GPU_ONLY, kinds.GPU_ONLY, kinds.HYBRID_CPU_GPU)
+        return library.Decoder(device, own_cores(), [library.Backend(kind) for kind in chosen])
 
     def decode(self, files: Sequence[bytes], targets: Sequence[Target], stream: Any) -> list[bool]:
         """Say which files were decoded. Work that is queued on `stream` later sees their pixels.

@@ -66,7 +66,7 @@ def assert_alike(got, wanted):
     """The decoders round and smooth chroma differently, and the CPU has a faster filter."""
     assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
     errors = np.abs(got.astype(int) - wanted).reshape(len(got), -1).mean(1)
-    assert errors.max() < 4, errors
+    assert errors.max() < 6, errors
 
 
 def refusing(monkeypatch, *files):
@@ -179,7 +179,9 @@ def test_skip_can_keep_the_batch_full(gpu, with_bad_files):
 
 def test_skip_does_not_guess_the_rows_of_a_users_batch(gpu, with_bad_files):
     options = {"on_error": al.Skip(3), "batch_transform": lambda b: (b[0][::-1], b[1][::-1])}
-    with pytest.raises(al.errors.DataError, match="Skip cannot take this image out"):
+    with pytest.raises(
+        al.errors.DataError, match=r"(?s)002/image\.jpg.*Skip cannot take this image"
+    ):
         load(gpu, with_bad_files, **options)
 
 

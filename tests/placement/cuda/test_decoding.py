@@ -18,6 +18,7 @@ from asyncloader.transforms import DecodeImage, Normalize
 from tests.placement.cuda.decoding import (  # noqa: F401
     NORMALIZE,
     SIZE,
+    assert_alike,
     folder_of,
     load,
     needs_the_decoders,
@@ -150,6 +151,17 @@ def test_single_samples_and_pipelines_are_decoded_too(gpu):
         np.testing.assert_array_equal([gpu.read(image) for image, _ in loader], wanted)
     with al.Pipeline([sample]).map(decode).batch(1).to("cuda") as pipeline:
         np.testing.assert_array_equal([gpu.read(images)[0] for images, _ in pipeline], wanted)
+
+
+def test_a_state_resumes_with_the_other_decoder(gpu, tmp_path):
+    root = folder_of(tmp_path, map(picture, range(6)))
+    cpu, cuda = (al.datasets.ImageFolder(root, SIZE, "random", decoder=d) for d in ("cpu", "cuda"))
+    with al.DataLoader(cpu, 3, shuffle=True) as loader:
+        (_, state), (wanted, _) = [(batch[0], loader.state_dict()) for batch in loader]
+    with al.DataLoader(cuda, 3, shuffle=True, device="cuda") as loader:
+        loader.load_state_dict(state)
+        ((images, _),) = loader
+        assert_alike(gpu.read(images), wanted)
 
 
 def test_a_table_of_paths_and_a_pickled_transform(gpu, tmp_path):
