@@ -56,6 +56,7 @@ async def test_a_blocked_collate_fills_its_queue_and_stops_fetch():
             batches = aiter(loader)
             assert await anext(batches) == [0]
             await soon(lambda: loader.stats().stages["collate"].queue_depth == 4)
+            await soon(lambda: len(reads) == 6)
             [fetch, collate] = loader._core.current.jobs.chain.stages[1:3]
             assert collate.queue.reserved == collate.queue.capacity == 5
             assert (len(fetch.queue), sorted(reads)) == (0, list(range(6)))

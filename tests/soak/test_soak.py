@@ -1,11 +1,11 @@
 """The soak passes on the real loader, and each of its checks fails on a planted fault."""
 
+import mmap
 import os
 import re
 import threading
 import warnings
 
-import numpy as np
 import pytest
 
 import asyncloader as al
@@ -103,7 +103,8 @@ def test_leaks_are_found(capsys, monkeypatch):
 
     def leak():
         descriptors.extend(os.pipe())
-        arrays.append(np.ones(4 << 20, np.uint8))
+        arrays.append(mmap.mmap(-1, 4 << 20, mmap.MAP_PRIVATE))  # the heap may have free pages
+        arrays[-1].write(bytes(4 << 20))
         threads.append(threading.Thread(target=over.wait))
         threads[-1].start()
 

@@ -77,7 +77,7 @@ class Workers:
             self._count_time(reply)
             self._submit()
             if reply.error:
-                pickle.loads(reply.error).reraise()
+                error = _rebuilt(reply.error)
             if error is None:
                 return arrival.batch
             try:
@@ -195,6 +195,14 @@ class Workers:
         stages = self._position.counters.stages
         stages["fetch"].busy += fetched - began
         stages["collate"].busy += ended - fetched
+
+
+def _rebuilt(wrapper: bytes) -> Any:
+    """A worker's error as torch raises it, less the frame of torch's that is in a cycle with it."""
+    try:
+        pickle.loads(wrapper).reraise()
+    except BaseException as error:
+        return error.with_traceback(None)
 
 
 def _memory_of(history: object, gpu: int | None) -> BatchMemory:

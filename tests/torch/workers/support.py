@@ -110,6 +110,8 @@ def outcomes(loader, limit=1000):
             break
         except Exception as error:
             found.append(type(error))
+            # Its frames would leave torch's iterator to the collector, which can hang a later fork.
+            error.__traceback__ = None
     return found
 
 

@@ -86,6 +86,17 @@ def test_dropping_the_loop_ends_the_workers(persistent):
     assert_gone(pids)
 
 
+def test_a_loop_that_ended_in_an_error_leaves_no_workers(no_collector):
+    def read(key):
+        return os.getpid() // (key != 2)
+
+    pids = []
+    with pytest.raises(ZeroDivisionError):
+        pids.extend(DataLoader(Calling(read, 40), None, num_workers=2))
+    assert len(set(pids)) == 2
+    assert_gone(pids)
+
+
 def test_shutdown_workers_ends_persistent_workers_and_the_next_loop_has_new_ones():
     loader = DataLoader(Calling(pid, 40), None, num_workers=2, persistent_workers=True)
     batches = iter(loader)
