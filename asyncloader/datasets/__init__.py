@@ -21,6 +21,7 @@ from asyncloader.datasets._formats.tables.datasets import (
 )
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
+from asyncloader.datasets._formats.zarr.dataset import ZarrDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
@@ -68,5 +69,6 @@ __all__ = [
     "TextDataset",
     "TokenDataset",
     "VideoFolder",
+    "ZarrDataset",
     "open_files",
 ]

@@ -194,6 +194,8 @@ class RowDataset(CheckedDataset, ABC):
 
     def _al_batched(self, rows: Array) -> Any:
         """One field's rows as a batch holds them: an array of numbers, or else a list."""
+        if rows.dtype.kind in "mM":  # `tolist` would make integers of the finer units.
+            return list(rows)
         return rows.tolist() if dtypes.category(rows.dtype) == "other" else rows
 
     def _al_split(self, rows: Array) -> Any:

@@ -4,15 +4,16 @@ from collections.abc import Mapping, Sequence
 from threading import Thread
 from typing import Any
 
-from asyncloader._util import filenames, trees
+from asyncloader._util import filenames
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import Array
 from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable
+from asyncloader.datasets._formats.keys import key_names
 from asyncloader.datasets._formats.rows import check_joinable
 from asyncloader.datasets._protocol import RowDataset
-from asyncloader.errors import DataError, OptionError, OptionTypeError
+from asyncloader.errors import DataError
 
 
 class HDF5Dataset(RowDataset):
@@ -36,12 +37,12 @@ class HDF5Dataset(RowDataset):
         cache_bytes: int | None = None,
     ) -> None:
         if keys is not None:
-            _names(keys)
+            key_names(keys)
         resolver = LinkResolver(
             paths, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
         try:
-            names, structure = _names(default_keys(resolver.given[0]) if keys is None else keys)
+            names, structure = key_names(default_keys(resolver.given[0]) if keys is None else keys)
             by_file = []
             with Progress("Opening", len(resolver.given)) as bar:
                 for file in bar.each(resolver.given, lambda file: file.path):
@@ -86,30 +87,11 @@ class HDF5Dataset(RowDataset):
         self.release()
         return [thread for file in self._al_h5_files for thread in file.closing()]
 
-    def _al_batched(self, rows: Array) -> Any:
-        return list(rows) if rows.dtype.kind in "mM" else super()._al_batched(rows)
-
     def _al_split(self, rows: Array) -> Any:
         return rows.tolist() if rows.dtype.kind == "V" else super()._al_split(rows)
 
     def _al_details(self) -> list[str]:
         return self._al_summary
-
-
-def _names(keys: Any) -> tuple[list[str], trees.Structure]:
-    """The paths in `keys`, and the shape of a sample that has a leaf for each."""
-    if isinstance(keys, str):
-        return [keys], trees.LEAF
-    is_mapping = isinstance(keys, Mapping)
-    names = list(keys.values() if is_mapping else keys if isinstance(keys, Sequence) else [keys])
-    if not all(isinstance(name, str) for name in names):
-        raise OptionTypeError(
-            f"keys must be a str, a list of them, or a dict such as {{'image': 'train/x'}}, "
-            f"not {keys!r}."
-        )
-    if not names:
-        raise OptionError("keys is empty. Name at least one dataset.")
-    return names, trees.flatten(dict(keys) if is_mapping else tuple(names))[1]
 
 
 def _check_lengths(path: str, names: list[str], found: list[list[Column]]) -> None:

@@ -10,9 +10,10 @@ import numpy as np
 
 from asyncloader._util import trees
 from asyncloader._util.columns import Column
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.hdf5.parts import H5pyRows, Run
+from asyncloader.datasets._formats.keys import fields_of
 from asyncloader.datasets._formats.rows import concatenate
 from asyncloader.datasets._protocol import BlockDataset
 
@@ -20,21 +21,6 @@ _MAX_BLOCK_BYTES = 64 << 20  # A larger chunk is cut into several blocks, and de
 _FREE_BLOCK_BYTES = 256 << 10  # Blocks have this size in a file that has no chunks.
 _OBJECT_BYTES = 1024  # A value of variable length counts as this size.
 _OBJECT = Field((), object)
-
-
-def fields_of(field: Field) -> Any:
-    """A row as a tree of `Field`: a dict for a compound type."""
-    if not field.dtype.names:
-        return field
-    members = {name: field.dtype[name] for name in field.dtype.names}
-    return {
-        name: fields_of(Field(field.shape + dtype.shape, _without_metadata(dtype.base)))
-        for name, dtype in members.items()
-    }
-
-
-def _without_metadata(dtype: DType) -> DType:
-    return dtype if dtype.names else np.dtype(dtype.str)
 
 
 class KeyColumn:

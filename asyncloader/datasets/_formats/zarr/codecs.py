@@ -1,0 +1,109 @@
+"""Decoding a chunk on the calling thread, in place of zarr's event loop and its pool of threads."""
+
+import functools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from asyncloader._util.dtypes import Array
+
+Step = Callable[[Any], Any]
+
+# These codecs of version 3 store what numcodecs' codecs of the same names do.
+_NUMCODECS = ("blosc", "crc32c", "gzip", "vlen-bytes", "vlen-utf8", "zstd")
+
+
+def names_pickle(config: Any) -> bool:
+    """Whether the JSON of an array's codecs names pickle at any depth."""
+    if isinstance(config, dict):
+        names = [str(config.get(key)).rpartition(".")[2] for key in ("id", "name")]
+        return "pickle" in names or names_pickle(list(config.values()))
+    return isinstance(config, list) and any(map(names_pickle, config))
+
+
+def decode(steps: Sequence[Step], data: Any) -> Array:
+    for step in steps:
+        data = step(data)
+    return np.asarray(data)
+
+
+def version2(metadata: Any, spec: Any) -> list[Step]:
+    """The steps from the stored bytes to the array that zarr's `ArraySpec` describes."""
+    from numcodecs.compat import ensure_ndarray
+
+    dtype = spec.dtype.to_native_dtype()
+
+    def shaped(data: Any) -> Any:
+        flat = ensure_ndarray(data).reshape(-1, order="A")
+        if flat.dtype.hasobject or dtype.hasobject:
+            if not flat.dtype.hasobject:
+                raise ValueError("no codec turns its bytes into objects")
+            return flat.astype(dtype).reshape(spec.shape, order=metadata.order)
+        return flat.view(dtype).reshape(spec.shape, order=metadata.order)
+
+    codecs = [metadata.compressor, *reversed(metadata.filters or ())]
+    return [*(_checked(codec, spec) for codec in codecs if codec), shaped]
+
+
+def version3(codecs: Sequence[Any], spec: Any) -> list[Step]:
+    steps = []
+    for codec in codecs:
+        steps.append(_step(codec, spec))
+        spec = codec.resolve_metadata(spec)
+    return steps[::-1]
+
+
+def _step(codec: Any, spec: Any) -> Step:
+    import numcodecs
+    from zarr.abc.codec import BytesBytesCodec
+
+    name, dtype = codec.to_dict()["name"], spec.dtype.to_native_dtype()
+    if name == "bytes":
+        if hasattr(spec.dtype, "endianness"):
+            dtype = dtype.newbyteorder(codec.endian.value if codec.endian else "=")
+        return lambda data: np.frombuffer(data, dtype).reshape(spec.shape)
+    if name == "transpose":
+        return functools.partial(np.transpose, axes=np.argsort(codec.order))
+    if name in _NUMCODECS or hasattr(codec, "codec_config"):
+        config = {"id": name, "location": "end"} if name == "crc32c" else {"id": name}
+        step = _checked(numcodecs.get_codec(getattr(codec, "codec_config", config)), spec)
+        if isinstance(codec, BytesBytesCodec):
+            return step
+        return lambda data: step(data).reshape(spec.shape)
+    return functools.partial(_through_zarr, codec, spec)
+
+
+def _through_zarr(codec: Any, spec: Any, data: Any) -> Any:
+    """Any other codec runs on zarr's own loop, which zarr starts anew after a fork."""
+    from zarr.abc.codec import ArrayArrayCodec
+    from zarr.core.sync import sync
+
+    if isinstance(codec, ArrayArrayCodec):
+        given = spec.prototype.nd_buffer.from_numpy_array(data)
+    else:
+        given = spec.prototype.buffer.from_bytes(bytes(data))
+    (decoded,) = sync(codec.decode([(given, spec)]))
+    return decoded.as_numpy_array()
+
+
+def _checked(codec: Any, spec: Any) -> Step:
+    """A codec's `decode`, after a check of the sizes that numcodecs would take on trust."""
+    name, items = getattr(codec, "codec_id", None) or "", math.prod(spec.shape)
+
+    def blosc(data: Any) -> Any:  # It would read past the end of a chunk that is cut short.
+        (claimed,), size = struct.unpack_from("<I", data, 12), memoryview(data).nbytes
+        if not 16 <= claimed <= size:
+            raise ValueError(f"it has {size} bytes, but its Blosc header says {claimed}")
+        return codec.decode(data)
+
+    def variable_length(data: Any) -> Any:
+        if (claimed := struct.unpack_from("<I", data)[0]) != items:
+            raise ValueError(f"it claims {claimed} values in place of {items}")
+        return codec.decode(data)
+
+    if name.startswith("vlen-"):
+        return variable_length
+    return blosc if name == "blosc" else codec.decode
