@@ -114,7 +114,8 @@ class Position:
         if isinstance(self._dataset, IterDataPipe):
             seed = torch.tensor(self._draw_seed())
             if self.world_size > 1:
-                dist.broadcast(seed, src=0, group=dist.new_group(backend="gloo"))
+                group: Any = dist.new_group(backend="gloo")  # of all ranks, so we are in it
+                dist.broadcast(seed, src=0, group=group)
             self.shared_seed = int(seed)
             self._seed_pipe()
 
