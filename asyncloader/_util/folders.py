@@ -71,16 +71,19 @@ def is_set_aside(root: str, path: str) -> bool:
     return any(name[:1] == "_" and "=" not in name for name in path[len(root) :].split("/"))
 
 
-def refuse_splits(root: str, paths: list[str], *, images: bool = False) -> None:
-    """Joining a training set and a test set would go unnoticed, and spoil every score."""
+def refuse_splits(root: str, paths: list[str], *, classes: str = "") -> None:
+    """Joining a training set and a test set would go unnoticed, and spoil every score.
+
+    `classes` names the dataset, if it takes the folders in `root` as classes.
+    """
     names = {path[len(root) :].lstrip(os.sep) for path in paths}
-    if images:  # A class may well be called "test tube".
+    if classes:  # A class may well be called "test tube".
         names = {name.partition(os.sep)[0] for name in names}
-    find = _SPLIT.fullmatch if images else _SPLIT.search
+    find = _SPLIT.fullmatch if classes else _SPLIT.search
     splits = {match[1]: name for name in sorted(names) if (match := find(name.lower()))}
     if len(splits) > 1:
         raise OptionError(
             f"{root!r} seems to hold several splits, such as {sorted(splits.values())}. Open one "
             "of them, by its folder or a glob. To read them as one, give "
-            f"{'the folder to ImageFolder' if images else 'a glob of them all'}."
+            f"{'the folder to ' + classes if classes else 'a glob of them all'}."
         )

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from asyncloader._util import checks, filenames, folders
+from asyncloader.datasets._audio_folder import AudioFolder
 from asyncloader.datasets._dataset import Dataset
 from asyncloader.datasets._formats import cifar, headers
 from asyncloader.datasets._formats.hdf5 import calibration
@@ -23,12 +24,14 @@ from asyncloader.datasets._formats.tables.datasets import (
 )
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
+from asyncloader.datasets._formats.zarr.dataset import ZarrDataset
 from asyncloader.datasets._image_folder import ImageFolder
 from asyncloader.datasets._io import opening
 from asyncloader.datasets._io.file import File
-from asyncloader.datasets._open import companions, sniff, survey
+from asyncloader.datasets._open import companions, media, sniff, survey, zarr_stores
 from asyncloader.datasets._open.sniff import Kind
 from asyncloader.datasets._streams.jsonl import JSONLStream
+from asyncloader.datasets._video_folder import VideoFolder
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 _DATASETS: dict[Kind, type] = {
@@ -42,13 +45,15 @@ _DATASETS: dict[Kind, type] = {
     "JSONL": JSONLDataset,
     "Arrow": ArrowDataset,
     "Megatron": MegatronDataset,
+    "Zarr": ZarrDataset,
 }
+_FOLDERS: dict[Kind, type] = {"image": ImageFolder, "audio": AudioFolder, "video": VideoFolder}
 _TABLES = ("Parquet", "CSV", "JSONL", "Arrow")
 _ONE_PATH = (str, bytes, os.PathLike)
 _STORAGE = ("storage_options", "cache", "cache_bytes")
 _KNOWN = (
     "open knows npy, npz, IDX, HDF5, tar, Parquet, Arrow, CSV, TSV, JSON, JSONL, Megatron's pairs, "
-    "token files with a header, and folders of images, MNIST or CIFAR."
+    "token files with a header, Zarr, and folders of images, audio, video, MNIST or CIFAR."
 )
 
 
@@ -68,6 +73,9 @@ def open(path: filenames.Paths, **options: Any) -> Any:
         name = filenames.text(path)
         if os.path.isdir(name):
             return _folder(os.path.abspath(name), options)
+        is_named = filenames.is_url(name) and zarr_stores.has_the_name(name)
+        if is_named and zarr_stores.is_remote_folder(name, storage):  # Its chunks are not listed.
+            return _make(ZarrDataset, name, options)
         if os.path.isfile(name) and (dataset := cifar.ARCHIVES.get(os.path.basename(name))):
             return _make(dataset, os.path.dirname(os.path.abspath(name)), options)
     try:
@@ -82,6 +90,8 @@ def open(path: filenames.Paths, **options: Any) -> Any:
         local = [file for file in files if not file.remote]
         for file in [min(files, key=_doubt)] if files[0].remote else local:
             kind = sniff.kind_of(file) or ("JSONL" if sniff.is_json(file.path) else None)
+            if kind is None and "seq_len" not in options:
+                kind = media.kind_of(file) or ("Zarr" if zarr_stores.is_archive(file) else None)
             if "seq_len" in options:
                 kind = None if kind in ("Arrow", "Megatron") else kind
             elif not file.remote and sniff.has_megatron_index(file.path):
@@ -100,16 +110,42 @@ def open(path: filenames.Paths, **options: Any) -> Any:
     assert kind is not None
     if kind == "Megatron":
         return _make(MegatronDataset, path, options)
+    if kind == "Zarr":
+        return _one_store(path, paths, files[0].remote, options)
+    if kind in _FOLDERS:
+        kind = media.asked_for(options) or kind
+        return _listed_folder(kind, path, [file.path for file in files], options)
     if empty and kind not in _TABLES:
         raise opening.empty_error(empty[0])
-    if kind == "image":
-        raise OptionError(
-            f"{paths[0]!r} is an image. Open a folder of images, or use FileDataset for bytes."
-        )
     # A file's `path` lacks a URL's signature, so URLs are passed on as they were given.
     is_remote = any(file.remote for file in files)
     source = path if is_remote or empty else folders.Found(paths, filenames.entries(path))
     return _of_kind(kind, source, [file.path for file in files], files[0], options)
+
+
+def _one_store(path: Any, found: list[str], remote: bool, options: dict[str, Any]) -> Dataset[Any]:
+    stores = filenames.entries(path) if remote else found
+    if len(stores) > 1:
+        raise _not_one(ZarrDataset, stores)
+    return _make(ZarrDataset, stores[0], options)
+
+
+def _listed_folder(
+    kind: Kind, path: Any, paths: list[str], options: dict[str, Any]
+) -> Dataset[Any]:
+    """Media are opened by their folder, and only a remote folder comes here as its files."""
+    root = _first(path).rstrip("/") + "/"
+    if not (isinstance(path, _ONE_PATH) and all(each.startswith(root) for each in paths)):
+        a = "a" if kind == "video" else "an"
+        raise OptionError(
+            f"{paths[0]!r} is {a} {kind} file. Open a folder of them, or use FileDataset for bytes."
+        )
+    return _media_folder(kind, root, paths, options)
+
+
+def _media_folder(kind: Kind, root: str, paths: list[str], options: dict[str, Any]) -> Dataset[Any]:
+    folders.refuse_splits(root, paths, classes=_FOLDERS[kind].__name__)
+    return _make(_FOLDERS[kind], root, options)
 
 
 def _doubt(file: File) -> tuple[bool, ...]:
@@ -119,8 +155,15 @@ def _doubt(file: File) -> tuple[bool, ...]:
 
 
 def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
+    if survey.is_zarr_store(root, "keys" in options):
+        return _make(ZarrDataset, root, options)
     named, found = survey.named_datasets(root), survey.files_by_kind(root)
     unknown = found.pop(None, [])
+    recordings = {kind: found.pop(kind) for kind in media.KINDS if kind in found}
+    if recordings and (asked := media.asked_for(options)):
+        return _media_folder(asked, root, [p for own in recordings.values() for p in own], options)
+    if not (named or found):  # Beside other data, audio and video count only when asked for.
+        found.update(recordings.items())
     if named:  # Their own files are not another dataset.
         others = {
             kind: [path for path in paths if os.path.basename(path) not in cifar.ARCHIVES]
@@ -139,6 +182,12 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
         ((dataset, defaults),) = named.items()
         return _make(dataset, root, defaults | options)
     if not found:
+        if stores := [
+            e.path for e in folders.visible_entries(root) if zarr_stores.is_folder(e.path)
+        ]:
+            raise MissingFileError(
+                f"{root!r} is no dataset, but holds Zarr stores. Open one, such as {stores[0]!r}."
+            )
         counts = Counter(os.path.splitext(path)[1].lower() for path in unknown).most_common(8)
         seen = [f"{count} with the extension {extension!r}" for extension, count in counts]
         raise MissingFileError(
@@ -149,9 +198,9 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
     assert kind is not None
     if kind in _TABLES:
         return _make(_DATASETS[kind], folders.Found(paths, [root]), options)
-    folders.refuse_splits(root, paths, images=kind == "image")
-    if kind == "image":
-        return _make(ImageFolder, root, options)
+    if kind in _FOLDERS:
+        return _media_folder(kind, root, paths, options)
+    folders.refuse_splits(root, paths)
     if kind == "Megatron":
         return _make(MegatronDataset, root, options)
     return _of_kind(kind, paths, paths, opening.open_files(paths[0])[0], options)
@@ -169,11 +218,15 @@ def _of_kind(
     if dataset not in (IDXDataset, CalibrationDataset):
         return _make(dataset, source, options)
     if len(paths) > 1:
-        raise OptionError(
-            f"{dataset.__name__} reads one file, and there are {len(paths)}, such as "
-            f"{paths[0]!r} and {paths[1]!r}. Open one of them."
-        )
+        raise _not_one(dataset, paths)
     return _make(dataset, _first(source), options)
+
+
+def _not_one(dataset: type, paths: list[str]) -> OptionError:
+    return OptionError(
+        f"{dataset.__name__} reads one file, and there are {len(paths)}, such as "
+        f"{filenames.shown(paths[0])!r} and {filenames.shown(paths[1])!r}. Open one of them."
+    )
 
 
 def _first(paths: Any) -> str:

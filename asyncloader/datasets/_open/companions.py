@@ -1,4 +1,4 @@
-"""Paths that are no data themselves, but lead to it: a saved folder, or Megatron's prefix."""
+"""Paths that are no data themselves, but lead to it: a saved folder, a store or a prefix."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from typing import Any
 from asyncloader._util import filenames
 from asyncloader.datasets._formats.megatron import pairs
 from asyncloader.datasets._formats.tables import saved_folders
+from asyncloader.datasets._open import zarr_stores
 from asyncloader.datasets._open.sniff import Kind
 from asyncloader.errors import LoaderError
 
@@ -22,4 +23,10 @@ def kind_of(paths: filenames.Paths, storage: dict[str, Any]) -> Kind | None:
         with contextlib.suppress(LoaderError):
             pairs.find_pairs(paths, **storage)
             return "Megatron"
+        if (
+            entry == paths
+            and filenames.is_url(entry)
+            and zarr_stores.is_remote_folder(entry, storage)
+        ):
+            return "Zarr"
     return None

@@ -15,8 +15,9 @@ from asyncloader.datasets._io.local import LocalFile
 from asyncloader.errors import DataError
 
 Kind = Literal[
-    "npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image", "Megatron", "Arrow"
-]
+    "npy", "IDX", "token", "HDF5", "tar", "Parquet", "CSV", "JSONL", "image", "Megatron", "Arrow",
+    "audio", "video", "Zarr",
+]  # fmt: skip
 
 _HEAD = 1 << 16
 _HDF5 = b"\x89HDF\r\n\x1a\n"

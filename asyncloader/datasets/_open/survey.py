@@ -10,7 +10,7 @@ from asyncloader._util import filenames, folders
 from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats import cifar, mnist
 from asyncloader.datasets._io.local import LocalFile
-from asyncloader.datasets._open import sniff
+from asyncloader.datasets._open import media, sniff, zarr_stores
 from asyncloader.datasets._open.sniff import Kind
 
 # Often there is one of these for each image, and opening them all would be slow.
@@ -26,19 +26,29 @@ def named_datasets(root: str) -> dict[type, dict[str, Any]]:
     return found
 
 
+def is_zarr_store(root: str, has_keys: bool) -> bool:
+    """Other data that is kept beside the arrays comes first, unless `keys` chooses among those."""
+    if not zarr_stores.is_folder(root):
+        return False
+    others = set(map(_kind, zarr_stores.other_files(root))) - {None, *media.KINDS}
+    return "HDF5" not in others if has_keys else not others
+
+
 def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
     """The files at any depth, in natural order, apart from hidden ones and the system's own."""
     found: dict[Kind | None, list[str]] = {}
     with Progress("Finding files") as bar:
         for path in bar.each(folders.files_below(root)):
             found.setdefault(_kind(path), []).append(path)
+    recordings = {kind: found.pop(kind) for kind in media.KINDS if kind in found}
     arrow = found.pop("Arrow", [])  # It is often a copy or a cache, so it comes last.
     if shards := _json_shards(found):
         found.setdefault("JSONL", []).extend(shards)
     if arrow and not any(found):
         found["Arrow"] = arrow
+    found |= recordings
     return {
-        kind: paths if kind == "image" else sorted(paths, key=filenames.natural)
+        kind: paths if kind in ("image", *media.KINDS) else sorted(paths, key=filenames.natural)
         for kind, paths in found.items()
     }
 
@@ -62,8 +72,11 @@ def _kind(path: str) -> Kind | None:
     extension = path[path.rfind(".") :].lower()
     if extension in image_formats.EXTENSIONS:
         return "image"
+    if (kind := media.by_name(path)) and extension != ".webm":
+        return kind
     if sniff.has_megatron_index(path):
         return "Megatron"
     if extension in NOTES or not os.path.isfile(path) or not os.path.getsize(path):
         return sniff.by_name(path)
-    return sniff.kind_of(LocalFile(path))
+    file = LocalFile(path)
+    return media.kind_of(file) or sniff.kind_of(file)
