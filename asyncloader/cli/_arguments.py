@@ -47,13 +47,15 @@ def _add_shared(command: argparse.ArgumentParser) -> None:
     command.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder, glob or URL")
     command.add_argument("--json", action="store_true", help="print one JSON document")
     add = command.add_argument_group("opening the dataset").add_argument
-    add("--keys", type=_keys, metavar="A,B", help="the datasets to read in HDF5 files")
+    add("--keys", type=_keys, metavar="A,B", help="the arrays to read in HDF5 or Zarr")
     add("--columns", type=_names, metavar="A,B", help="the columns to read in tables")
     add("--split", metavar="NAME", help="the split to read in a folder from save_to_disk")
     add("--stream", action="store_const", const=True, help="read JSON Lines as a stream")
     add("--seq-len", type=_at_least(1), metavar="N", help="read tokens, in windows of N")
     add("--stored-dtype", metavar="DTYPE", help="the type of raw token ids, such as uint16")
-    add("--size", type=_size, metavar="HxW", help="resize images, such as to 224x224")
+    add("--size", type=_size, metavar="HxW", help="resize images or videos, as to 224x224")
+    add("--frames", type=_at_least(1), metavar="N", help="read videos, in clips of N frames")
+    add("--sample-rate", type=_at_least(1), metavar="HZ", help="read audio, resampled to this")
     add(
         "--option",
         type=_option,

@@ -12,7 +12,17 @@ from asyncloader._util import filenames, threads
 from asyncloader.datasets._readers import Readers, readers_of
 from asyncloader.errors import OptionError
 
-_FLAGS = ("keys", "columns", "split", "stream", "seq_len", "stored_dtype", "size")
+_FLAGS = (
+    "keys",
+    "columns",
+    "split",
+    "stream",
+    "seq_len",
+    "stored_dtype",
+    "size",
+    "frames",
+    "sample_rate",
+)
 _CLOSING_SECONDS = 1.0
 
 

@@ -2,6 +2,7 @@
 
 from . import (
     arrays,
+    audio,
     colour,
     defaults,
     disk,
@@ -40,6 +41,7 @@ WORKLOADS = {
     "open": opening.cases,
     "jpeg": jpeg.cases,
     "video": video.cases,
+    "audio": audio.cases,
     "tables": tables.cases,
     "tables-scale": tables.scale_cases,
     "text": text.cases,

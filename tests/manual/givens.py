@@ -41,6 +41,18 @@ def augmentation():
 
 
 @page
+def audio():
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    from tests.codecs.sounds import encoded
+
+    row = {"audio": {"bytes": encoded("flac", 9000), "path": "0.flac"}, "text": "a tone"}
+    pq.write_table(pa.Table.from_pylist([row] * 2), "speech.parquet")
+    return {}
+
+
+@page
 def blocks():
     from tests.datasets.blocks.blocked import Blocked
 

@@ -1,6 +1,7 @@
 """An encoded file to samples of the wanted rate, length and channels."""
 
 import contextlib
+import errno
 import functools
 import io
 import math
@@ -84,7 +85,9 @@ class Decoder:
         except Undecodable:
             raise
         except Exception as error:
-            if type(error) is MemoryError or type(error) is OSError:
+            # The disk's faults are not the file's, but a seek to an absurd offset is.
+            is_disk = type(error) is OSError and error.errno != errno.EINVAL
+            if is_disk or type(error) is MemoryError:
                 raise
             reason = getattr(error, "error_string", None) or getattr(error, "strerror", error)
             raise Undecodable(
