@@ -51,7 +51,8 @@ class Torchcodec(Recordings):
 
         decoder = AudioDecoder(path, sample_rate=RATE, num_channels=1)
         # The count of samples in a range is rounded, so a few more are asked for.
-        return decoder.get_samples_played_in_range(start, start + 1.005).data[:, :RATE]
+        samples = decoder.get_samples_played_in_range(start, start + 1.005).data[:, :RATE]
+        return samples * 0.5**0.5  # FFmpeg divides the sum of two channels by only the root of 2.
 
 
 def _encode(path, number):

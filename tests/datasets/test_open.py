@@ -222,8 +222,8 @@ def test_a_damaged_file_in_a_folder_is_not_left_out(tmp_path):
 
 
 def test_a_folder_that_fits_nothing_is_described(tmp_path):
-    (tmp_path / "a.wav").write_bytes(b"RIFF")
-    with pytest.raises(FileNotFoundError, match=r"1 with the extension '\.wav'"):
+    (tmp_path / "a.mid").write_bytes(b"MThd")
+    with pytest.raises(FileNotFoundError, match=r"1 with the extension '\.mid'"):
         datasets.open(tmp_path)
     with pytest.raises(FileNotFoundError, match="There is no file"):
         datasets.open(tmp_path / "absent")

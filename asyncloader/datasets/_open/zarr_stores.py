@@ -37,10 +37,11 @@ def has_the_name(url: str) -> bool:
 def is_archive(file: File) -> bool:
     if file.remote and not file.path.lower().endswith(".zip"):
         return False
-    with contextlib.suppress(zipfile.BadZipFile, NotImplementedError, UnicodeError):
+    try:
         with file.open() as stream, zipfile.ZipFile(stream) as archive:
             return any(posixpath.basename(name) in _METADATA for name in archive.namelist())
-    return False
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
+        return False
 
 
 def other_files(root: str) -> Iterator[str]:
