@@ -45,7 +45,7 @@ class AudioFolder(MediaFolder):
     ) -> None:
         self._decoder = Decoder(sample_rate, seconds, crop, mono)
         super().__init__(root, extensions, storage_options, cache, cache_bytes)
-        # A failed request inside libsndfile's reads would look like damage to the file.
+        # Finding a window takes many small reads, so one request for the whole file is faster.
         self._reads_whole_files = self._files._paths._any_remote  # type: ignore[misc]
 
     def _decode(self, file: BinaryIO, out: Array | None) -> Array:

@@ -24,6 +24,15 @@ class _File(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
+class _Memory(io.BytesIO):
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Fails as a real file does. An error could not pass through libsndfile."""
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return -1
+
+
 # soundfile opens files under one lock, which another thread may hold at a fork.
 if opening := getattr(_File, "_sf_error_lock", None):
     forks.renew_in_child(opening, type(opening)._at_fork_reinit)
@@ -35,8 +44,9 @@ class Track:
     def __init__(self, file: BinaryIO, kind: str) -> None:
         self._last_page = formats.samples_in_last_ogg_page(file) if kind == "ogg" else 0
         file.seek(0)
+        is_local = isinstance(file, io.FileIO)
         # With a descriptor, libsndfile reads without calling back into Python.
-        self._file = _File(os.dup(file.fileno()) if isinstance(file, io.FileIO) else file)
+        self._file = _File(os.dup(file.fileno()) if is_local else _Memory(file.read()))
         self.rate: int = self._file.samplerate
         self.channels: int = self._file.channels
         self.frames: int = self._file.frames % _UNKNOWN_LENGTH
