@@ -72,6 +72,10 @@ def test_damage_under_a_checksum_is_an_error(kind):
             decode(data, None, seconds)
 
 
+def test_mp3_inside_a_wav_file_has_exact_windows():
+    check_windows(sounds.with_ffmpeg(signal(90_000), 44100, "wav", "libmp3lame"), 44100, 500)
+
+
 def test_a_vorbis_window_is_exact_in_a_long_last_page():
     tone = np.sin(np.arange(400_000) * 0.05) * 0.1
     soundfile.write(file := io.BytesIO(), tone, 44100, format="OGG")

@@ -49,7 +49,8 @@ class Track:
         self._file = _File(os.dup(file.fileno()) if is_local else _Memory(file.read()))
         self.rate: int = self._file.samplerate
         self.channels: int = self._file.channels
-        self.frames: int = self._file.frames % _UNKNOWN_LENGTH
+        is_guess = self._file.subtype.startswith("MPEG")  # as for MP3 inside a WAV file
+        self.frames: int = 0 if is_guess else self._file.frames % _UNKNOWN_LENGTH
 
     def read(self, start: int, stop: int) -> Array:
         """These frames, as `(frames, channels)`."""
