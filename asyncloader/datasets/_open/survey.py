@@ -46,7 +46,7 @@ def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
         found.setdefault("JSONL", []).extend(shards)
     if arrow and not any(found):
         found["Arrow"] = arrow
-    found |= recordings
+    found.update(recordings.items())
     return {
         kind: paths if kind in ("image", *media.KINDS) else sorted(paths, key=filenames.natural)
         for kind, paths in found.items()
