@@ -1,6 +1,7 @@
 """An image that travels encoded, to be decoded on a GPU, and the choice of those that can be."""
 
 import copy
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from asyncloader.errors import OptionTypeError
 
 MAX_GPU_PIXELS = 1 << 24  # The CPU decodes a larger image at a reduced scale, in less memory.
 _SCAN, _END = b"\xff\xda", b"\xff\xd9"
+_USUAL_FRAMES = b"\xff\xc0", b"\xff\xc2", b"\xff\xc1"  # baseline, progressive, extended
 _ARRAYS_HAVE = frozenset(name for name in dir(np.ndarray) if not name.startswith("_"))
 
 
@@ -130,6 +132,10 @@ def _reason_for_cpu(data: bytes, header: formats.ImageHeader) -> str:
         return "unusual header"
     if colours not in ("YCbCr", "Gray"):
         return "CMYK or RGB coding"
+    # nvJPEG gives zeros for some lossless files: https://github.com/NVIDIA/nvImageCodec/issues/50
+    frame = struct.pack(">HBHH", 11 if colours == "Gray" else 17, 8, header.height, header.width)
+    if not any(marker + frame in data for marker in _USUAL_FRAMES):
+        return "lossless or arithmetic coding"
     if header.profile and colour._transform(header.profile, "L" if colours == "Gray" else "RGB"):
         return "ICC profile"
     return ""

@@ -10,12 +10,14 @@ from asyncloader._codecs.images.encoded import EncodedImage
 from asyncloader._codecs.undecodable import Undecodable
 from asyncloader._placement.cuda import jpeg_decoder, resize_kernel
 from asyncloader._placement.cuda.kernels import Conversion
+from asyncloader._placement.cuda.markers import Markers
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import ALIGNMENT, Field, pack
 from asyncloader.memory import Buffer
 from asyncloader.memory._driver import Driver
 
 SCRATCH_BYTES = 256 << 20  # for whole images. A batch that needs more is decoded in groups.
+_REFUSED, _UNWRITTEN = "refused by nvJPEG", "left unwritten by nvJPEG"
 
 
 class EncodedField(Field):
@@ -34,6 +36,7 @@ class ImageCopy:
     """Like a `SlabCopy`, but for one batch only. Its last device buffer is scratch.
 
     The scratch holds the conversion's constants, a group's crops, and then the group's pixels.
+    While a group is being decoded, its `Markers` use the place of the crops.
     """
 
     def __init__(
@@ -111,15 +114,19 @@ class ImageCopy:
             return images
         files = [images[row].data for row in rows]
         targets = [jpeg_decoder.Target(scratch + group[row], *images[row].stored) for row in rows]
-        # The last group's kernel may still read the scratch, and only a wait on the host holds
-        # the JPEG engine back.
+        markers = Markers(driver, self.device, scratch, scratch + self._crops_at, targets)
+        markers.write(stream)
+        # Kernels may still be using the scratch, and only a wait on the host holds the JPEG
+        # engine back.
         driver.wait(driver.record(stream.ptr))
         decoded = jpeg_decoder.on(self.device).decode(files, targets, stream)
         if not all(decoded):
             driver.synchronize()  # nothing orders what it wrote before it gave up
-        for row in (row for row, done in zip(rows, decoded, strict=True) if not done):
+        for row, done, unwritten in zip(rows, decoded, markers.remaining(stream), strict=True):
+            if done and not unwritten:
+                continue
             try:
-                images[row] = images[row].decoded_on_cpu("refused by nvJPEG")
+                images[row] = images[row].decoded_on_cpu(_UNWRITTEN if done else _REFUSED)
             except Undecodable as error:
                 self.errors[row] = error
                 del images[row]

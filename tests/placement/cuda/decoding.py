@@ -143,6 +143,28 @@ def test_other_files_get_the_cpus_pixels_and_are_counted(gpu, tmp_path, monkeypa
     assert "images decoded: 2 on the GPU, 2 on the CPU (not a JPEG)" in str(stats)
 
 
+@pytest.mark.parametrize("rows_written", [0, 32])
+def test_an_image_that_nvjpeg_leaves_unwritten_never_shows_an_earlier_one(
+    gpu, tmp_path, monkeypatch, rows_written
+):
+    files = [picture(n) for n in range(8)]
+    decode = jpeg_decoder.JpegDecoder.decode
+
+    def passing_over(self, given, targets, stream):
+        pairs = [pair for pair in zip(given, targets, strict=True) if pair[0] != files[6]]
+        if rows_written and files[6] in given:
+            top = targets[given.index(files[6])]._replace(height=rows_written)
+            pairs.append((picture(6, rows_written), top))
+        assert all(decode(self, *zip(*pairs, strict=True), stream))
+        return [True] * len(given)
+
+    monkeypatch.setattr(jpeg_decoder.JpegDecoder, "decode", passing_over)
+    root = folder_of(tmp_path, files)
+    images, _, stats = load(gpu, al.datasets.ImageFolder(root, SIZE, decoder="cuda"))
+    assert_alike(images, on_cpu(al.datasets.ImageFolder(root, SIZE)))
+    assert (stats.decoded_on_gpu, stats.decoded_on_cpu) == (7, {"left unwritten by nvJPEG": 1})
+
+
 @pytest.fixture
 def with_bad_files(tmp_path, monkeypatch):
     """File 1 is found bad when it is read, and 2 and 7 only when nvJPEG has refused them."""

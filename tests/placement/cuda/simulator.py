@@ -292,9 +292,11 @@ class Simulator:
                 raise self._invalid("a kernel's argument is misaligned")
             writes = [(out, elements * kernel.widths[0])]
             reads = [(source, elements * kernel.widths[1])]
-            if len(arguments) > 6:  # the resizing kernel, which may read all of its scratch
+            if len(arguments) != 6:  # the kernels for images, which may use all of their scratch
                 scratch = self._holder(source, 1, stream.device, "a kernel")
                 reads = [(source, scratch.ptr + scratch.nbytes - source)]
+                if len(arguments) == 5 and arguments[4]:  # markers are being written
+                    writes += reads
             run = functools.partial(kernel.run, *arguments)
             self._enqueue(stream, run, "a conversion", reads, writes)
 

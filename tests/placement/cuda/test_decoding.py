@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import asyncloader as al
-from asyncloader._codecs.images import encoded
-from asyncloader._placement.cuda import image_copy, jpeg_decoder, resize_kernel
+from asyncloader._codecs.images import encoded, jpeg
+from asyncloader._placement.cuda import image_copy, jpeg_decoder, markers, resize_kernel
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._util import dtypes
 from asyncloader.memory._driver import Driver
@@ -96,6 +96,7 @@ def test_nvrtc_compiles_the_kernel(capability):
         Conversion.affine(byte, half, half, ones, ones, 9),
     ):
         assert Driver().compile(resize_kernel.code(conversion), capability).startswith(b"\x7fELF")
+    assert Driver().compile(markers.CODE, capability).startswith(b"\x7fELF")
 
 
 def test_the_real_decoder_is_made_with_arguments_that_the_library_takes(simulator, monkeypatch):
@@ -136,6 +137,14 @@ def test_an_absurd_header_is_refused_before_anything_is_allocated(gpu, simulator
     with pytest.raises(al.errors.DataError, match="61440 by 61440 pixels, and max_pixels is"):
         decoded(gpu, [bytes(data)])
     assert simulator.blocks == []
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("marker", [0xC1, 0xC3, 0xC9])
+def test_only_the_usual_codings_go_to_nvjpeg(mode, marker):
+    data = picture(0, mode=mode).replace(b"\xff\xc0", bytes([0xFF, marker]), 1)
+    reason = encoded._reason_for_cpu(data, jpeg.read(data, mask=False))
+    assert reason == ("" if marker == 0xC1 else "lossless or arithmetic coding")
 
 
 def test_a_very_large_image_takes_no_scratch(gpu, monkeypatch):
