@@ -8,7 +8,8 @@ from tests import ROOT
 
 
 def run_tests(card):
-    chosen = ["tests/placement/cuda/test_contract.py" if card.simulated else "tests/gpu"]
+    simulated = [f"tests/placement/cuda/test_{part}contract.py" for part in ("", "decoding_")]
+    chosen = simulated if card.simulated else ["tests/gpu"]
     if card.options.quick:
         chosen += ["-k", "slow_consumer and cupy"]
     command = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", *chosen]

@@ -192,6 +192,21 @@ def test_skip_leaves_bad_files_out(gpu, with_bad_files, batch_size):
         load(gpu, with_bad_files, batch_size, on_error=al.Skip(2))
 
 
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_resume_goes_on_exactly_past_skipped_files(gpu, with_bad_files, batch_size):
+    options = {"transform": RandomFlip(), "device": "cuda", "backend": gpu.backend, "seed": 1}
+
+    def from_state(state):
+        with al.DataLoader(with_bad_files, batch_size, on_error=al.Skip(3), **options) as loader:
+            if state:
+                loader.load_state_dict(state)
+            return [([gpu.read(f).tobytes() for f in b], loader.state_dict()) for b in loader]
+
+    whole = from_state(None)
+    for done, (_, state) in enumerate(whole[:-1], 1):
+        assert from_state(state) == whole[done:]
+
+
 def test_skip_can_keep_the_batch_full(gpu, with_bad_files):
     skip = al.Skip(2, replace=True)
     images, labels, _ = load(gpu, with_bad_files, sampler=[0, 2, 7, 3], on_error=skip)
