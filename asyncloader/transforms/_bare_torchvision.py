@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncloader._codecs.images.encoded import refuse_encoded
 from asyncloader._util import dtypes, trees
 
 _MAX_CHANNELS = 4
@@ -16,12 +17,15 @@ _ADVICE = "Wrap it in al.transforms.Torchvision(...), which gives it arrays as i
 def watched(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """The function itself, or if it is a v2 transform, one that also checks its first call."""
     kind = getattr(sys.modules.get("torchvision.transforms.v2"), "Transform", ())
-    if not isinstance(function, kind):
+    sequential = getattr(sys.modules.get("torch.nn"), "Sequential", None)
+    parts: Any = function if type(function) is sequential else [function]
+    if not any(isinstance(part, kind) for part in parts):
         return function
     name, is_checked = type(function).__name__, False
 
     def call(value: Any) -> Any:
         nonlocal is_checked
+        refuse_encoded(_leaves(value))
         try:
             result = function(value)
         except Exception as error:

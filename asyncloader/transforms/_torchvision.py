@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from asyncloader._codecs.images.encoded import refuse_encoded
 from asyncloader._util import checks, trees
 from asyncloader._util.rng import BATCH_TRANSFORM, COLLATE, current_scope, rng
 from asyncloader.errors import MissingPackageError, OptionError, OptionTypeError
@@ -43,8 +44,9 @@ class Torchvision:
         parts = list(_parts(transform))
         self.thread_safe = all(getattr(part, "thread_safe", True) for part in parts)
         self._mixes = any(isinstance(part, v2.MixUp | v2.CutMix) for part in parts)
-        self._has_user_code = any(
-            not type(part).__module__.startswith("torchvision.") or hasattr(part, "lambd")
+        # Only v2's draws are known. Some of the older transforms use Python's random module.
+        self._has_other_code = any(
+            not type(part).__module__.startswith(f"{v2.__name__}.") or hasattr(part, "lambd")
             for part in parts
         )
         self._check = RepeatCheck()
@@ -65,6 +67,12 @@ class Torchvision:
         paths, scope = structure.paths(), current_scope.get()
         is_batch = self._mixes or bool(scope and scope.stream[0] in (COLLATE, BATCH_TRANSFORM))
         given = [leaves[number] for number in numbers]
+        refuse_encoded(given)
+        if self._mixes and len(given) < 2:
+            raise OptionError(
+                "MixUp and CutMix need a batch's images and its labels. Pass "
+                "batch_transform=Torchvision(..., field=[0, 1]), or the keys of those two fields."
+            )
         marks = _tv_tensors.marks(given, [paths[number] for number in numbers], is_batch=is_batch)
         seed = int(rng().integers(2**63))
 
@@ -74,7 +82,7 @@ class Torchvision:
                 with _torch_calls.seeded(seed, global_draws):
                     return _tv_tensors.unmarked(self._transform(value), marks)
 
-        result = self._check.call(run, self._transform) if self._has_user_code else run()
+        result = self._check.call(run, self._transform) if self._has_other_code else run()
         if self._field is None and chosen == structure:
             return result
         for number, leaf in zip(numbers, self._split(result, chosen), strict=True):

@@ -31,6 +31,11 @@ def test_an_array_that_is_passed_over_gives_one_warning(use):
     assert len(seen) == 1
 
 
+def test_transforms_in_a_sequential_module_give_the_warning_too():
+    with pytest.warns(RuntimeWarning, match=r"Sequential left .*\.Torchvision"):
+        first_image("transform", IMAGES, torch.nn.Sequential(CROP))
+
+
 def test_channels_that_are_taken_from_the_wrong_axis_give_a_warning():
     with pytest.warns(RuntimeWarning, match=r"last axis of the array of shape \(3, 5, 6\)"):
         first_image("transform", IMAGES, v2.ToImage())

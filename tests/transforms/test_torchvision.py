@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from torchvision import tv_tensors
+from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
 import asyncloader as al
@@ -189,6 +189,7 @@ def test_labels_and_a_second_image_need_no_mark():
         (lambda: Torchvision(FLIP, field="x")({"y": PIXELS[0]}), "has only field"),
         (lambda: Torchvision(FLIP, field=[0, 0])((PIXELS[0], 1)), "twice"),
         (lambda: Torchvision(FLIP, field=[]), "empty list"),
+        (lambda: Torchvision(v2.CutMix())((PIXELS[:4], np.eye(4))), "images and its labels"),
         (lambda: Torchvision([FLIP]), "v2.Compose"),
         (lambda: Torchvision(v2.AugMix), "an instance"),
     ],
@@ -213,6 +214,13 @@ OWN = np.random.default_rng(0)
 def test_a_draw_that_cannot_repeat_is_an_error_that_names_it(draw, message):
     with pytest.raises(OptionError, match=message):
         Torchvision(v2.Compose([FLOAT, v2.Lambda(draw)]))(PIXELS[0])
+
+
+@pytest.mark.parametrize("kind", [transforms.RandomChoice, transforms.RandomOrder])
+def test_the_draws_of_torchvisions_older_transforms_are_checked(kind):
+    transform = Torchvision(kind([transforms.Pad(n, fill=n) for n in range(1, 9)]))
+    with pytest.raises(OptionError, match="Python's random"):
+        transform(PIXELS[0])
 
 
 def test_a_draw_is_found_late_in_a_run_too():

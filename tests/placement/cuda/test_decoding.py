@@ -201,6 +201,17 @@ def test_what_needs_pixels_on_the_host_is_refused(gpu, tmp_path, options):
         load(gpu, dataset, **options)
 
 
+@pytest.mark.parametrize("option", ["transform", "batch_transform"])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_torchvision_never_passes_over_an_encoded_image(gpu, tmp_path, option, wrapped):
+    from torchvision.transforms import v2
+
+    dataset = al.datasets.ImageFolder(folder_of(tmp_path, [picture(0)]), SIZE, decoder="cuda")
+    transform = al.transforms.Torchvision(v2.Grayscale()) if wrapped else v2.Grayscale()
+    with pytest.raises(al.errors.OptionTypeError, match='decoder="cuda"'):
+        load(gpu, dataset, **{option: transform})
+
+
 def test_bad_options_are_refused(gpu):
     with pytest.raises(al.errors.OptionError, match="needs size="):
         DecodeImage(decoder="cuda")
