@@ -24,6 +24,7 @@ from . import (
     text,
     tokens,
     video,
+    zarr,
 )
 
 WORKLOADS = {
@@ -36,6 +37,7 @@ WORKLOADS = {
     "hdf5": hdf5.cases,
     "hdf5-gzip": hdf5.gzip_cases,
     "hdf5-scale": hdf5.scale_cases,
+    "zarr": zarr.cases,
     "tar": tar.cases,
     "tar-scale": tar.scale_cases,
     "open": opening.cases,
