@@ -31,6 +31,7 @@ from asyncloader.datasets._mix import Mix
 from asyncloader.datasets._open.choose import open as open
 from asyncloader.datasets._pack.dataset import Pack
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
+from asyncloader.datasets._sliding_windows import SlidingWindows
 from asyncloader.datasets._streams.jsonl import JSONLStream
 from asyncloader.datasets._text import TextDataset
 from asyncloader.datasets._video_folder import VideoFolder
@@ -64,6 +65,7 @@ __all__ = [
     "Pack",
     "ParquetDataset",
     "RowDataset",
+    "SlidingWindows",
     "Subset",
     "TarDataset",
     "TextDataset",

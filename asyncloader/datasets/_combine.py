@@ -146,7 +146,7 @@ def enumerated(base: Readers) -> Readers:
         return dtypes.to_tensor(indices.copy()) if base.tensors else indices.copy(), rows
 
     def number_items(indices: list[int], samples: Any) -> Any:
-        return list(zip(indices, _counted(samples, len(indices)), strict=True))
+        return list(zip(indices, counted(samples, len(indices)), strict=True))
 
     return dataclasses.replace(
         base,
@@ -317,14 +317,14 @@ def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Re
     )
 
 
-def _counted(samples: Any, count: int) -> Any:
+def counted(samples: Any, count: int) -> Any:
     if len(samples) != count:
         raise DataError(f"A dataset gave {len(samples)} samples for {count} indices.")
     return samples
 
 
 def _join_lists(pieces: Sequence[Any], order: list[int]) -> list[Any]:
-    samples = _counted([sample for piece in pieces for sample in piece], len(order))
+    samples = counted([sample for piece in pieces for sample in piece], len(order))
     return [samples[place] for place in order]
 
 
@@ -357,4 +357,4 @@ def _join_leaves(path: trees.Path, pieces: Sequence[Any], order: list[int]) -> A
             "collate_fn=al.collate.Pad()."
         )
     join = sys.modules["torch"].cat if all(map(dtypes.is_tensor, pieces)) else np.concatenate
-    return _counted(join(pieces), len(order))[order]
+    return counted(join(pieces), len(order))[order]

@@ -105,7 +105,7 @@ def readers_of(dataset: Any, *, plain: bool = False) -> Readers:
         return Readers(get_item=dataset.__getitem__)
     if _is_numeric_array(dataset):
         return _array_readers(ArrayColumn(dataset))
-    if _is_instance(dataset, "pandas", "Series"):
+    if is_instance(dataset, "pandas", "Series"):
         return Readers(get_item=dataset.iloc.__getitem__, unsafe=(dataset,))
     if _methods.owner(dataset, "_al_readers") is not None:
         return _builtin(dataset, plain)
@@ -166,7 +166,7 @@ def release_all(releases: Iterable[Callable[[], list[Thread]]]) -> Callable[[], 
     return lambda: [thread for release in calls for thread in release()]
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
 
@@ -179,8 +179,8 @@ def _refuse_lookalikes(dataset: Any) -> None:
             "Open it with one of al.datasets, such as NpyDataset(path)."
         )
     if (
-        _is_instance(dataset, "pandas", "DataFrame")
-        or _is_instance(dataset, "pyarrow", "Table")
+        is_instance(dataset, "pandas", "DataFrame")
+        or is_instance(dataset, "pyarrow", "Table")
         or (isinstance(dataset, Mapping) and isinstance(next(iter(dataset), 0), str))
     ):
         raise OptionTypeError(
@@ -270,9 +270,9 @@ def _fields(dataset: Any) -> Any:
 
 def _through_torch(dataset: Any, found: Readers) -> Readers:
     """Two torch subsets of one dataset share its file handles, so they must share its lock."""
-    if _is_instance(dataset, "torch.utils.data", "Subset"):
+    if is_instance(dataset, "torch.utils.data", "Subset"):
         members = [dataset.dataset]
-    elif _is_instance(dataset, "torch.utils.data", "ConcatDataset"):
+    elif is_instance(dataset, "torch.utils.data", "ConcatDataset"):
         members = dataset.datasets
     else:
         return found

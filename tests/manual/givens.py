@@ -266,3 +266,13 @@ def video():
         new(f"videos/train/{name}/0.mp4").write_bytes(encode())
     write(new("clips-0.tar"), {"a.mp4": encode(), "a.cls": b"0"}.items())
     return {}
+
+
+@page
+def zarr():
+    import zarr
+
+    group = zarr.open_group("weather.zarr")
+    for name in ("temperature", "pressure"):
+        group.create_array(name, data=np.ones((1000, 8, 8), "float32"), chunks=(200, 8, 8))
+    return {}

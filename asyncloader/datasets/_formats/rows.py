@@ -50,6 +50,11 @@ class ColumnDataset(RowDataset):
     def locate(self, index: int) -> str | None:
         return self._al_columns[0].locate(index)
 
+    @property
+    def _al_file_starts(self) -> list[int]:
+        first = self._al_columns[0]
+        return first._starts if isinstance(first, ConcatColumn) else [0]
+
     def release(self) -> None:
         for column in self._al_columns:
             column.release()

@@ -1,5 +1,6 @@
 """Rows of the datasets in HDF5 files."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from threading import Thread
 from typing import Any
@@ -58,6 +59,8 @@ class HDF5Dataset(RowDataset):
             columns.append(KeyColumn([part for parts in shards for part in parts]))
         self._al_table = KeyTable(columns)
         self._al_h5_files = resolver.files
+        lengths = (sum(part.length for part in found[0]) for found in by_file)
+        self._al_file_starts = list(itertools.accumulate(lengths, initial=0))
         count = len(resolver.given)
         self._al_summary = [
             repr(structure.build(column.schema for column in columns)),

@@ -53,6 +53,7 @@ class MegatronDataset(RowDataset):
         self._al_reader = next((file for file in files if file.remote), files[0])
         alike = all(shard.dtype == self._al_dtype for shard in used)
         self._al_reads_in_place = alike and not self._al_reader.remote
+        self._al_file_starts = self._al_bounds
         super().__init__(int(self._al_bounds[-1]), Field((), object), files=files)
 
     @property

@@ -74,6 +74,7 @@ class TarDataset(RowDataset):
             for file in files:
                 file.release()
         self._al_unpacked = _UnpackedShards(files, self._al_members)
+        self._al_file_starts = self._al_members.bounds
         self._al_remote = next((file for file in files if file.remote), None)
         self._al_is_compressed = np.array([codec is not None for codec in self._al_members.codecs])
         sample = dict.fromkeys((KEY, *self._al_members.fields), Field((), object))
