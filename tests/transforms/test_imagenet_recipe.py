@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -24,10 +25,10 @@ def opened(data):
 
 
 def assert_same(got, wanted):
-    """Pillow rounds between its two passes, and chooses their order by the shape."""
+    """We resize only the crop, whose edges are floats, so a few values round the other way."""
     difference = np.abs(got.astype(int) - np.asarray(wanted))
-    assert difference.mean() < 0.25
-    assert np.mean(difference > 1) < 0.005
+    assert difference.mean() < 0.05
+    assert difference.max() <= 2
 
 
 @pytest.mark.parametrize("size", [(224, 224), (160, 256)])
@@ -39,6 +40,7 @@ def test_evaluation_pixels_are_those_of_timm(tmp_path, size, interpolation, crop
     files = {f"a/{n}.jpg": encoded(photo().resize(s), "JPEG") for n, s in enumerate(SHAPES)}
     files["a/7.jpg"] = encoded(photo().convert("L"), "JPEG")
     files["a/8.jpg"] = encoded(photo().convert("CMYK"), "JPEG")
+    files["a/9.png"] = encoded(photo().resize((90, 400)).convert("1"), "PNG")  # bicubic overshoots
     folder = al.datasets.ImageFolder(write(tmp_path, files), size, "center", **options)
     theirs = create_transform((3, *size), use_prefetcher=True, **options)
     images, _ = pickle.loads(pickle.dumps(folder)).get_batch(range(len(files)))
@@ -52,6 +54,19 @@ def test_evaluation_pixels_are_those_of_torchvision(shape, resize):
     data = encoded(photo().resize(shape), "JPEG")
     wanted = transforms.CenterCrop(224)(transforms.Resize(resize)(opened(data)))
     assert_same(decode(data, (224, 224), "center", crop_pct=224 / resize), wanted)
+
+
+def test_a_thin_strip_is_cropped_before_it_is_widened():
+    data = encoded(np.full((100_000, 1), 7, np.uint8), "PNG")
+    decode(data)  # imports the codecs
+    tracemalloc.start()
+    try:
+        image = decode(data, (224, 224), "center", crop_pct=0.9)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert np.all(image == 7)
+    assert peak < 5_000_000
 
 
 def test_a_turned_image_is_cropped_upright():

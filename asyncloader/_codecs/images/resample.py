@@ -12,17 +12,20 @@ from asyncloader._util.dtypes import Array
 
 _KERNELS = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _MAX_BLURRED = 4  # past this reduction, averaging areas is cheaper than a wide blur
+_MAX_WIDENED = 10_000  # rows; widening more before they are cropped could take gigabytes
 
 
 def filtered(pixels: Array, height: int, width: int, interpolation: str, box: Box) -> Array:
     """Pillow's filters. The box may cut through pixels, and the filter reaches beyond it."""
-    if pixels.shape[0] < height and pixels.shape[1] > width:  # Shrinking first bounds the memory.
-        across = _resize_rows(cv2.transpose(pixels), width, box.left, box.width, interpolation)
-        return _resize_rows(cv2.transpose(across), height, box.top, box.height, interpolation)
-    down = _resize_rows(pixels, height, box.top, box.height, interpolation)
-    return cv2.transpose(
-        _resize_rows(cv2.transpose(down), width, box.left, box.width, interpolation)
-    )
+    # Each pass rounds and clips, so the order is Pillow's too: across first, unless a tall image
+    # is shrunk.
+    rows, columns = pixels.shape[:2]
+    if rows > 2 * columns and (rows * box.height > height or rows > _MAX_WIDENED):
+        down = _resize_rows(pixels, height, box.top, box.height, interpolation)
+        across = _resize_rows(cv2.transpose(down), width, box.left, box.width, interpolation)
+        return cv2.transpose(across)
+    across = _resize_rows(cv2.transpose(pixels), width, box.left, box.width, interpolation)
+    return _resize_rows(cv2.transpose(across), height, box.top, box.height, interpolation)
 
 
 def _resize_rows(
