@@ -122,7 +122,10 @@ class ImageCopy:
         decoded = jpeg_decoder.on(self.device).decode(files, targets, stream)
         if not all(decoded):
             driver.synchronize()  # nothing orders what it wrote before it gave up
-        for row, done, unwritten in zip(rows, decoded, markers.remaining(stream), strict=True):
+        remaining = markers.remaining(stream)
+        if any(remaining):
+            driver.synchronize()  # a late write must not land on the CPU's pixels
+        for row, done, unwritten in zip(rows, decoded, remaining, strict=True):
             if done and not unwritten:
                 continue
             try:
