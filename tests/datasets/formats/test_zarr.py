@@ -14,6 +14,7 @@ from asyncloader.errors import DataError, MissingFileError, OptionError
 
 X = np.arange(1, 241, dtype="float32").reshape(40, 6)
 Y = np.arange(40)
+HUGE = (2_000_000_000).to_bytes(4, "little")
 
 
 @pytest.fixture
@@ -106,6 +107,20 @@ def test_workers_read_after_their_parent_did(store, executor):
                 check_epoch(loader)
 
 
+def test_a_block_shuffle_of_windows_resumes_on_a_new_dataset(store):
+    def loader():
+        windows = al.datasets.SlidingWindows(ZarrDataset(store, ["x", "y"]), 6, 2)
+        return al.DataLoader(windows, 5, shuffle="blocks", seed=3)
+
+    with loader() as whole, loader() as first, loader() as second:
+        head = next(iter(first))
+        second.load_state_dict(first.state_dict())
+        x, y = map(np.concatenate, zip(head, *second, strict=True))
+        np.testing.assert_array_equal(y, np.concatenate([rows for _, rows in whole]))
+    assert sorted(y.tolist()) == [list(range(n, n + 6)) for n in range(0, 35, 2)]
+    np.testing.assert_array_equal(x, X[y])
+
+
 @pytest.mark.parametrize("name", ["x/c/1/0", "y/c/1"])
 @pytest.mark.parametrize("keep", [0, 3, -1, -20])
 def test_a_chunk_that_is_cut_short_is_an_error_that_names_it(store, name, keep):
@@ -126,6 +141,22 @@ def test_a_chunk_of_text_cannot_claim_billions_of_values(tmp_path):
     zarr.create_array(tmp_path, data=np.array(["a", "b"], "T"), compressors=None)
     (tmp_path / "c/0").write_bytes(b"\xff" * 20)
     with pytest.raises(DataError, match="claims 4294967295 values"):
+        ZarrDataset(tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    ("codec", "header"),
+    [
+        (numcodecs.Blosc(), lambda old: old[:4] + HUGE + old[8:]),
+        (numcodecs.LZ4(), lambda old: HUGE + old[4:]),
+        (numcodecs.Zstd(), lambda old: old[:4] + b"\xa0" + HUGE + old[7:]),
+        (numcodecs.Zstd(), lambda old: old[:4] + b"\xc0\0" + HUGE + bytes(4) + old[7:]),
+    ],
+)
+def test_a_compressed_chunk_cannot_claim_gigabytes(tmp_path, codec, header):
+    zarr.create_array(tmp_path, data=Y, zarr_format=2, compressors=codec)
+    (tmp_path / "0").write_bytes(header((tmp_path / "0").read_bytes()))
+    with pytest.raises(DataError, match="claims to hold 2000000000 bytes"):
         ZarrDataset(tmp_path)[0]
 
 

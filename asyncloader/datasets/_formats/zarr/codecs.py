@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util.dtypes import Array
+from asyncloader.datasets._formats.zarr.stores import MAX_BYTES
 
 Step = Callable[[Any], Any]
 
 # These codecs of version 3 store what numcodecs' codecs of the same names do.
 _NUMCODECS = ("blosc", "crc32c", "gzip", "vlen-bytes", "vlen-utf8", "zstd")
+_SLACK = 256  # Filters and inner shards may add this many bytes to each value of a chunk.
 
 
 def names_pickle(config: Any) -> bool:
@@ -92,18 +94,29 @@ def _through_zarr(codec: Any, spec: Any, data: Any) -> Any:
 def _checked(codec: Any, spec: Any) -> Step:
     """A codec's `decode`, after a check of the sizes that numcodecs would take on trust."""
     name, items = getattr(codec, "codec_id", None) or "", math.prod(spec.shape)
+    dtype = spec.dtype.to_native_dtype()
+    most = MAX_BYTES if dtype.hasobject else items * (dtype.itemsize + _SLACK) + (1 << 20)
 
-    def blosc(data: Any) -> Any:  # It would read past the end of a chunk that is cut short.
-        (claimed,), size = struct.unpack_from("<I", data, 12), memoryview(data).nbytes
-        if not 16 <= claimed <= size:
-            raise ValueError(f"it has {size} bytes, but its Blosc header says {claimed}")
-        return codec.decode(data)
-
-    def variable_length(data: Any) -> Any:
-        if (claimed := struct.unpack_from("<I", data)[0]) != items:
+    def checked(data: Any) -> Any:
+        if name.startswith("vlen-") and (claimed := struct.unpack_from("<I", data)[0]) != items:
             raise ValueError(f"it claims {claimed} values in place of {items}")
+        if name == "blosc":  # It would read past the end of a chunk that is cut short.
+            (claimed,), size = struct.unpack_from("<I", data, 12), memoryview(data).nbytes
+            if not 16 <= claimed <= size:
+                raise ValueError(f"it has {size} bytes, but its Blosc header says {claimed}")
+        if (claimed := _decoded_size(name, data)) > most:
+            raise ValueError(f"it claims to hold {claimed} bytes, in {items} values")
         return codec.decode(data)
 
-    if name.startswith("vlen-"):
-        return variable_length
-    return blosc if name == "blosc" else codec.decode
+    return checked
+
+
+def _decoded_size(name: str, data: Any) -> int:
+    """What a compressor's header says that it holds, or 0 if that is unknown or little."""
+    form = {"blosc": "<4xI", "lz4": "<I"}.get(name)
+    if name == "zstd":  # The flags give the widths of the fields (RFC 8878, section 3.1.1.1).
+        magic, flags = struct.unpack_from("<IB", data)
+        if magic == 0xFD2FB528 and flags & 128:
+            start = 5 + (not flags & 32) + (0, 1, 2, 4)[flags & 3]
+            form = f"<{start}x{'Q' if flags & 64 else 'I'}"
+    return struct.unpack_from(form, data)[0] if form else 0
