@@ -35,17 +35,18 @@ class EncodedFields:
             chosen = [paths[n] for n in trees.select(structure, field, f"{self._owner}(field=)")]
             while chosen:
                 path = chosen.pop(0)
-                value = values[path]
+                value = source = values[path]
                 if chosen and chosen[0][:-1] == path[:-1] and _is_pair(structure, path[:-1]):
                     path = chosen.pop(0)[:-1]
                     value, built = values[*path, "bytes"], _with_leaf(built, path)
-                    value = values[*path, "path"] if value is None else value
+                    source = values[*path, "path"]
+                    value = source if value is None else value
                 name = trees.field_name(path)
                 try:
                     with self._open(value, name) as file:
                         values[path] = decode(index, file)
                 except Undecodable as error:
-                    name += f" ({os.fspath(value)!r})" if _is_path(value) else ""
+                    name += f" ({os.fspath(source)!r})" if _is_path(source) else ""
                     raise DataError(f"Cannot decode {name}: {error}.") from error.__cause__
         return built.build(map(values.get, paths if built is structure else built.paths()), shells)
 

@@ -65,3 +65,8 @@ def test_what_is_missing_or_damaged_is_named(root):
         DecodeImage(root="s3://bucket/photos")
     with pytest.raises(TypeError, match="give root="):
         DecodeImage(field="image")({"image": {"bytes": None, "path": "a/1.png"}})
+
+
+def test_bad_bytes_are_named_by_the_path_beside_them():
+    with pytest.raises(DataError, match=r"""field "image" \('cat\.png'\): """):
+        DecodeImage(field="image")({"image": {"bytes": PNG[:30], "path": "cat.png"}})
