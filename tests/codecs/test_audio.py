@@ -168,6 +168,10 @@ def test_an_absurd_header_is_refused():
         decode(flac)
     with pytest.raises(DataError, match="cut short"):
         decode(flac, 16000, 1)
+    caf = bytearray(encoded("caf"))
+    caf[44:48] = (10**9).to_bytes(4)
+    with pytest.raises(DataError, match="claims 1,000,000,000 channels"):
+        decode(caf)
     wav = bytearray(encoded("wav"))
     for rate, message in ((2_000_000_000, "sample rate is 2,000,000,000"), (1, "the limit is")):
         wav[24:28] = struct.pack("<I", rate)

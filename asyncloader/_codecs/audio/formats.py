@@ -8,6 +8,7 @@ import re
 import struct
 from typing import BinaryIO
 
+from asyncloader._codecs import mp4
 from asyncloader._codecs.undecodable import Undecodable
 
 NAMES = "WAV, FLAC, MP3, Ogg, AAC, MP4, WebM, AIFF, AU, CAF or SPHERE"
@@ -38,6 +39,7 @@ _CHUNKS = {
     b"riff": (40, "<4s12xq", 24, 8),
 }
 _HEAD = 4096
+_MAX_CHANNELS = 0xFFFF  # as in WAV
 _MAX_CHUNKS = 1 << 16
 _OGG_PAGE = 27 + 255 + 255 * 255  # the largest
 
@@ -62,6 +64,10 @@ def examine(file: BinaryIO) -> str:
         found = f"it starts with {head[:16]!r}, and no {NAMES} file does"
         raise Undecodable(found if head else "it is empty")
     kind = str(match.lastgroup) if match else "mp3"
+    if kind == "mp4":
+        mp4.check(file)
+    if kind == "caf" and (channels := int.from_bytes(head[44:48])) > _MAX_CHANNELS:
+        raise Undecodable(f"it is damaged: it claims {channels:,} channels")
     if kind == "ogg":
         if _last_ogg_pages(file)[1][14:18] != head[14:18]:
             return SEVERAL_STREAMS
@@ -78,8 +84,6 @@ def _claimed_size(kind: str, file: BinaryIO, head: bytes, size: int) -> int:
     if kind == "wav":  # RF64 keeps the size of the whole file in its first chunk.
         claimed = int.from_bytes(head[20:28], "little", signed=True)
         return claimed + 8 if claimed > 0 else 0
-    if kind == "mp4":
-        return _end_of_boxes(file, size)
     if kind == "au":
         length = int.from_bytes(head[8:12])
         return 0 if _is_unset(length) else int.from_bytes(head[4:8]) + length
@@ -114,20 +118,6 @@ def _end_of_data_chunk(
             return 0 if _is_unset(length) or length == 2**63 - 1 else at
         at += -at % alignment
     return 0
-
-
-def _end_of_boxes(file: BinaryIO, size: int) -> int:
-    at = 0
-    for _ in range(_MAX_CHUNKS):
-        if at + 8 > size:
-            break
-        box = _read(file, at, 16)
-        length = int.from_bytes(box[:4])
-        length = int.from_bytes(box[8:]) if length == 1 else length
-        if length < 8 or (at + length > size and box[4:8] not in (b"mdat", b"moov", b"moof")):
-            break  # The box runs to the end, or this is a tag that was appended.
-        at += length
-    return at
 
 
 def _end_of_segment(file: BinaryIO, size: int) -> int:

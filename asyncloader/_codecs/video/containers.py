@@ -6,13 +6,13 @@ would silently change which frames a clip holds, so its packets are compared wit
 
 import io
 import itertools
-import struct
 from collections import Counter
 from typing import Any
 
 import av
 import numpy as np
 
+from asyncloader._codecs import mp4
 from asyncloader._codecs.undecodable import Undecodable
 
 _OPTIONS = {
@@ -29,6 +29,7 @@ _CUT = "it is cut short"
 def open_container(data: bytes) -> Any:
     if not data:
         raise Undecodable("it is empty")
+    mp4.check(io.BytesIO(data))  # The other containers have none of its boxes.
     try:
         return av.open(io.BytesIO(data), container_options=_OPTIONS, metadata_errors="replace")
     except (av.FFmpegError, ValueError) as error:  # BytesIO refuses a negative position
@@ -59,7 +60,8 @@ def read_packets(data: bytes, container: Any, stream: Any) -> list[Any]:
     elif kind == "mpegts":
         _check_transport(data, stream.id)
     else:
-        (_check_chunks if kind == "avi" else _check_boxes)(data)
+        if kind == "avi":
+            _check_chunks(data)
         stored = sum(entry.size > 0 for entry in stream.index_entries)
     if len(packets) < stored:
         raise Undecodable(
@@ -103,20 +105,6 @@ def _check_chunks(data: bytes) -> None:
         if size != 0xFFFFFFFF and at + 8 + size > len(data):
             raise Undecodable(_CUT)
         at += 8 + size + size % 2
-
-
-def _check_boxes(data: bytes) -> None:
-    """An MP4 file is a series of boxes, which some cameras follow with data of their own."""
-    at = 0
-    while at + 8 <= len(data):
-        size, name = struct.unpack_from(">I4s", data, at)
-        if size == 1:
-            size = int.from_bytes(data[at + 8 : at + 16])
-        if size < 8:
-            return
-        at += size
-        if at > len(data) and name in (b"moov", b"moof", b"mdat"):
-            raise Undecodable(_CUT)
 
 
 def _count_blocks(data: bytes) -> Counter[int]:
