@@ -10,14 +10,15 @@ import numpy as np
 import asyncloader as al
 
 COUNT, HEIGHT, WIDTH = 40, 48, 64
-_X264 = "keyint=12:min-keyint=12:scenecut=0:b-adapt=0:bframes="
+_GOP = "keyint=12:min-keyint=12:scenecut=0:b-adapt=0:bframes="
+_X264 = "no-asm=1:" + _GOP  # Its assembly encodes such small frames differently each time.
 CODECS = {
     "h264": ("libx264", {"x264-params": _X264 + "3"}),
     "h264 without B-frames": ("libx264", {"x264-params": _X264 + "0"}),
     "h264 open GOP": ("libx264", {"x264-params": _X264 + "3:open-gop=1"}),
     "h264 interlaced": ("libx264", {"x264-params": _X264 + "3:tff=1"}),
     "h264 intra refresh": ("libx264", {"x264-params": _X264 + "0:intra-refresh=1"}),
-    "hevc": ("libx265", {"x265-params": _X264 + "3:log-level=none:pools=none"}),
+    "hevc": ("libx265", {"x265-params": _GOP + "3:log-level=none:pools=none"}),
     "vp8": ("libvpx", {"g": "12"}),
     "vp9": ("libvpx-vp9", {"g": "12", "cpu-used": "8"}),
     "mpeg4": ("mpeg4", {"g": "12", "bf": "2"}),
