@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo serve test test-floors soak lint bench check-install test-gpu bench-gpu gpu-report
+.PHONY: demo serve docs test test-floors soak lint bench check-install test-gpu bench-gpu gpu-report
 .NOTPARALLEL:
 
 demo: .venv/.group-demo
@@ -11,6 +11,12 @@ demo: .venv/.group-demo
 
 serve: .venv/.group-serve
 	@$(BIN)/python examples/embedding_server.py $(ARGS)
+
+# Any warning fails the build, such as a broken link or a page that the index lacks.
+docs: .venv/.group-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@cp build/docs/README.html build/docs/index.html
+	@echo "The manual is in build/docs/index.html"
 
 # A file's tests stay in one process, where they share its worker pools and servers. Bytecode is
 # always cached, because the tests start more than a hundred interpreters.

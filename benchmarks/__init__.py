@@ -1,1 +1,1 @@
-"""Benchmarks of asyncloader beside its peers. See docs/benchmarks.md."""
+"""Benchmarks of asyncloader beside its peers. See docs/internals/benchmarks.md."""

@@ -21,7 +21,10 @@ def parse(argv):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     libraries = [OURS, BOUND, *MODULES, LITSERVE]
     workloads = [*WORKLOADS, HTTP]
-    parser = argparse.ArgumentParser("python -m benchmarks", description="See docs/benchmarks.md.")
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks",
+        description="See docs/internals/benchmarks.md.",
+    )
     add = parser.add_argument
     add("workloads", nargs="*", metavar="workload", help=f"{', '.join(workloads)}; all by default")
     add("--quick", action="store_true", help="a quarter of the samples and one round")

@@ -3,7 +3,7 @@
     make serve
     curl localhost:8000/embed --json '{"text": "How do I reset my password?"}'
 
-docs/server.md describes the answers and the settings.
+docs/guides/serving.md describes the answers and the settings.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 examples/pretrain.py "corpus/*.jsonl.zst" llama.pt
 
 Each line of a shard is an object with a "text". Run it again with more --steps to go on from the
-checkpoint. docs/language-models.md explains each part.
+checkpoint. docs/guides/language-models.md explains each part.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/train_distributed.py digits.pt
 
-Run it again to go on from the checkpoint. docs/distributed.md explains each part.
+Run it again to go on from the checkpoint. docs/guides/many-machines.md explains each part.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings: `python -m tools.api_reference`."""
+"""Write docs/reference/api.md from the docstrings: `python -m tools.api_reference`."""
 
 import inspect
 import re
@@ -9,7 +9,7 @@ from typing import Any
 
 from tools import surface
 
-PAGE = Path(__file__).parent.parent / "docs" / "api.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference/api.md"
 _WIDTH = 100
 _OPENING = """\
 # API reference
@@ -17,7 +17,7 @@ _OPENING = """\
 <!-- Edit the docstrings, not this page, and then run: python -m tools.api_reference -->
 
 Every public name, after `import asyncloader as al`. A name that is not here is private, and may
-change. [The other pages](README.md) explain them by topic."""
+change. [The other pages](../README.md) explain them by topic."""
 _RETURNED = """\
 ## Returned objects
 

@@ -15,7 +15,7 @@ from asyncloader.samplers._shard import ShardSplitter
 from asyncloader.samplers._substitutes import Substitutes
 
 # What resuming needs besides the position, such as {"crc": ...} or {"state": ...}. It is saved as
-# "mark", whose keys docs/order-and-resume.md lists. Only one with "state" outlives its epoch.
+# "mark", whose keys the manual's stored formats list. Only one with "state" outlives its epoch.
 SourceState = dict[str, Any] | None
 
 

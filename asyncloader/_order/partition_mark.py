@@ -1,4 +1,4 @@
-"""What one rank saves of a stream of partitions. docs/streams.md describes the stored form.
+"""What one rank saves of a stream of partitions. The manual describes the stored form.
 
 Position `p` of an epoch is a row of partition `p % partitions`, and belongs to rank `p % ranks`.
 The order never depends on a cursor: one only spares a rank the reading of the rows before it.

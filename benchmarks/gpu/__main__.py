@@ -16,7 +16,10 @@ SECONDS = 460  # for everything, which leaves a little of eight minutes for clea
 
 def parse(argv):
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description="See docs/gpu.md.")
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu",
+        description="See docs/guides/gpu.md.",
+    )
     add = parser.add_argument
     add("parts", nargs="*", metavar="part", help=f"{', '.join(parts.PARTS)}; all by default")
     add("--simulate", action="store_true", help="use a simulated GPU")

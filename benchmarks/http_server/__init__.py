@@ -1,4 +1,4 @@
-"""The example server over HTTP, beside itself unbatched and beside LitServe. See docs/server.md."""
+"""The example server over HTTP, beside itself unbatched and beside LitServe."""
 
 UNBATCHED = "unbatched"
 LITSERVE = "litserve"

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from markdown_it import MarkdownIt
 
+from tests import ROOT
+
 NEEDS = ("gpu", "cluster", "network")
 
 
@@ -42,9 +44,7 @@ class Page:
         self.path = path
 
     def __str__(self):
-        return "/".join(
-            self.path.parts[-2:] if self.path.parent.name == "docs" else [self.path.name]
-        )
+        return str(self.path.relative_to(ROOT) if ROOT in self.path.parents else self.path.name)
 
     @functools.cached_property
     def tokens(self):

@@ -1,4 +1,4 @@
-"""docs/api.md is current, and leaves nothing public unexplained."""
+"""docs/reference/api.md is current, and leaves nothing public unexplained."""
 
 import inspect
 import re

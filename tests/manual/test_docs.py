@@ -1,8 +1,9 @@
 """The manual's snippets run, and its links lead somewhere.
 
 A page's Python snippets run in order, in one namespace and an empty folder, with what
-`tests/manual/givens.py` gives that page. They may `await` at the top level. A comment on the line
-before a snippet, which readers do not see, changes that:
+`tests/manual/givens` gives that page. They may `await` at the top level. The first snippet of a
+guide is a whole program, so it gets the files and none of the names. A comment on the line before
+a snippet, which readers do not see, changes how it runs:
 
     <!-- needs: network -->          or `cluster` or `gpu`: checked, but not run
     <!-- raises: AssertionError -->  must raise that
@@ -28,7 +29,7 @@ from tests.manual import givens
 from tests.manual.pages import Page
 from tests.placement.cuda.rigs import TorchRig, simulated
 
-PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]]
+PAGES = [Page(path) for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]]
 WITH_CODE = [page for page in PAGES if page.snippets]
 RUNNABLE = [page for page in PAGES if not all(snippet.needs for snippet in page.snippets)]
 ON_A_GPU = re.compile(r"^[^#\n]*(cuda|Pinned)", re.MULTILINE)
@@ -36,7 +37,7 @@ ON_A_GPU = re.compile(r"^[^#\n]*(cuda|Pinned)", re.MULTILINE)
 REACHES_OUT = re.compile(r"://|ray\.init|RayExecutor|from_pretrained|load_dataset")
 
 
-def run(page, namespace):
+def run(page, namespace, later_names=()):
     with asyncio.Runner() as runner, contextlib.ExitStack() as closing:
         for snippet in page.snippets:
             if snippet.needs:
@@ -55,6 +56,8 @@ def run(page, namespace):
                     # A constructor reads nothing, so it alone would not show that a loader works.
                     if isinstance(value, al.DataLoader) and not (error or value.stats().batches):
                         runner.run(value.peek())
+            for name in later_names:
+                namespace.setdefault(name, later_names[name])
 
 
 def wrong_calls(page):
@@ -95,7 +98,9 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     with contextlib.ExitStack() as stack:
         if any(ON_A_GPU.search(snippet.text) for snippet in page.snippets):
             TorchRig(stack.enter_context(simulated(monkeypatch)), monkeypatch)
-        run(page, {"__name__": "__main__", **givens.for_page(page.path.stem)})
+        names = givens.for_page(str(page).removeprefix("docs/").removesuffix(".md"))
+        first = {} if page.path.parent.name == "guides" else names
+        run(page, {"__name__": "__main__", **first}, names)
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=str)
@@ -116,14 +121,14 @@ def test_names_in_the_text_exist(page):
 
 
 def test_the_index_lists_every_page():
-    listed = {urlsplit(link).path for link in Page(ROOT / "docs" / "README.md").links}
-    assert {page.path.name for page in PAGES} - listed == {"README.md"}
+    listed = {f"docs/{link}" for link in Page(ROOT / "docs" / "README.md").links}
+    assert set(map(str, PAGES)) - listed == {"README.md", "docs/README.md"}
 
 
 def test_the_page_for_torch_users_names_each_option_of_torch():
     from torch.utils.data import DataLoader
 
-    text = (ROOT / "docs" / "from-torch.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "guides/from-torch.md").read_text(encoding="utf-8")
     assert [
         name for name in inspect.signature(DataLoader).parameters if f"`{name}`" not in text
     ] == []
@@ -201,7 +206,7 @@ class TestTheChecks:
 
 
 def test_the_architecture_names_every_folder_and_only_real_paths():
-    package, text = ROOT / "asyncloader", (ROOT / "docs" / "architecture.md").read_text()
+    package, text = ROOT / "asyncloader", (ROOT / "docs" / "internals/architecture.md").read_text()
     named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text)) - {"asyncloader/"}
     assert [path for path in named if not (package / path).exists()] == []
     assert {f"{path.parent.name}/" for path in package.glob("*/__init__.py")} <= named
