@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,7 +88,8 @@ def parameters(function: Any) -> list[str]:
         if name not in ("self", "unknown")
     ]
     text = str(inspect.Signature(kept))[1:-1].replace("'", '"')
-    return text.split(", ") if text else []
+    # A comma within brackets belongs to a default that is a tuple.
+    return re.split(r", (?![^()]*\))", text) if text else []
 
 
 def syntax(cls: type) -> list[str]:

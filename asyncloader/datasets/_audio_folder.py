@@ -21,11 +21,22 @@ EXTENSIONS = frozenset(
 class AudioFolder(MediaFolder):
     """`(samples, label)` for each audio file below `root`, which has a folder for each class.
 
-    Samples are float32 `(channels, samples)`, resampled to `sample_rate` if it is given. With
-    `seconds`, only that much is decoded, and a shorter file is padded with zeros. The window is at
-    the start, or with `crop` at the `"center"` or at a `"random"` place, drawn from `al.rng()`.
-    `mono=True` averages the channels. `root` may be a URL, with `storage_options`, `cache` and
-    `cache_bytes` as in `open_files`.
+    The samples are a float32 array of the shape `(channels, samples)`. Full scale is from -1 to 1,
+    and values beyond it are not clipped.
+
+    Args:
+        root: A folder, or its URL in an object store.
+        sample_rate: The rate to resample to, with soxr's high quality. By default each file keeps
+            its own rate, so set this unless all your files have the same.
+        seconds: How much of each file to decode. A shorter file is padded with zeros at its end. By
+            default the whole file is decoded.
+        crop: That part lies at the start, unless you pass `"center"`, or `"random"` for a place
+            that `al.rng()` draws.
+        mono: Whether to average the channels into one.
+        extensions: Only files with these extensions, such as `".wav"`, are taken.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     _kind = FileKind("audio file", EXTENSIONS, frozenset({".wma", ".amr", ".ape", ".wv"}))

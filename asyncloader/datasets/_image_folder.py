@@ -40,14 +40,30 @@ class _Files:
 class ImageFolder(MediaFolder):
     """`(image, label)` for each image below `root`, which has a folder for each class.
 
-    Images are uint8 sRGB, as a viewer shows them, and are stretched to `size`, `(height, width)`.
-    `crop="center"` first cuts the largest part of that shape, and keeps `crop_pct` of its sides.
-    `"random"` cuts a part whose area lies within `scale` and whose shape within `ratio`, drawn from
-    `al.rng()`. `exif=False` ignores a stored orientation, and `icc=False` a colour profile.
-    `classes` holds the sorted names, `paths` each sample's file, and `targets` its label. `root`
-    may be a bucket's URL, with `storage_options`, `cache` and `cache_bytes` as in `open_files`.
+    The image is a uint8 array of sRGB values, and the label is an int64.
 
-    `decoder="cuda"` decodes on the loader's GPU, and needs `size`. That has not yet run on a card.
+    Args:
+        root: A folder, or its URL in an object store.
+        size: The `(height, width)` to resize to. Without `crop`, the whole image is stretched to
+            it. By default each image keeps its own size.
+        crop: `"center"` first cuts out the largest centred part with the shape of `size`.
+            `"random"` cuts out a part that `al.rng()` draws.
+        antialias: Whether to smooth an image before shrinking it. `False` is faster.
+        layout: `"CHW"` puts the channels first, and `"HWC"` last.
+        extensions: Only files with these extensions, such as `".png"`, are taken.
+        max_pixels: A larger image is refused before it is decoded.
+        exif: Whether to turn an image upright by its EXIF orientation, before cropping it.
+        icc: Whether to convert an image with a colour profile to sRGB. `False` is faster.
+        scale: The least and the most of the image's area that a random crop covers.
+        ratio: The least and the most of a random crop's width over its height, as a multiple of
+            that of `size`.
+        crop_pct: The share of the centred part's height and width to keep.
+        interpolation: `"bilinear"`, or `"bicubic"`, which is sharper and slower.
+        decoder: `"cuda"` decodes on the loader's GPU, and needs `size`. It has never run on a real
+            card.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     _kind = FileKind("image", formats.EXTENSIONS, _UNSUPPORTED, formats.format_of)

@@ -19,20 +19,21 @@ from asyncloader.errors import OptionError, OptionTypeError
 
 
 class Mix(CheckedDataset):
-    """Samples from `datasets` in proportion to `weights`, in every stretch of an epoch.
+    """Samples from several datasets, in proportion to their weights.
 
-    A loader walks each dataset without repeats and, when it is used up, starts it again,
-    reshuffled under `shuffle`. Each epoch goes on where the one before left each dataset. An epoch
-    has `length` samples: by default as many as the datasets with a weight above 0 have together.
+    A loader takes each sample of a dataset once, and then starts that dataset again, reshuffled if
+    you shuffle. Each epoch goes on where the last one left each dataset.
 
-    Weights such as `{0: [8, 2], 5_000_000: [5, 5]}` change at those positions, which count samples
-    over all epochs and ranks. A state is accepted if the weights up to its position agree.
+    `mix[i]` is sample i of the first epoch without shuffling. `Enumerate` and error messages number
+    the samples as `Concat(datasets)` does.
 
-    Streams with equal `partitions`, such as `JSONLStream`s or `Pack`s of them, give a stream, and
-    need a `length`. They cannot be mixed with indexed datasets.
-
-    `mix[i]` is sample i of the first epoch without shuffling. `Enumerate` and the loader's messages
-    number samples as `Concat(datasets)` does.
+    Args:
+        datasets: Indexed datasets, or streams with equal `partitions`, such as `JSONLStream`s or
+            `Pack`s of them. You cannot mix the two kinds, or include another `Mix`.
+        weights: A number for each dataset, on any scale. A dict such as `{0: [8, 2], 5000: [5, 5]}`
+            changes them at those positions, which count samples over all epochs and ranks.
+        length: The number of samples in an epoch. Streams need it. For indexed datasets, the
+            default is the total length of those that start with a weight above 0.
     """
 
     _al_mixture: Mixture

@@ -19,10 +19,22 @@ _UNSUPPORTED = frozenset({".flv", ".wmv", ".mpg", ".mpeg", ".ogv"})
 class VideoFolder(MediaFolder):
     """`(clip, label)` for each video below `root`, which has a folder for each class.
 
-    A clip is `frames` upright frames, `stride` apart, as uint8 RGB of the shape `(T, 3, H, W)`. It
-    comes from the video's middle, or with `clip="random"` from a start that `al.rng()` draws.
-    `clip="uniform"` spreads the frames over the whole video. `size` and `crop` are those of
-    `ImageFolder`, and one crop serves all frames.
+    The clip is a uint8 RGB array of the shape `(frames, 3, height, width)`.
+
+    Args:
+        root: A folder, or its URL in an object store.
+        frames: The number of frames in a clip.
+        stride: 2 takes every second frame, whatever the frame rate.
+        size: The `(height, width)` to resize to, with an antialiased bilinear filter. By default
+            each video keeps its own size.
+        crop: `"center"` or `"random"`, as in `ImageFolder`. All frames of a clip get the same crop.
+        clip: `"center"` takes the middle of the video, and `"random"` draws the start from
+            `al.rng()`. `"uniform"` spreads the frames over the whole video, and takes no `stride`.
+        extensions: Only files with these extensions, such as `".mp4"`, are taken.
+        max_pixels: A video with larger frames is refused before it is decoded.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     _kind = FileKind("video", EXTENSIONS, unsupported=_UNSUPPORTED)

@@ -9,10 +9,10 @@ from asyncloader.transforms._fields import Fields
 
 
 class DecodeAudio:
-    """Decodes a field of a sample, as `AudioFolder` decodes a file.
+    """Decodes the audio file in a field of a sample, with the options of `AudioFolder`.
 
-    The field holds a file's bytes, Hugging Face's `{bytes, path}`, or a path below `root`. `field`
-    may be a list, and files of equal length then share one random window.
+    `field` and `root` work as in `DecodeImage`. If `field` is a list, files of equal length get the
+    same random part.
     """
 
     thread_safe = True

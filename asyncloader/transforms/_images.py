@@ -23,14 +23,14 @@ Mode = Literal["rgb", "mask"]
 
 
 class DecodeImage:
-    """Decodes the bytes in a field of a sample, as `ImageFolder` decodes a file.
+    """Decodes the image in a field of a sample, with the options of `ImageFolder`.
 
-    `mode="mask"` gives the palette indices or grey levels as `(H, W)`, and resizes without mixing
-    them. `field` and `mode` may be lists, and the fields then share one random crop. `exif=False`
-    ignores a stored orientation, for masks and boxes that were drawn on the unturned pixels.
-    A field may also hold Hugging Face's `{bytes, path}`, or a path below the folder `root`.
+    `field` is a position, a key or a path of keys. The field holds a file's bytes, or Hugging
+    Face's `{bytes, path}`. If you give a local folder as `root`, it may hold a file name instead. A
+    name that is absolute or leaves `root` by `..` is an error, but links are followed.
 
-    `decoder="cuda"` decodes on the loader's GPU, and needs `size`. That has not yet run on a card.
+    `mode="mask"` gives the stored numbers as `(H, W)`, and resizes to the nearest pixel. `field`
+    and `mode` may be lists, and the fields then get the same random crop.
     """
 
     thread_safe = True
@@ -105,7 +105,8 @@ class DecodeImage:
 class RandomFlip:
     """Mirrors a sample's image from left to right, with probability `p`, drawn from `al.rng()`.
 
-    `field` may be a list, such as an image and its `(H, W)` mask, which then flip together.
+    It goes in `transform`, and also takes a video clip. `field` may be a list, such as an image and
+    its `(H, W)` mask, which then flip together.
     """
 
     thread_safe = True

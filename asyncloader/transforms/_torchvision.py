@@ -13,12 +13,13 @@ from asyncloader.transforms._repeats import RepeatCheck
 class Torchvision:
     """Runs a torchvision v2 transform on a sample or a batch, and gives tensors.
 
-    Its random draws come from `al.rng()`, so they are the same on any threads or processes and
-    after a resume. A draw that cannot be made to repeat is an error.
+    The transform gets copies, and runs its arithmetic on the calling thread where torch has OpenMP.
+    Its random draws come from `al.rng()`, so they are the same with any workers and after a resume.
 
-    `field` is a position, a key or a path. A list passes those fields together as a tuple, as mixup
-    needs, and `None` passes the whole sample. An array with an image's or a video's axes is taken
-    as one. Masks, boxes and keypoints must be `tv_tensors`, and any other array must be a label.
+    `field` is a position, a key or a path of keys. A list passes those fields together as a tuple,
+    as mixup needs, and `None` passes the whole sample. Masks, boxes and keypoints must be
+    `tv_tensors`. In a batch, labels with two axes must be probabilities or have "label" in their
+    key.
     """
 
     thread_safe = True

@@ -10,10 +10,10 @@ from asyncloader.transforms._fields import Fields
 
 
 class DecodeVideo:
-    """Decodes a clip from the video in a field of a sample, as `VideoFolder` does from a file.
+    """Decodes a clip from the video in a field of a sample, with the options of `VideoFolder`.
 
-    The field holds the file's bytes, Hugging Face's `{bytes, path}`, or a path below `root`.
-    `field` may be a list, and videos of equal length then share one random start and crop.
+    `field` and `root` work as in `DecodeImage`. If `field` is a list, videos of equal length and
+    shape get the same random start and crop.
     """
 
     thread_safe = True

@@ -25,15 +25,22 @@ from asyncloader.errors import DataError, OptionError
 
 
 class TokenDataset(ColumnDataset):
-    """`(input, target)` windows of `seq_len` ids, where the target is one token on.
+    """`(input, target)` windows of token ids, where the target is the input moved on by one.
 
-    Windows start every `stride` tokens, by default `seq_len`, and never span two files. An npy,
-    llm.c or Mila header is recognised. A raw file needs `stored_dtype`, and `offset` if its ids
-    start after that many bytes. Ids keep their stored dtype: for torch's embeddings and losses,
-    give the loader `dtype="int64"`. `num_tokens` counts the ids of all files.
+    A window never spans two files, so a tail that is too short for one is left out. `num_tokens`
+    counts the ids of all files. The ids keep their stored dtype, so give the loader `dtype="int64"`
+    for torch. A plain file is read in place, and a compressed one into memory.
 
-    A plain file is read in place, and a compressed one into memory. Files may be URLs, with
-    `storage_options`, `cache` and `cache_bytes` as in `open_files`.
+    Args:
+        paths: A path, URL, glob or brace pattern, or a list of them.
+        seq_len: The number of ids in a window.
+        stored_dtype: The dtype of a file without a header, such as `"uint16"`, or `">u2"` if it is
+            big-endian.
+        offset: The number of bytes before such a file's first id.
+        stride: The number of ids from one window's start to the next. The default is `seq_len`.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     def __init__(

@@ -26,19 +26,21 @@ _AT_ONCE = 1 << 16  # lengths that are widened for the checksum
 class Pack(CheckedDataset):
     """Rows of `seq_len` tokens that hold every token of `documents` once.
 
-    It is indexed if `documents` is, and a stream if that is one. A row is a dict of `input_ids`,
-    `labels`, `position_ids` and `use_cache`. A loader collates rows to a batch for which a
-    transformers `model(**batch)` keeps the documents apart.
+    A `Pack` of an indexed dataset is indexed, and a `Pack` of a stream is a stream. A row is a dict
+    of `input_ids`, `labels`, `position_ids` and `use_cache`. Pass a batch of them to a transformers
+    model as `model(**batch)`, and the documents do not attend to each other.
 
     Args:
         documents: An indexed dataset or a `JSONLStream`. A document is a list, array or tensor of
             ids, or a mapping with `input_ids` and perhaps `labels`.
         seq_len: The number of tokens in a row.
-        strategy: `"split"` joins the documents and cuts wherever a row ends. `"best_fit"` cuts
-            only documents that are longer than a row, and pads each row.
-        window: How many documents `"best_fit"` packs together.
-        lengths: The number of ids in each indexed document. The default is `documents.lengths`,
-            and without that each document is read once, now.
+        strategy: `"split"` joins the documents and cuts wherever a row ends. `"best_fit"` puts
+            each, longest first, in the row where it fits most tightly. It cuts only documents that
+            are longer than a row, and leaves a little padding.
+        window: How many documents `"best_fit"` packs at a time. More fill the rows better.
+        lengths: The number of ids in each indexed document. The default is `documents.lengths`.
+            Without either, the constructor reads every document, unless the dataset is async, which
+            is an error.
         eos_id: A token to append to each document that is not empty.
         pad_id: The token that fills a short row. Its label is -100.
         length: For a stream, the number of rows in an epoch. The stream then repeats for ever.

@@ -19,21 +19,20 @@ _CONTAINERS = frozenset((dict, list))
 
 
 class JSONLStream(MappedStream):
-    """The objects of JSON Lines files, plain or compressed, as `json.loads` gives them.
+    """The objects of JSON Lines files, as `json.loads` gives them.
 
-    Nothing is counted or unpacked beforehand. The files are dealt to partitions, the order takes a
-    row from each in turn, and ranks share them out.
+    The files may be compressed with gzip, zstd, bzip2 or xz, and nothing is counted or unpacked
+    beforehand. A plain `for` over the stream gives its first epoch without shuffling.
 
     Args:
-        paths: A path, a folder, a URL, a glob, a brace pattern, or a list of them.
-        columns: The keys to keep. One that an object lacks is None.
-        partitions: How many files are read side by side, at most. Choose a multiple of every
-            number of ranks that the run may have.
-        length: With it, the stream repeats for ever and an epoch is this many rows. Without it, an
+        paths: A path, folder, URL, glob or brace pattern, or a list of them.
+        columns: The keys to keep. A key that an object lacks gets the value None.
+        partitions: How many files are read side by side. It is lowered to the number of files.
+        length: The number of rows in an epoch. The stream then repeats for ever. By default an
             epoch has each row once.
-        storage_options: For URLs, a dict of obstore's settings, such as the endpoint and the keys.
-        cache: A local folder that keeps what was fetched.
-        cache_bytes: The cap on the size of that folder.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     def __init__(

@@ -20,10 +20,10 @@ _T = TypeVar("_T")
 
 
 class MegatronDataset(RowDataset):
-    """The sequences of Megatron's `.bin` and `.idx` pairs, each as an array of its stored dtype.
+    """The sequences in Megatron's pairs of `.bin` and `.idx` files, each as an array of ids.
 
-    `paths` gives each pair by its prefix or by either file, or is a glob or a folder. Only the
-    header and the last entry of each index are read here. Files may be URLs, with
+    `paths` names each pair by its prefix or by either file, or is a glob or a folder. The ids keep
+    their stored dtype, or get one that holds those of all files. Files may be URLs, with
     `storage_options`, `cache` and `cache_bytes` as in `open_files`.
     """
 

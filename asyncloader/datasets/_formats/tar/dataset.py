@@ -28,19 +28,18 @@ _OBJECT_BYTES = 48  # A bytes object and the pointer to it add this much.
 class TarDataset(RowDataset):
     """The samples of WebDataset shards, as dicts of `"__key__"` and each field's bytes.
 
-    Members of a shard whose names agree up to the file name's first dot make a sample, and the
-    rest of each name, in lower case, is its field. The constructor reads every header, which for
-    a compressed shard means unpacking it once. Use `shuffle="blocks"` for those.
+    The constructor reads every header, and unpacks a compressed shard once to do so. Use
+    `shuffle="blocks"` for compressed shards.
 
     Args:
         paths: A path, URL, glob or brace pattern, or a list of them.
-        fields: The fields to read; by default all, and every sample must have the same.
+        fields: The fields to read. By default all are read, and every sample must have the same.
             `"jpg;png"` takes the first of these that a sample has, and calls it `"jpg"`.
-        skip_incomplete: Leave out the samples that lack one of `fields`, instead of raising.
+        skip_incomplete: Whether to leave out samples that lack one of `fields`, instead of raising.
         max_unpacked_bytes: A compressed shard that unpacks to more is refused.
-        storage_options: Settings of the object store, for URLs.
-        cache: A folder that keeps what was fetched from URLs.
-        cache_bytes: The cap on that folder's size.
+        storage_options: The settings of the object store, if you give a URL.
+        cache: A local folder that keeps what was fetched from URLs.
+        cache_bytes: The most that this folder may hold.
     """
 
     _al_collates = True
