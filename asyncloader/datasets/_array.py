@@ -20,9 +20,9 @@ _WARN_FROM = 16 << 20  # A smaller one, in bytes, is read without a warning.
 class ArrayDataset(ColumnDataset):
     """Rows of arrays or CPU tensors of one length, which are used without being copied.
 
-    `ArrayDataset(x, y)` gives tuples, also for a single array, and `ArrayDataset(x=x, y=y)` dicts.
-    Tensors stay tensors, and subclasses keep their class. Columns of text or of other objects come
-    as lists in a batch.
+    `ArrayDataset(x, y)` gives tuples, also for a single array, and `ArrayDataset(x=x, y=y)` gives
+    dicts. Tensors stay tensors, and subclasses keep their class. An h5py or zarr array is read into
+    memory whole, so use `HDF5Dataset` or `ZarrDataset` for a large one. Lists work too.
     """
 
     _al_subclasses: tuple[subclasses.Subclass | None, ...] = ()  # An older pickle has none.

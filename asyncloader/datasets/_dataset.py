@@ -275,7 +275,11 @@ class Subset(CheckedDataset):
 
 
 class Concat(CheckedDataset):
-    """The samples of each of `datasets` in turn."""
+    """The samples of each of `datasets` in turn, which is also what `a + b` gives.
+
+    If their dtypes differ, a batch's dtype depends on its samples. The loader's `dtype=` makes it
+    constant.
+    """
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):

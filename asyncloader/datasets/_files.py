@@ -66,11 +66,11 @@ class _PackedPaths(Sequence[str]):
 
 
 class FileDataset(CheckedDataset):
-    """Each file's stored bytes. A loader reads them on the dataset's own threads.
+    """Each file's bytes as they are stored, without decompressing them.
 
-    It reads a single local file with aiofiles, and a batch 32 files to each call on a thread.
-    A file that is named in a list is first looked for when it is read. Files may be URLs, with
-    `storage_options`, `cache` and `cache_bytes` as in `open_files`.
+    A file that is named in a list is first looked for when it is read. A loader reads on the
+    dataset's own threads. It uses aiofiles for single samples, and reads up to 32 files in each
+    call for batches. The other options are for URLs, as in `open_files`.
     """
 
     def __init__(

@@ -129,7 +129,11 @@ class RowDataset(CheckedDataset, ABC):
         return self._al_files[0].path if len(self._al_files) == 1 else None
 
     def release(self) -> None:
-        """Close the files and drop the decoded blocks. Later reads open and decode them again."""
+        """Close the files and drop the decoded blocks. Later reads open and decode them again.
+
+        Override it to free other resources, and call `super().release()`. It must not block, and
+        reads may still be running.
+        """
         if self._al_blocks is not None:
             self._al_blocks.release()
         for file in self._al_files:

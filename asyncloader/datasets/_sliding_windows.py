@@ -22,8 +22,13 @@ class SlidingWindows(CheckedDataset):
     """Samples are `size` consecutive rows of `dataset`, stacked as in a batch.
 
     Windows start at the first row of each file and at every `stride` rows after it. None spans two
-    files or two parts of a `Concat`, so the rows that cannot fill a last window are left out.
-    The dataset's blocks are kept, for `shuffle="blocks"`.
+    files or two parts of a `Concat`, so the rows that cannot fill a last window are left out. A
+    format of your own with several files must define `locate`, and keep each file's rows together.
+
+    Windows do not see the gaps that a filter or a `Subset` leaves between rows, so filter the
+    windows instead. With `al.Skip`, a bad row leaves out every window that holds it. For
+    `shuffle="blocks"`, a window belongs to the block in which it starts, so the next block may be
+    decoded twice.
     """
 
     def __init__(self, dataset: Any, size: int, stride: int = 1) -> None:

@@ -17,16 +17,20 @@ from asyncloader.testing._streams import check_stream
 def check_dataset(dataset: Any, *, samples: int = 64, concurrent: bool = True) -> None:
     """Raise an `AssertionError` that names the first broken rule, the sample and the fix.
 
-    The rules are: reading, own samples, determinism, and then concurrent use for an indexed or
-    batched dataset, or resume for a stream that has `state_dict`. A stream or a `get_batch` may
-    reuse its buffer, and a warning then says when that is safe. `async def` code runs on one
-    private event loop.
+    Each sample must be read within 60 seconds on another thread, stay as it is while others are
+    read, and be the same when it is read again. An indexed dataset must give the same samples to
+    four calls at once. A stream with `state_dict` must resume exactly, from up to five places.
+
+    A stream or a `get_batch` may reuse its buffer, and a warning then says when that is safe.
+    `async def` code runs on a private event loop, so open its clients on first use. Fields that
+    cannot be pickled are compared only by type.
 
     Args:
-        dataset: A dataset, or a function that makes one. With a function the check also sees what
-            differs between two copies, as after a restart.
-        samples: How many to read: spread over an indexed dataset, or the first of a stream.
-        concurrent: False leaves out concurrent use, for a dataset that gets one call at a time.
+        dataset: A dataset, or a function that makes one.
+        samples: How many samples to read. They are spread over an indexed dataset, or are the first
+            of a stream.
+        concurrent: Pass False for a dataset that gets one call at a time, to skip the calls at
+            once.
     """
     samples = checks.integer("samples", samples, minimum=2)
     concurrent = checks.flag("concurrent", concurrent)

@@ -42,15 +42,11 @@ _MakeColumn = Callable[[int, _Axes, DType, _Axes], Column]
 
 
 class NpyDataset(ColumnDataset):
-    """The rows of npy or npz files, one file after another. They may be larger than memory.
+    """The rows of npy or npz files, one file after another.
 
     An npy file gives arrays. An npz file gives a dict with a row of each member, and a structured
-    array a dict of its fields. Members of `np.savez` are read in place; those of
-    `np.savez_compressed`, and files compressed with gzip, zstd, bzip2 or xz, are inflated into
-    memory here, once. `repr` says which.
-
-    Files may be URLs, with `storage_options` for obstore. `cache` is then a folder that keeps
-    up to `cache_bytes` of what was fetched.
+    array gives a dict of its fields. Uncompressed files are read in place, so they may be larger
+    than memory. The other options are for URLs, as in `open_files`.
     """
 
     def __init__(

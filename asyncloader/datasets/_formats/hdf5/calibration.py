@@ -25,9 +25,10 @@ _LAYOUT = "Calibration data is stored as /value/<sample>/<input>, each numbered 
 class CalibrationDataset(RowDataset):
     """The samples of a ONE calibration file, each a tuple with an array for each model input.
 
-    With `model`, a .circle, .tflite or .onnx file, each read checks the number of inputs and their
-    dtypes and shapes, and raw bytes take the model's dtype and shape. Nothing is ever cast.
-    The other options are for URLs, as in `open_files`.
+    `model` is a .circle, .tflite or .onnx file, and needs the `models` extra. Each read then checks
+    the number of inputs and their dtypes and shapes. Nothing is ever cast. Shapes may vary between
+    samples, so `get_batch` and `read_into` do not work. The other options are for URLs, as in
+    `open_files`.
     """
 
     _al_one_by_one = True

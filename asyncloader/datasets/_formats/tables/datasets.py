@@ -120,9 +120,23 @@ class ArrowDataset(RecordDataset):
 class CSVDataset(RecordDataset):
     """The rows of CSV files, as dicts. The files are read once here, to settle the types.
 
-    `types` states a column's type: `str` or a numeric dtype. Text stays text; an empty cell or NA
-    among numbers is a null, and so is any of `null_values`. Where a file can be read in two ways,
-    a message names the option that decides. See `ParquetDataset` for `fill_null` and for URLs.
+    Args:
+        paths: A path, a folder, a URL, a pattern, or a list of them.
+        columns: The columns to read, in this order.
+        types: The types of some columns, as in `{"zip": str, "x": "float32"}`. A type is `str`,
+            `bool`, an integer dtype, float32 or float64.
+        fill_null: What replaces a missing value, as in `ParquetDataset`.
+        null_values: More markers of missing values, such as `"?"`. These count in text too.
+        encoding: Any of Python's encodings. It is never guessed.
+        separator: The character between cells. By default it is detected.
+        quoted: Whether `"` encloses cells, or is an ordinary character. By default it is detected.
+        skip_lines: The number of lines above the header.
+        names: The column names of a file without a header. Add `skip_lines=1` to replace a header.
+        decimal: The decimal mark, which decides what `1,234` means.
+        date_format: A `strptime` format, which decides what `01/02/2024` means.
+        storage_options: For URLs, as in `open_files`.
+        cache: A local folder that keeps what was fetched.
+        cache_bytes: The cap on the size of that folder.
     """
 
     def __init__(
@@ -171,11 +185,10 @@ class CSVDataset(RecordDataset):
 
 
 class JSONLDataset(RecordDataset):
-    """The objects of JSON Lines files or JSON arrays, as dicts.
+    """The objects of JSON Lines files or JSON arrays, as dicts. A missing key is a null.
 
-    The files are read once here, to settle the types. `types` states the dtype of a key's numbers,
-    also inside lists. Nested and mixed values are those of `json.loads`. A missing key is a null;
-    see `ParquetDataset` for `fill_null` and for URLs.
+    `types` states the dtype of a key's numbers, also inside lists, such as `"uint64"` for hashes.
+    The other options are those of `CSVDataset`.
     """
 
     def __init__(
