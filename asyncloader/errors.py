@@ -35,15 +35,15 @@ class OptionTypeError(LoaderError, TypeError):
 
 
 class DataError(LoaderError, ValueError):
-    """A file or a dataset does not hold what it claims to."""
+    """A file or a sample is damaged, or has changed."""
 
 
 class MissingFileError(LoaderError, FileNotFoundError):
-    """A path names nothing."""
+    """A path or a glob matches no file."""
 
 
 class DownloadError(LoaderError, OSError):
-    """A download failed, or its checksum is wrong."""
+    """A download or a remote read failed, or a checksum is wrong."""
 
 
 class SampleIndexError(LoaderError, IndexError):

@@ -17,8 +17,9 @@ class _Token:
 
 
 class BatchIterator:
-    """The iterator of one loop, plain or async. No task refers to it: dropping it stops work."""
+    """The iterator of one loop, plain or async. Dropping it stops the loop's background work."""
 
+    # No task may refer to this object, or it could never be dropped.
     __slots__ = ("_iteration", "_token")
 
     def __init__(self, owner: object, iteration: Iteration) -> None:

@@ -31,46 +31,49 @@ _Functions = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
 
 class DataLoader:
-    """Batches from a dataset, for `async for` or a plain `for`. Each loop is the next epoch.
+    """Delivers batches from a dataset to `async for` or a plain `for`. Each loop is one epoch.
 
-    The batches are a pure function of the dataset, the options, the seed and the epoch: workers,
-    prefetch and timing never change them. A batch is yours for as long as you hold it or any view
-    of it. An error in your code arrives as itself, after all earlier batches. The constructor
-    checks the options and starts nothing; None means "choose well".
+    The constructor checks the options and starts nothing. An option that torch's loader also has
+    means the same here, and torch's other options raise an error that names their replacement.
 
     Args:
-        dataset: Indexed (`__len__` with `__getitem__` or `get_batch`, plain or `async def`), or a
-            stream (`__iter__` or `__aiter__`).
-        batch_size: Samples in a batch on this rank. None yields single samples.
-        shuffle: Take a new permutation each epoch. "blocks" shuffles the chunks, row groups or
-            shards of a file and then the rows of many, so that each is decoded about once.
-        seed: Of the order and of `al.rng()`.
-        drop_last: Leave out a short last batch.
+        dataset: An indexed dataset, which has `__len__` and `__getitem__` or `get_batch`. Or a
+            stream, which has `__iter__` or `__aiter__`.
+        batch_size: The number of samples in a batch on this rank. None yields single samples. A
+            batch that is larger than the machine's memory is refused.
+        shuffle: True takes a new order each epoch. "blocks" does so in a way that decodes each
+            chunk, row group or compressed shard about once.
+        seed: The seed of the order and of `al.rng()`.
+        drop_last: Whether to leave out a short last batch. With a `shard`, a last step is left out
+            unless it is full on every rank.
         sampler: Any iterable of indices, in place of `shuffle`.
-        batch_sampler: Any iterable of lists of indices, in place of the options above.
-        shard: This rank's part of a data-parallel job.
-        transform: Functions of a sample, plain or `async def`.
-        num_workers: Workers that may call your code at once. By default one thread does, unless
-            the dataset or function sets `thread_safe = True`. 0 runs it on the loop, for debugging.
-        executor: What the workers are: "thread", "process", "fork" (copies of this process, which
-            start at once) or an `al.RayExecutor`. By default "process" for a torch `Dataset` with
-            `num_workers`, and otherwise threads.
-        concurrency: `async def` calls in flight.
-        on_error: `al.Skip()` leaves a bad sample out. None raises its error.
-        collate_fn: Makes a batch from a list of samples.
-        batch_transform: Functions of a collated batch, plain or `async def`.
-        dtype: One value, or a tuple or dict shaped like the batch. One floating dtype converts
-            floating fields only.
-        device: "cpu", "cuda", "cuda:1", a framework's device or a `jax.sharding.Sharding`; also per
-            field.
-        backend: "numpy", "cupy", "torch" or "jax"; also per field.
-        memory: The resource in which batches are assembled.
-        device_memory: The resource to which they are copied on a GPU.
-        prefetch: Batches in flight, at most.
-        in_order: False delivers each batch as soon as it is ready.
-        timeout: Seconds that each wait for a batch may take. 0 or None is no limit.
-        background: Run the stages on a private event loop, so that `async def` code goes on while
-            the consumer blocks its own.
+        batch_sampler: Any iterable of lists of indices. Each list becomes a batch.
+        shard: An `al.Shard`, which selects this rank's part of the data.
+        transform: A function of a sample, plain or `async def`, or a list of such functions.
+        num_workers: How many workers may call your code at once. By default one thread does, unless
+            the dataset or function sets `thread_safe = True`. For debugging, 0 runs your code on
+            the event loop's own thread, whatever `executor` says.
+        executor: What the workers are: "thread", "process", "fork" or an `al.RayExecutor`. The
+            default is threads, except that a torch `Dataset` with `num_workers` gets processes.
+        concurrency: How many calls of `async def` code may run at once. The default is 64 for code
+            that takes a sample, and 4 for code that takes a batch.
+        on_error: `al.Skip()` leaves out bad samples. By default their errors are raised.
+        collate_fn: A function that makes a batch from a list of samples. The default stacks them.
+        batch_transform: A function of a collated batch, plain or `async def`, or a list of them.
+        dtype: The dtype to convert to. Like `device` and `backend`, it may be a tuple or dict with
+            a value for each field. A single floating dtype converts only floating fields.
+        device: "cpu", "cuda", "cuda:1", a framework's device or a `jax.sharding.Sharding`.
+        backend: The framework whose arrays you get: "numpy", "cupy", "torch" or "jax". On the CPU
+            the default is NumPy, or torch if the samples are tensors.
+        memory: The memory resource in which batches are assembled.
+        device_memory: The memory resource to which batches are copied on a GPU.
+        prefetch: The most batches that may be loading or waiting for you. The default is enough to
+            keep every worker busy.
+        in_order: False delivers each batch as soon as it is ready. The batches stay the same.
+        timeout: The seconds that each wait for a batch may take. After that, a `TimeoutError` names
+            the stuck stage and sample. 0 or None sets no limit.
+        background: Whether to run the stages on a private event loop, so that `async def` code goes
+            on while you block your own loop.
     """
 
     def __init__(
@@ -116,9 +119,10 @@ class DataLoader:
         return BatchIterator(self, Epoch(self._core))
 
     def epoch(self, num_batches: int | None = None) -> BatchIterator:
-        """One epoch as `(index, batch)` pairs, for either kind of loop.
+        """Iterate over one epoch as `(index, batch)` pairs, with either kind of loop.
 
-        The epoch ends after `num_batches`. After a resume, the index goes on from the saved one.
+        The epoch ends after `num_batches`, which may not exceed `len(loader)`. After a resume, the
+        index goes on from the saved one.
         """
         if num_batches is not None:
             num_batches = checks.integer("num_batches", num_batches, minimum=1)
@@ -127,7 +131,7 @@ class DataLoader:
         return BatchIterator(self, Epoch(self._core, num_batches, numbered=True))
 
     async def peek(self, batch_size: int | None = None) -> Any:
-        """The batch that comes next, or `batch_size` samples from there on. Moves nothing."""
+        """Return the next batch, or the next `batch_size` samples, without consuming anything."""
         if batch_size is not None:
             batch_size = checks.integer("batch_size", batch_size, minimum=1)
             if not self.options.batched:
@@ -154,12 +158,12 @@ class DataLoader:
 
     @property
     def batch_size(self) -> int | None:
-        """Samples in a batch on this rank. None if unbatched, or with a `batch_sampler`."""
+        """The batch size on this rank. It is None for single samples or a `batch_sampler`."""
         return self._core.options.batch_size
 
     @property
     def sampler(self) -> Any:
-        """The sampler or batch sampler in use. None for a stream."""
+        """The sampler or batch sampler in use, or None for a stream."""
         return self._core.source.sampler
 
     @property
@@ -169,12 +173,12 @@ class DataLoader:
 
     @property
     def options(self) -> Options:
-        """The options, frozen, with the loader's choices in place of None."""
+        """The read-only options, with the loader's choices in place of None."""
         return self._core.options
 
     @property
     def position(self) -> tuple[int, int]:
-        """`(epoch, batch)`, counting batches delivered. The last one begins the next epoch."""
+        """The present epoch, and how many of its batches have been delivered."""
         cursor = self._core.updated_cursor()
         return cursor.epoch, cursor.batches
 
@@ -186,8 +190,13 @@ class DataLoader:
     def seek(self, epoch: int, batch: int) -> None:
         """Make the next loop begin at that batch of that epoch. A loop in progress is closed.
 
-        No earlier sample is read, though a sampler of your own draws its earlier indices now.
-        `set_epoch` of the same epoch keeps the position. A stream can only seek to batch 0.
+        No earlier sample is read. Give every rank the same numbers. `batch` counts steps as if this
+        job had run the whole epoch in order, and `max_errors` counts afresh from there.
+
+        A sampler of your own draws its earlier indices now. That matches an unbroken run only if
+        its order depends on the epoch alone, which is not true of torch's `RandomSampler`. A stream
+        or `ChunkDataset` can seek only to batch 0. A stream that carries on from one epoch to the
+        next needs a saved state instead.
         """
         epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
         self._core.seek(epoch, checks.integer("batch", batch))
@@ -199,18 +208,18 @@ class DataLoader:
         cursor.move_to(Position(cursor.epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the samples delivered: small, versioned and JSON-serialisable.
+        """Return a small dict that records the place after the last batch delivered.
 
-        Its keys never change, as `torch.distributed.checkpoint` requires.
+        It can be stored as JSON. Its keys never change, as `torch.distributed.checkpoint` requires.
         """
         return self._packed(self._present_state())
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next loop yield exactly the samples that were still to come.
 
-        A state of another seed, order or dataset length is refused, and then changes nothing. So
-        is one that needs another rank or layout. To change the layout then, pass a list of the
-        states of all ranks that saved, in any order.
+        A state from another seed, order or dataset length is refused, and the loader is then
+        unchanged. If a state is refused because the ranks have changed, pass a list of the states
+        of all ranks that saved, in any order.
         """
         start = self._format.load(state, self._identity())
         self._warn_of_dataset_state()
@@ -293,28 +302,28 @@ class DataLoader:
         return set(self._core.builder.placement.gpus)
 
     def stats(self) -> Stats:
-        """What each stage has done so far, and which one holds the others up."""
+        """Report what each stage has done so far, and which one holds the others up."""
         return self._core.stats()
 
     def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
         """Record a timeline during a `with` block, and write it to `path` as a Chrome trace.
 
-        It shows each stage's work on each batch, and the consumer's steps and waits. Perfetto
-        opens the file. Of a long run, the latest 200,000 spans are kept.
+        It shows each stage's work on each batch, and your loop's steps and waits. Perfetto opens
+        the file. Only the latest 200,000 spans are kept.
         """
         return timeline.recording(self._core.counters, path)
 
     def close(self) -> None:
         """Stop loading, and release threads, processes, files and idle memory.
 
-        Batches already delivered stay valid. A call that is stuck is abandoned after a second,
-        with a warning. Safe to call twice; a later loop starts what it needs again.
+        Batches that were delivered stay valid. A call that is stuck is abandoned after a second,
+        with a warning. You may close a loader twice, or loop over it again afterwards.
         """
         self._core.stop()
         self._core.executors.close(self._core.release)
 
     async def aclose(self) -> None:
-        """`close` that does not block the loop. Safe to call from a cancelled task."""
+        """Close without blocking the event loop. You may call this from a cancelled task."""
         self._core.stop()
         await self._core.executors.aclose(self._core.release)
 

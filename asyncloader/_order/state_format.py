@@ -1,4 +1,4 @@
-"""The stored form of a loader's position. docs/reference/order-and-resume.md describes it."""
+"""The stored form of a loader's position. docs/reference/stored-formats.md describes it."""
 
 import contextlib
 import copy

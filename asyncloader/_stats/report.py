@@ -24,41 +24,41 @@ class StageStats:
     queue_depth: int
     """Batches in its queue now."""
     peak_queue_depth: int
-    """The most that have been."""
+    """The most batches that its queue has held."""
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Counted over all of a loader's epochs. `str()` is a table that ends with the verdict."""
+    """What a loader has done in all its epochs. Print it for a table that names the bottleneck."""
 
     stages: Mapping[str, StageStats]
-    """For "sampler", "fetch", "collate" and "transfer"."""
+    """The counts of each stage: "sampler", "fetch", "collate" and "transfer"."""
     plan: str
-    """Which stages run together, and on how many of what, as now tuned."""
+    """Which stages run together, and how many workers they have at present."""
     prefetch: int
-    """Batches that may be in flight, as now tuned."""
+    """How many batches the loader may work ahead at present."""
     items: int
     """Samples delivered."""
     batches: int
     """Batches delivered."""
     consumer_busy: float
-    """Seconds between a delivery and the next request."""
+    """Seconds that your loop has spent working on batches."""
     consumer_waited: float
-    """Seconds between a request and its delivery."""
+    """Seconds that your loop has spent waiting for batches."""
     worst_stall: float
-    """The most seconds for which the loader kept the consumer's event loop from other tasks."""
+    """The longest time, in seconds, for which the loader has blocked your event loop."""
     bottleneck: str
-    """A stage's name, or "consumer"."""
+    """The name of the slowest stage, or "consumer" if the loader keeps up with your loop."""
     advice: str
     """The setting to change."""
     skipped: tuple[Skipped, ...]
     """The latest samples that `on_error` left out."""
     kernel: str = ""
-    """What gathers and converts arrays on the CPU: such as "native (AVX2)", or "NumPy"."""
+    """The code that gathers and converts arrays on the CPU, such as "native (AVX2)" or "NumPy"."""
     decoded_on_gpu: int = 0
     """Images with `decoder="cuda"` that the GPU has decoded."""
     decoded_on_cpu: Mapping[str, int] = field(default_factory=dict)
-    """Those that went through the CPU's decoder instead, for each reason."""
+    """How many of those the CPU decoded instead, for each reason."""
 
     def __str__(self) -> str:
         rows = [

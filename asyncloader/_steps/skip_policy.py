@@ -10,11 +10,16 @@ from asyncloader.errors import OptionTypeError
 class Skip:
     """An `on_error` that leaves out a sample whose read or `transform` raises.
 
-    Each is logged and listed in `stats().skipped`.
+    Each such sample is a warning on the `asyncloader` logger, and `stats().skipped` lists the
+    latest 10,000.
 
     Args:
-        max_errors: How many may be left out in an epoch, on each rank. The next one raises.
-        replace: Fill the gap with a seeded draw, so that shapes and step counts hold.
+        max_errors: How many samples each rank may leave out in an epoch. The next error is raised.
+            A resumed epoch goes on with the saved count.
+        replace: Whether to fill each gap with another sample, which is drawn from the seed, the
+            epoch and the position. A replacement that is bad also counts towards `max_errors`. A
+            stream has nothing to draw from, nor has a sampler whose keys are not indices. The
+            loader then repeats a good sample of the same batch, and raises if there is none.
     """
 
     max_errors: int = 100
@@ -30,13 +35,13 @@ class Skipped:
     """A sample that was left out."""
 
     epoch: int
-    """In which it was met."""
+    """The epoch in which it was left out."""
     index: int
-    """In the dataset. For a stream, its position in the epoch, or a `JSONLStream`'s line."""
+    """Its index. In a stream this is its position in the epoch, and in a `JSONLStream` its line."""
     file: str | None
-    """Where the dataset knows it."""
+    """Its file, if the dataset knows it."""
     error: str
-    """The type and the message."""
+    """The error's type and message."""
 
 
 def checked(on_error: object) -> Skip | None:

@@ -92,13 +92,15 @@ def at_rows(rows: Sequence[int]) -> Iterator[None]:
 
 
 def rng() -> np.random.Generator:
-    """The random generator of the sample being loaded.
+    """Return the NumPy random generator of the sample that is being loaded.
 
-    Its draws depend only on the loader's seed, the epoch, the calling step and the sample's global
-    position, so they are the same for any number of workers and after a resume. In `get_batch`,
-    `__getitems__`, `collate_fn` and `batch_transform` the position is that of the batch's first
-    sample. Calling it again in one function continues the same sequence. Outside a loader it
-    returns a fresh, unseeded generator, so `dataset[0]` still works.
+    Its draws depend only on the seed, the epoch, which of the loader's functions calls it, and the
+    sample's position in the order. They are therefore the same for any number of workers, and after
+    a resume. A second call in the same function continues the same sequence.
+
+    Code that handles a whole batch gets the generator of the batch's first position, so its draws
+    change with the batch size. Outside a loader the generator is unseeded, so `dataset[0]` still
+    works.
     """
     scope = current_scope.get()
     return np.random.default_rng() if scope is None else scope.generator()

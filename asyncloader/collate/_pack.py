@@ -14,11 +14,18 @@ _MISSING: Any = object()
 
 
 def pack_fields(samples: Iterable[Any], matrices: Mapping[str, Any]) -> dict[str, Array]:
-    """Write the field at each path of sample j into column j of that path's matrix.
+    """Write the fields of sample j into column j of your matrices.
 
-    A matrix has the shape (features, batch). Further columns are left alone, and after an error
-    so is everything. Returns column-major copies of the columns that were written, so
-    `functools.partial(pack_fields, matrices=...)` is a `collate_fn` for any number of workers.
+    `matrices` maps a field's path, such as "inputs/image", to a NumPy array or CPU tensor of the
+    shape `(features, batch)`. If a sample is a mapping with one key and another mapping below it, a
+    path may leave that key out. Each field is flattened row by row and cast to its matrix's dtype.
+    Further columns are left alone, and an error changes no matrix.
+
+    The result is a dict of column-major copies of the columns that were written. So
+    `functools.partial(pack_fields, matrices=...)` works as a `collate_fn` with any number of
+    workers. In a loader, read the batch, because the matrices hold whatever was loaded last. A
+    loader's batches are row-major. For column-major memory, transpose each field in a
+    `batch_transform` and use `batch[path].T`.
     """
     if isinstance(samples, Mapping | str) or not isinstance(samples, Iterable):
         raise OptionTypeError(

@@ -30,12 +30,18 @@ class _Padding(NamedTuple):
 class Pad:
     """A `collate_fn` that pads each array field, on every axis, to the batch's largest sample.
 
-    `value` is the filling: one number, or a dict from field to number (0 for the others).
-    `fields` limits padding to those named; the rest are collated as usual. `axis` is the sample's
-    sequence axis: its padded size is rounded up to `multiple_of`, it is filled on `side`, and
-    `lengths` and `mask` describe it. With those two, a padded field becomes a tuple:
-    `(padded, lengths)`, `(padded, mask)` or `(padded, lengths, mask)`. The mask is True on data.
-    `side`, `lengths` and `mask` also take a dict from field to value; the others get the default.
+    Name a field by its key, its position, or a path such as "inputs/ids". `value`, `side`,
+    `lengths` and `mask` each take either one value or a dict with a value for some fields.
+
+    Args:
+        value: The number to pad with.
+        fields: The fields to pad. By default all are padded.
+        axis: A sample's sequence axis, to which the next four options apply.
+        side: Whether to pad on the "right" or the "left".
+        multiple_of: The padded size is rounded up to a multiple of this.
+        lengths: Whether a padded field becomes `(padded, lengths)`.
+        mask: Whether a padded field becomes `(padded, mask)`, or with both options `(padded,
+            lengths, mask)`. The mask is True where there is data.
     """
 
     thread_safe = True

@@ -86,7 +86,7 @@ class Sampler(ABC, Generic[_Item]):
         self._move(self._epoch, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last item delivered: small, versioned and JSON-serialisable."""
+        """Return a small dict that records the place after the last item delivered."""
         return {
             "version": _STATE_VERSION,
             "order": self._identity(),

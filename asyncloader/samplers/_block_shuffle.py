@@ -28,12 +28,12 @@ _INSTANT_WINDOW_ROWS = 64
 
 
 class BlockShuffle(IndexSampler):
-    """The order of `shuffle="blocks"`: shuffle the blocks, then the rows of `window` at a time.
+    """The order of `shuffle="blocks"`, which mixes the rows of at most `window` blocks at a time.
 
-    Blocks are a dataset's HDF5 chunks, row groups or compressed shards. The dataset keeps two
-    windows of them decoded. By default a window is about 64 MiB, whatever the machine, with a
-    warning if that is too few blocks to mix sorted data. A dataset without blocks gets a full
-    shuffle. `seed=None` means the loader's seed, or 0 outside one.
+    The default window depends only on the decoded size of the data, never on the machine, and
+    `repr()` shows it. Data of up to 128 MiB gets a full shuffle, as does data that has no blocks or
+    needs no decoding. Otherwise a window has as many blocks as fit in 64 MiB. If that is fewer than
+    8, it has up to 8 as long as they fit in 512 MiB, and always at least one.
     """
 
     _remedy = (

@@ -17,16 +17,22 @@ _MAX_LENGTH = 2**53  # every whole number up to here is exact as a float
 
 
 class ByLength(BatchSampler):
-    """Lists of indices of similar length, for a loader's `batch_sampler`. Each sample comes once.
+    """Lists of indices of similar length, for a loader's `batch_sampler`.
 
-    A batch has at most `batch_size` samples, and at most `max_tokens` tokens once it is padded to
-    its longest sample; give either or both. Every epoch has the same number of batches.
+    Each sample comes once in an epoch, and every epoch has the same number of batches.
 
-    With `shuffle`, the batches come in random order, and samples change batches within a bucket:
-    those shorter than its longest by at most the fraction `tolerance`. Without it, the longest
-    samples come first. `drop_last` makes every batch full by leaving out the samples that come
-    last in the epoch's shuffle, whatever their length. `seed=None` means the loader's seed, or 0
-    outside one.
+    Args:
+        lengths: The length of each sample.
+        batch_size: The most samples in a batch. Give this, `max_tokens` or both.
+        max_tokens: The most tokens in a batch, once it is padded to its longest sample.
+        shuffle: Whether the batches, and the samples within each bucket, come in random order.
+            Otherwise the longest samples come first, so a batch that is too large fails early.
+        drop_last: Whether to make every batch full by leaving out a few samples. They are chosen at
+            random, or are the dataset's last without `shuffle`. It is refused with `max_tokens`.
+        tolerance: A bucket holds the samples that are shorter than its longest by at most this
+            fraction, and always at least one batch. Lower it for less padding, or raise it for more
+            mixing.
+        seed: The seed of the shuffle.
     """
 
     def __init__(

@@ -16,10 +16,10 @@ _SHORT_LAP = 1024  # below this, a block of positions spans too many shuffles to
 
 
 class Random(IndexSampler):
-    """`num_samples` indices below `size` in random order; by default each index once.
+    """Yields `num_samples` indices below `size` in random order. By default each comes once.
 
     With `replacement`, each draw is independent. Without it, a `num_samples` above the size runs
-    through one whole shuffle after another. `seed=None` means the loader's seed, or 0 outside one.
+    through one whole shuffle after another.
     """
 
     def __init__(

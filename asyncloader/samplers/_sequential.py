@@ -10,7 +10,7 @@ from asyncloader.samplers._base import IndexSampler, Take
 
 
 class Sequential(IndexSampler):
-    """The indices from 0 to `size - 1`. `size` is an integer or anything with a length."""
+    """Yields the indices from 0 to `size - 1`."""
 
     def __init__(self, size: int | Sized) -> None:
         super().__init__(None)

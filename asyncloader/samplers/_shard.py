@@ -21,12 +21,19 @@ _LAUNCHERS = (
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank `rank` of `world_size`.
+    """One process's part of the data in a data-parallel job.
 
-    Each step takes the next `batch_size * world_size` positions of one global order and gives this
-    rank its slice. `uneven` decides the tail: "pad" repeats fewer than `world_size` samples and
-    "drop" leaves out fewer, so that all ranks take the same steps; "exact" gives each sample once,
-    and a rank may then take one step fewer.
+    All ranks share one order. Each step takes its next `batch_size * world_size` samples, and every
+    rank gets one slice of them. Under a launcher with several ranks, a loader without a shard or a
+    sampler of your own warns that all ranks get the same data. Pass `Shard(0, 1)` if you intend
+    that.
+
+    Args:
+        rank: The number of this process, from 0.
+        world_size: The number of processes.
+        uneven: What to do if the samples do not divide evenly. "pad" repeats fewer than
+            `world_size` samples, and "drop" leaves out fewer than that, so all ranks take the same
+            number of steps. "exact" gives each sample once, so a rank may take one step fewer.
     """
 
     rank: int
@@ -42,7 +49,11 @@ class Shard:
 
     @classmethod
     def from_env(cls, uneven: Uneven = "pad") -> "Shard":
-        """This process's shard under torch.distributed, torchrun, MPI or srun; else the whole."""
+        """Return the shard that the launcher gave this process, or `Shard(0, 1)` without one.
+
+        It first asks an initialised `torch.distributed`. It then reads the variables of torchrun,
+        Open MPI, PMI and `srun`, in that order.
+        """
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             return cls(distributed.get_rank(), distributed.get_world_size(), uneven)

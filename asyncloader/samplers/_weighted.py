@@ -16,11 +16,11 @@ _QUICK_UP_TO = 2**18  # in a larger table, a block of searches would stall the e
 
 
 class Weighted(IndexSampler):
-    """`num_samples` indices, each drawn with a chance in proportion to its weight.
+    """Yields `num_samples` indices, each drawn with a chance in proportion to its weight.
 
-    The weights need not sum to one, and a sample of weight 0 is never drawn. By default there are
-    as many draws as weights or, without `replacement`, as weights above 0. `seed=None` means the
-    loader's seed, or 0 outside one.
+    The weights need not sum to one, and a sample of weight 0 is never drawn. By default there is
+    one draw for each weight. Without `replacement`, there is one for each weight above 0, and each
+    epoch begins by sorting a number for every sample.
     """
 
     def __init__(

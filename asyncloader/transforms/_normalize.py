@@ -15,11 +15,14 @@ from asyncloader.transforms._fields import map_arrays
 
 
 class Normalize:
-    """`(x - mean) / std` on one field of a batch. uint8, and only uint8, is first scaled to 0..1.
+    """Computes `(x - mean) / std` on one field. It first scales uint8, and only uint8, to 0..1.
 
-    `mean` and `std` are numbers, or have one value for each entry along `axis`. `field` is a
-    position, a key or a path such as "inputs/image". At the end of a loader's `batch_transform` it
-    is fused into the read on the CPU, and runs after the copy on a GPU, with the same values.
+    `mean` and `std` are numbers, or have one value for each entry along `axis`. That axis is 1 in a
+    batch of CHW images, -1 for HWC, and 0 in a single CHW sample. `field` is a position, a key or a
+    path such as "inputs/image".
+
+    It is fastest at the end of `batch_transform`. There it writes straight into the batch on the
+    CPU, or runs after the copy to a GPU. The values are the same wherever it stands.
     """
 
     thread_safe = True

@@ -12,10 +12,10 @@ from asyncloader.transforms._fields import map_arrays
 
 
 class OneHot:
-    """Gives a field of class numbers a new last axis: 1 at the class, and 0 elsewhere.
+    """Gives a field of class numbers a new last axis, with 1 at the class and 0 elsewhere.
 
-    It serves a sample or a batch. `field` is a position, a key or a path such as "targets/digit";
-    by default the last field.
+    It takes a sample or a batch. `field` is a position, a key or a path such as "targets/digit".
+    The default is the last field.
     """
 
     thread_safe = True

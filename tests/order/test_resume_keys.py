@@ -49,7 +49,7 @@ def test_a_damaged_count_of_skipped_samples_is_refused(count):
 
 
 def test_the_manual_explains_every_key():
-    manual = (ROOT / "docs" / "reference/order-and-resume.md").read_text()
+    manual = (ROOT / "docs" / "reference/stored-formats.md").read_text()
     explained = set(re.findall(r'`"?(\w+)"?`', manual.split("## The state format")[1]))
     keys = set(AFTER_A_SKIP)
     for _, loader in loaders():

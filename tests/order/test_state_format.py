@@ -54,7 +54,7 @@ def test_an_unknown_or_damaged_version_is_refused(sync, version):
 
 
 def test_the_manual_shows_a_real_state():
-    manual = (ROOT / "docs" / "reference/order-and-resume.md").read_text()
+    manual = (ROOT / "docs" / "reference/stored-formats.md").read_text()
     shown, real = json.loads(manual.split("```json")[1].split("```")[0]), STATES_V2["shuffled"]
     assert real["version"].startswith(shown["version"].removesuffix("..."))
     assert shown | {"version": real["version"]} == real

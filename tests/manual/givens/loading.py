@@ -5,13 +5,9 @@ import numpy as np
 from tests.manual.givens.common import LABELS, page
 
 
-@page("reference/blocks")
-def blocks():
+@page("reference/order-and-resume")
+def order_and_resume():
     from tests.datasets.blocks.blocked import Blocked
 
-    return {"dataset": Blocked([50] * 12)}
-
-
-@page("reference/samplers")
-def samplers():
-    return {"labels": LABELS, "texts": [np.arange(1 + n % 50) for n in range(200)]}
+    texts = [np.arange(1 + n % 50) for n in range(200)]
+    return {"labels": LABELS, "texts": texts, "table": Blocked([50] * 12)}
