@@ -34,7 +34,8 @@ class Stats:
     stages: Mapping[str, StageStats]
     """The counts of each stage: "sampler", "fetch", "collate" and "transfer"."""
     plan: str
-    """Which stages run together, and how many workers they have at present."""
+    """Which stages run together, and how many workers they have at present. Stages that are joined
+    with `+` share their workers."""
     prefetch: int
     """How many batches the loader may work ahead at present."""
     items: int
@@ -46,15 +47,18 @@ class Stats:
     consumer_waited: float
     """Seconds that your loop has spent waiting for batches."""
     worst_stall: float
-    """The longest time, in seconds, for which the loader has blocked your event loop."""
+    """The longest time, in seconds, for which the loader has blocked your event loop. It leaves
+    out the time for which the loop waits for the GIL."""
     bottleneck: str
-    """The name of the slowest stage, or "consumer" if the loader keeps up with your loop."""
+    """The name of the slowest stage, or "consumer" if the loader keeps up with your loop. It keeps
+    up if your loop waits for at most a tenth of its time, after the first batch."""
     advice: str
-    """The setting to change."""
+    """The setting to change. On an overloaded machine, it can mistake computing for waiting."""
     skipped: tuple[Skipped, ...]
     """The latest samples that `on_error` left out."""
     kernel: str = ""
-    """The code that gathers and converts arrays on the CPU, such as "native (AVX2)" or "NumPy"."""
+    """The code that gathers and converts arrays on the CPU, such as "native (AVX2)" or "NumPy".
+    It also names any field whose conversion the C extension leaves to NumPy."""
     decoded_on_gpu: int = 0
     """Images with `decoder="cuda"` that the GPU has decoded."""
     decoded_on_cpu: Mapping[str, int] = field(default_factory=dict)

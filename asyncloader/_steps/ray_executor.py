@@ -19,12 +19,14 @@ _OURS = {
 class RayExecutor:
     """An `executor` that fetches, transforms and collates on the actors of a Ray cluster.
 
-    The batches are those of threads. Call `ray.init()` first; each loader starts its own actors.
+    It gives the same batches as threads do. Call `ray.init()` first, because the loader never
+    starts a cluster.
 
     Args:
-        num_actors: By default the loader's `num_workers`, or else this machine's cores.
-        retries: How often a batch is tried again after an actor died on it.
-        actor_options: For `ray.remote`, such as `num_cpus` (1 by default) or `resources`.
+        num_actors: By default the loader's `num_workers`, or else this rank's share of the cores.
+        retries: How often to try again to start an actor, or to load a batch that one died on.
+        actor_options: Options for `ray.remote`, such as `num_cpus` (1 by default) or `runtime_env`.
+            Those for restarts, names, lifetime and concurrency are refused.
     """
 
     num_actors: int | None = None

@@ -73,7 +73,7 @@ class DeviceMemory(_CudaMemory):
 
 
 class ManagedMemory(_CudaMemory):
-    """Unified memory, which moves between the host and a GPU on demand."""
+    """Memory that moves between the host and a GPU on demand, for `memory` or `device_memory`."""
 
     _kind = "managed"
     host_accessible = True

@@ -23,6 +23,8 @@ class Pooled(Adaptor):
     `max_idle_bytes` lie idle, the blocks unused for longest go back to `upstream`. By default the
     bound is the recent peak in use, plus a quarter, plus 32 MiB. Idle blocks also go back when
     `upstream` runs out of memory, on `release()`, and when the pool is dropped.
+
+    The pool does not wait for CUDA streams, so return a buffer only when all work on it has ended.
     """
 
     _finalized = True  # until the constructor has succeeded

@@ -30,9 +30,10 @@ _locked: set[Buffer] = set()
 class SharedMemory(MemoryResource):
     """Host memory in one nameless file, through which worker processes return their batches.
 
-    It takes no room in /dev/shm, and a killed process leaves nothing behind. With `pinned=True`, or
-    the GPU whose context makes the calls, each buffer is also page-locked where it lies, and any
-    GPU can copy from it asynchronously. Fresh pages are slow, so wrap it in `Pooled`.
+    On Linux it takes no room in /dev/shm, and elsewhere it is a temporary file. A killed process
+    leaves nothing behind. Fresh pages are slow, so wrap it in `Pooled`. With `pinned=True`, or a
+    GPU such as `pinned="cuda:1"`, it is also page-locked, so that any GPU can copy straight from
+    what a worker wrote.
     """
 
     device = Device("cpu")

@@ -17,10 +17,10 @@ _with_hooks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 def prepare(accelerator: Any, loader: Any) -> Any:
     """Use this in place of `accelerator.prepare(loader)`, for either kind of `DataLoader`.
 
-    Each rank gets its share, accumulation syncs on the last batch, `gather_for_metrics` drops the
-    padding, and `load_state` resumes within an epoch. The result forwards the loader's attributes,
-    such as `stats()`. An `al.DataLoader` is itself given a `shard` and `backend="torch"`, unless it
-    has them. An option of the accelerator that it cannot follow is refused.
+    Each rank gets its share of the data. Gradient accumulation, `gather_for_metrics` and
+    `load_state` work with the result, which also has the loader's attributes, such as `stats()`.
+    An `al.DataLoader` is changed in place: it gets a `shard` and `backend="torch"`, unless you set
+    them. An option of the accelerator that the loader cannot follow is refused.
     """
     if not hasattr(accelerator, "prepare_data_loader"):
         kind = type(accelerator).__name__

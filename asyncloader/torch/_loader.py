@@ -25,10 +25,14 @@ _OPTIONS = (
 
 
 class DataLoader(torch.utils.data.DataLoader[T_co]):
-    """torch's `DataLoader`, with its arguments and, under the same seeds, its results bit for bit.
+    """A subclass of torch's `DataLoader` that gives the same results under the same seeds.
 
-    It adds `async for`, `state_dict()`, `load_state_dict()` and `stats()`. With `device`, such as
-    "cuda", the tensors of each batch arrive on that GPU, copied on a stream of their own.
+    It adds `async for`, `state_dict()`, `load_state_dict()` and `stats()`. With `device`, which
+    must be a CUDA GPU, a batch's arrays and dense tensors arrive as tensors on that GPU. They are
+    copied on a stream of their own, and ahead of your loop if there are workers.
+
+    Under `async for`, a cancelled wait loses no batch. Without workers, your code then runs on
+    another thread, and the epoch begins at the first request.
     """
 
     device: Any = None

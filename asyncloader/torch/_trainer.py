@@ -23,11 +23,11 @@ _VERSION = 1
 
 
 class TrainerMixin(_Trainer):  # type: ignore[misc]
-    """Listed before `transformers.Trainer`, it runs the trainer's loaders on our engine.
+    """List this before `transformers.Trainer` in your bases, to load its batches with asyncloader.
 
-    The batches are the stock trainer's. Either kind of `DataLoader` may also be passed in place of
-    a dataset, and `get_train_dataloader` and its twins may return an `al.DataLoader`. Checkpoints
-    hold the training loader's state, so a resume within an epoch reads no earlier sample.
+    The batches do not change. You may also pass either kind of `DataLoader` in place of a dataset,
+    or return an `al.DataLoader` from a method such as `get_train_dataloader`. Checkpoints hold the
+    training loader's state, so a resume within an epoch reads no earlier sample.
     """
 
     _loader_for_training: Any = None

@@ -128,7 +128,7 @@ def test_the_index_lists_every_page():
 def test_the_page_for_torch_users_names_each_option_of_torch():
     from torch.utils.data import DataLoader
 
-    text = (ROOT / "docs" / "guides/from-torch.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs" / "reference/torch.md").read_text(encoding="utf-8")
     assert [
         name for name in inspect.signature(DataLoader).parameters if f"`{name}`" not in text
     ] == []

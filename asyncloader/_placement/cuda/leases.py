@@ -166,9 +166,9 @@ def tell_torch(tensor: Any, stream: Any) -> None:
 def record_stream(batch: Any, stream: Any) -> None:
     """Declare that `stream` also uses `batch`, or any part or view of it.
 
-    Its memory is then not reused until the work queued there, up to the moment when the last
-    reference dies, has finished. The stream that was current when the batch was delivered is
-    declared already. Fields on the host and JAX arrays need nothing, and are passed over.
+    When you drop the batch, its memory is not reused until the work queued on that stream has
+    finished. You need not declare the stream that was current when the batch was delivered.
+    The call does nothing for JAX arrays and for fields on the host.
     """
     handle = handle_of(stream)
     for leaf in trees.flatten(batch, open_list=dtypes.holds_arrays)[0]:

@@ -1,27 +1,6 @@
-"""Files and objects for the pages on torch, trainers, GPUs and ranks."""
+"""Files and objects for the pages on trainers, GPUs and other loaders."""
 
-import numpy as np
-
-import asyncloader as al
-from tests.manual.givens.common import IMAGES, LABELS, page
-
-
-@page("guides/many-machines")
-def distributed():
-    data = al.datasets.ArrayDataset(IMAGES, LABELS)
-    state = al.DataLoader(data, 32, shuffle=True).state_dict()
-    return {"train_set": data, "test_set": data[:100], "checkpoint": {"loader": state}, "epochs": 2}
-
-
-@page("guides/from-torch")
-def from_torch():
-    import torch
-
-    return {
-        "dataset": torch.utils.data.TensorDataset(torch.zeros(200, 4), torch.arange(200) % 10),
-        "model": torch.nn.Linear(4, 10),
-        "criterion": torch.nn.CrossEntropyLoss(),
-    }
+from tests.manual.givens.common import page
 
 
 @page("guides/gpu")
@@ -30,9 +9,8 @@ def gpu():
 
     from asyncloader.memory import _driver
 
-    np.save("images.npy", IMAGES)
     side = torch.cuda.Stream(_driver._driver.side_stream())
-    return {"torch": torch, "side": side, "encoder": len}
+    return {"side": side, "encoder": len}
 
 
 @page("reference/other-loaders")
@@ -44,7 +22,6 @@ def other_loaders():
 def trainers():
     import datasets
     import tokenizers
-    import torch
     import transformers
 
     words = {word: number for number, word in enumerate(["[PAD]", "good", "bad", "film"])}
@@ -53,9 +30,6 @@ def trainers():
     sizes = {"dim": 4, "n_heads": 1, "n_layers": 1, "hidden_dim": 4}
     config = transformers.DistilBertConfig(vocab_size=len(words), **sizes)
     return {
-        "transformers": transformers,
-        "torch": torch,
-        "pairs": torch.utils.data.TensorDataset(torch.rand(20, 4), torch.rand(20, 1)),
         "dataset": datasets.Dataset.from_dict({"text": ["good film", "bad"], "label": [1, 0]}),
         "tokenizer": transformers.PreTrainedTokenizerFast(
             tokenizer_object=splitter, pad_token="[PAD]", model_max_length=8
