@@ -33,9 +33,9 @@ def split_result(result: Any, count: int) -> list[Any]:
         return columns[0]
     build = structure.builder()
     answers = [build(list(row)) for row in zip(*columns, strict=True)]
-    for column in reversed(columns):  # an error in any field is the whole answer
+    for column in reversed(columns):  # an error or an end in any field is the whole answer
         for row, entry in enumerate(column):
-            if isinstance(entry, BaseException):
+            if isinstance(entry, BaseException) or entry is StopIteration:
                 answers[row] = entry
     return answers
 

@@ -7,21 +7,27 @@ import math
 import warnings
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from asyncloader._batcher.batch import Batch, StreamBatch
 from asyncloader._batcher.queue import Group, Request, RequestQueue
 from asyncloader._batcher.stats import BatcherCounters
+from asyncloader._batcher.submissions import Submissions
 from asyncloader._engine.chain import StageChain
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.counters import Counters
 from asyncloader._engine.executors import Executors
 from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._engine.plan import Segment
-from asyncloader.errors import BatchTimeoutError, UsageError
+from asyncloader.errors import BatchTimeoutError, Overloaded, UsageError
 
 _TICK = 0.001  # seconds: the step of uvloop's timers
+STOPPED = "was closed before it could answer"
+MAX_UNREAD = 1024  # pieces that a stream's caller may fall behind
+MAX_HUNG = 4  # calls for each place that may have timed out and still be running
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,12 @@ class Policy:
     max_cost: float
     concurrency: int
     isolate_errors: bool
+    max_queue: int
+    batch_timeout: float | None
 
 
 class Dispatcher:
-    """Everything but `stop` runs on the loop."""
+    """Everything but `post`, `drain` and `stop` runs on the loop."""
 
     def __init__(
         self,
@@ -51,18 +59,22 @@ class Dispatcher:
         self.queue = RequestQueue(policy.max_batch_size, policy.max_cost, policy.max_delay)
         self.closing = False  # no request is accepted, and none waits for company
         self.due = False  # a dispatch will come without a `poke`
-        self._policy = policy
+        self.lists = 0  # calls of `many` that are under way, and may add requests while closing
+        self.submissions = Submissions(loop)
+        self.policy = policy
         self._counters = counters
         self._watch_shapes = watch_shapes
         self._left_behind = 0
         self._model = segments[-1].steps[-1]
         self._running: dict[int, Job[Any]] = {}  # unlike the chain's own, it outlasts a stop
+        self._hung = set[int]()  # the jobs that have timed out, and are still in the model
         self._retries: deque[list[Request]] = deque()
         self._durations = deque[float](maxlen=7)
         self._usual = 0.0  # seconds from a batch's dispatch to its answers
         self._count = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._idle = asyncio.Event()
+        self._idle = Future[None]()
+        self._idle.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._context = context = RunContext(
             Counters(of_steps=False),
             self._explain,
@@ -81,15 +93,56 @@ class Dispatcher:
         self.due = True
         self.loop.call_soon(self._dispatch)
 
-    def expire_later(self, request: Request, seconds: float) -> None:
-        request.timer = self.loop.call_later(seconds, self._expire, request)
+    @property
+    def stopped(self) -> bool:
+        return self._context.stopped
+
+    def expire_later(self, request: Request, seconds: float, timeout: float) -> None:
+        request.timer = self.loop.call_later(seconds, self._expire, request, timeout)
+
+    def release(self, request: Request) -> None:
+        """Its caller has its outcome, or has left. Call it once for each request."""
+        if request.timer:
+            request.timer.cancel()
+        future = request.future
+        if future.done() and not future.cancelled():
+            future.exception()  # or asyncio would log an error that the caller never came to
+            return
+        future.cancel()
+        self._counters.cancelled += 1
+        self.queue.remove(request)
+        if request.pieces:
+            for job in self._running.values():
+                _end_if_unread(job.request)
+
+    def check_idle(self) -> None:
+        """End a `drain` if nothing is left to do."""
+        busy = self.queue.length or self._running or self._retries
+        if self.closing and not (busy or self.lists or self.submissions.arriving):
+            self._end_drain()
+
+    def _end_drain(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self._idle.set_result(None)
+
+    def post(self, future: Future[Any]) -> None:
+        """From any thread: queue the request of a future that was added to `submissions`."""
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self._queue_submitted, future)
+        if self.stopped or self.loop.is_closed():
+            self.submissions.settle(future, None, UsageError(f"The batcher {STOPPED}."))
+
+    def _queue_submitted(self, future: Future[Any]) -> None:
+        self.submissions.queue(future, self.release)
+        self.check_idle()
 
     async def drain(self) -> None:
-        """Accept no more, and wait until all that was accepted has been answered."""
+        """Accept no more, and wait until all that was accepted has been answered, on any loop."""
         self.closing = True
-        self._dispatch()
-        if not self._context.stopped:
-            await self._idle.wait()
+        with contextlib.suppress(RuntimeError):  # the loop is closed
+            self.loop.call_soon_threadsafe(self._dispatch)
+        if not self.stopped:
+            await asyncio.wrap_future(self._idle)
 
     def stop(self) -> None:
         """Fail every waiter and end the tasks. Safe from any thread or finalizer."""
@@ -97,29 +150,55 @@ class Dispatcher:
 
     def _stopped(self) -> None:
         self.closing = True
+        for job in list(self._running.values()):
+            if batch := job.request:
+                batch.abandon()
         try:
             self.loop.call_soon_threadsafe(self._fail_all)
         except RuntimeError:  # the loop is closed, and its waiters with it
             self._counters.cancelled += sum(not r.future.done() for r in self._forget_all())
+            self._fail_submitted("lost its event loop")
 
-    def _expire(self, request: Request) -> None:
+    def _expire(self, request: Request, timeout: float) -> None:
         if request.future.done():
             return
         if (left := request.deadline - perf_counter()) > 0:  # a loop's timers may round down
-            self.expire_later(request, max(left, _TICK))
+            self.expire_later(request, max(left, _TICK), timeout)
             return
-        sent = not request.group and any(request in j.request[0] for j in self._running.values())
+        batches = (job.request.requests for job in self._running.values())
+        sent = not request.group and any(request in requests for requests in batches)
         self.queue.remove(request)
         self._counters.expired += 1
+        place = "for the model" if sent else "in the queue"
         request.future.set_exception(
-            BatchTimeoutError(
-                f"The request's timeout of {request.deadline - request.arrived:.3g} s passed, "
-                f"waiting {'for the model' if sent else 'in the queue'}."
-            )
+            BatchTimeoutError(f"The request's timeout of {timeout:.3g} s passed, waiting {place}.")
         )
 
+    def _watch(self, job: Job[Any], limit: float) -> None:
+        """Give up on a batch once the model has worked for `limit` seconds without a result."""
+        batch: Batch = job.request
+        if (left := batch.began + limit - perf_counter()) > 0:
+            wait = min(max(left, _TICK), limit)
+            batch.timer = self.loop.call_later(wait, self._watch, job, limit)
+            return
+        if self.stopped:
+            return
+        batch.interrupt()
+        del self._running[job.number]
+        self._chain.release(job)
+        self._hung.add(job.number)
+        self._replace_hung()
+        text = f"The model took more than batch_timeout={limit:g} s on this request's batch."
+        self._counters.expired += _fail(batch.end(), BatchTimeoutError, text)
+        self._dispatch()
+
+    def _replace_hung(self) -> None:
+        """Keep one more thread or task for each that is stuck in the model."""
+        self._chain.runners[-1].resize(self.policy.concurrency + len(self._hung))
+
     def _forget_all(self) -> list[Request]:
-        groups = [self.queue.all(), *self._retries, *(j.request[0] for j in self._running.values())]
+        running = [job.request.end() for job in self._running.values()]
+        groups = [self.queue.all(), *self._retries, *running]
         self._retries.clear()
         self._running.clear()
         for request in groups[0]:
@@ -130,12 +209,17 @@ class Dispatcher:
         if self._timer:
             self._timer.cancel()
         fault, self._context.stop_cause = self._context.stop_cause, None
-        text = f"could not start a batch: {fault}" if fault else "was closed before it could answer"
+        text = f"could not start a batch: {fault}" if fault else STOPPED
         for request in self._forget_all():
             error = UsageError(f"The batcher {text}.")
             error.__cause__ = fault
             self._refuse(request, error)
-        self._idle.set()
+        self._fail_submitted(text)
+
+    def _fail_submitted(self, text: str) -> None:
+        for future in list(self.submissions.open):
+            self.submissions.settle(future, None, UsageError(f"The batcher {text}."))
+        self._end_drain()
 
     def _dispatch(self) -> None:
         self.due = True  # if every place is taken, the end of a batch comes here
@@ -149,7 +233,7 @@ class Dispatcher:
             ):
                 batch = self.queue.take(group, now, self._usual)
                 self._counters.queue_times.extend([now - request.arrived for request in batch])
-                spare_room = 0 < len(batch) < self._policy.max_batch_size
+                spare_room = 0 < len(batch) < self.policy.max_batch_size
                 if spare_room and self.queue.length and self._watch_shapes:
                     self._check_shapes(group)
             else:
@@ -165,13 +249,24 @@ class Dispatcher:
             self._timer = None
         if self.queue.length:
             self._timer = self.loop.call_later(self.queue.next_due() - now, self._dispatch)
-        elif self.closing and not self._running:
-            self._idle.set()
+        elif self.closing:
+            self.check_idle()
 
-    def _send(self, batch: list[Request], now: float) -> None:
+    def _send(self, requests: list[Request], now: float) -> None:
+        if len(self._hung) >= MAX_HUNG * self.policy.concurrency:
+            text = (
+                f"{len(self._hung)} calls of the model passed batch_timeout and are still running. "
+                "No batch starts until one of them returns."
+            )
+            self._counters.rejected += _fail(requests, Overloaded, text)
+            return
         self._count += 1
-        samples = [request.sample for request in batch]
-        job = self._running[self._count] = Job(self._count, samples, (batch, now), len(batch))
+        samples = [request.sample for request in requests]
+        streams = requests[0].pieces
+        batch = StreamBatch(requests, now, self._deliver) if streams else Batch(requests, now)
+        job = self._running[self._count] = Job(self._count, samples, batch, len(requests))
+        if limit := self.policy.batch_timeout:
+            self._watch(job, limit)
         self._counters.sizes[job.size] += 1
         self._chain.issue(job)
 
@@ -184,26 +279,33 @@ class Dispatcher:
     def _complete(self, job: Job[Any]) -> None:
         if self._context.stopped:
             return
-        del self._running[job.number]
-        self._chain.release(job)
-        (batch, sent), answers, error = job.request, job.value, job.error
+        batch, answers, error = job.request, job.value, job.error
         job.request = job.value = job.error = None
-        now = perf_counter()
+        requests, now = batch.end(), perf_counter()
+        if self._running.pop(job.number, None) is None:
+            self._hung.remove(job.number)
+            self._replace_hung()
+            return
+        self._chain.release(job)
+        isolate = self.policy.isolate_errors or job.failed_in is not self._model
         if error is None:
-            self._durations.append(now - sent)
+            self._durations.append(now - batch.sent)
             if len(self._durations) >= 3:
                 self._usual = sorted(self._durations)[(len(self._durations) - 1) // 2]
-        elif len(batch) > 1 and (self._policy.isolate_errors or job.failed_in is not self._model):
-            half = len(batch) // 2
-            self._retries.extendleft([batch[half:], batch[:half]])
-            batch = []
+        elif len(requests) > 1 and isolate and not batch.yielded:
+            half = len(requests) // 2
+            self._retries.extendleft([requests[half:], requests[:half]])
+            requests = []
         self._dispatch()  # first, so that the model works while the callers wake
         if error is not None:
-            for request in batch:
-                self._refuse(request, error if len(batch) == 1 else _twin(error))
-            return
+            for request in requests:
+                self._refuse(request, error if len(requests) == 1 else _twin(error))
+        else:
+            self._answer(requests, answers, now)
+
+    def _answer(self, requests: list[Request], answers: list[Any], now: float) -> None:
         latencies = []
-        for request, answer in zip(batch, answers, strict=True):
+        for request, answer in zip(requests, answers, strict=True):
             if isinstance(answer, BaseException):
                 self._refuse(request, answer)
             elif not request.future.done():
@@ -211,6 +313,26 @@ class Dispatcher:
                 latencies.append(now - request.arrived)
         self._counters.answered += len(latencies)
         self._counters.latencies.extend(latencies)
+
+    def _deliver(self, batch: Batch, entries: list[Any]) -> None:
+        """Give each open stream its entry of one piece."""
+        if not batch.wanted:
+            return
+        batch.yielded = True
+        for request, entry in zip(batch.requests, entries, strict=True):
+            if request.future.done() or not (pieces := request.pieces):
+                continue
+            if entry is StopIteration or isinstance(entry, StopIteration):
+                self._answer([request], [None], perf_counter())
+            elif isinstance(entry, BaseException):
+                self._refuse(request, entry)
+            elif len(pieces.unread) < MAX_UNREAD:
+                pieces.unread.append(entry)
+                pieces.changed.set()
+            else:
+                text = f"The stream's reader fell {MAX_UNREAD} pieces behind the model."
+                self._counters.rejected += _fail([request], Overloaded, text)
+        _end_if_unread(batch)
 
     def _refuse(self, request: Request, error: BaseException) -> None:
         if request.future.done():
@@ -235,6 +357,19 @@ class Dispatcher:
     def _explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
         place = "the model" if step is self._model else f"the {step.stage} stage"
         return f"in {place}, on a batch of {job.size} request{'s' * (job.size != 1)}"
+
+
+def _fail(requests: list[Request], kind: type[Exception], text: str) -> int:
+    """Give an error of its own to each request that still waits, and count them."""
+    waiting = [request for request in requests if not request.future.done()]
+    for request in waiting:
+        request.future.set_exception(kind(text))
+    return len(waiting)
+
+
+def _end_if_unread(batch: Batch) -> None:
+    if type(batch) is StreamBatch and all(request.future.done() for request in batch.requests):
+        batch.interrupt()
 
 
 def _twin(error: BaseException) -> BaseException:

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import math
+from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,8 +13,28 @@ GroupKey = tuple[Hashable, Hashable]
 _MARGIN = 1.5  # a request with less than this many usual batch times left is served last
 
 
+class Pieces:
+    """What a stream's caller has yet to read."""
+
+    def __init__(self) -> None:
+        self.unread = deque[Any]()
+        self.changed = asyncio.Event()
+
+
 class Request:
-    __slots__ = ("arrived", "cost", "deadline", "future", "group", "priority", "sample", "timer")
+    """Its `future` gets the result or the error. That of a stream is done when the stream ends."""
+
+    __slots__ = (
+        "arrived",
+        "cost",
+        "deadline",
+        "future",
+        "group",
+        "pieces",
+        "priority",
+        "sample",
+        "timer",
+    )
 
     def __init__(
         self,
@@ -23,6 +44,7 @@ class Request:
         cost: float,
         arrived: float,
         deadline: float,
+        pieces: Pieces | None = None,
     ) -> None:
         self.sample = sample
         self.future = future
@@ -30,6 +52,7 @@ class Request:
         self.cost = cost
         self.arrived = arrived
         self.deadline = deadline
+        self.pieces = pieces
         self.group: Group | None = None  # while it waits
         self.timer: asyncio.TimerHandle | None = None
 

@@ -1,18 +1,17 @@
 """The steps that take a batch of requests through the model."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from types import CoroutineType
 from typing import Any
 
 import numpy as np
 
-from asyncloader._batcher.answers import split_result
+from asyncloader._batcher.model_calls import ModelCalls
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import Segment, plan
 from asyncloader._placement.placement import Placement
-from asyncloader._placement.steps import collate_steps, receive
-from asyncloader._steps.user_calls import unawaited
+from asyncloader._placement.steps import collate_steps
 from asyncloader.datasets._readers import is_async
 
 _SMALL = 1 << 16  # bytes: up to here, leasing a slab costs more than the memory that it saves
@@ -21,19 +20,10 @@ _SMALL = 1 << 16  # bytes: up to here, leasing a slab costs more than the memory
 def model_plan(
     model: Callable[[Any], Any], collate_fn: Any, placement: Placement, concurrency: int
 ) -> list[Segment]:
-    """The model is the last step. Its result is copied before its thread or task goes on."""
+    """The model is the last step."""
 
     def filled(size: int) -> int:
         return size + -size % placement.row_multiple
-
-    def call(job: Job[Any]) -> list[Any]:
-        result = model(receive(job))
-        if type(result) is CoroutineType:
-            raise unawaited(model, [result])
-        return split_result(result, filled(job.size))[: job.size]
-
-    async def call_async(job: Job[Any]) -> list[Any]:
-        return split_result(await model(receive(job)), filled(job.size))[: job.size]
 
     def fill(job: Job[list[Any]]) -> list[Any]:
         """Repeat the last request until a JAX sharding can split the rows."""
@@ -44,9 +34,10 @@ def model_plan(
         steps.insert(0, Step("collate", fill, "inline"))
     if collate_fn is None and not placement.has_options:
         steps = [_with_shortcut(*steps)]
-    if is_async(model):
-        return plan([*steps, Step("transfer", call_async, "async", concurrency)], concurrency)
-    return plan([*steps, Step("transfer", call, "threads", concurrency)], concurrency)
+    calls = ModelCalls(model, filled)
+    if is_async(model) or any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
+        return plan([*steps, Step("transfer", calls.call_async, "async", concurrency)], concurrency)
+    return plan([*steps, Step("transfer", calls.call, "threads", concurrency)], concurrency)
 
 
 def _with_shortcut(collate: Step, transfer: Step) -> Step:

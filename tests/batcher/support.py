@@ -71,3 +71,23 @@ def counts(batcher):
     found = {name: getattr(stats, name) for name in names if getattr(stats, name)}
     assert (sum(found.values()), stats.queue_depth) == (stats.requests, 0)
     return found
+
+
+def as_async(generator_function):
+    async def model(batch):
+        with contextlib.closing(generator_function(batch)) as pieces:
+            for piece in pieces:
+                yield piece
+
+    return model
+
+
+async def read(stream):
+    """A stream's pieces, followed by its error if it has one."""
+    pieces = []
+    try:
+        async for piece in stream:
+            pieces.append(piece)
+    except Exception as error:
+        pieces.append(error)
+    return pieces

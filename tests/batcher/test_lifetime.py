@@ -12,7 +12,6 @@ import pytest
 from blockbuster import blockbuster_ctx
 
 import asyncloader as al
-from asyncloader._batcher import batcher as _batcher
 from asyncloader._engine import executors
 from asyncloader.errors import UsageError
 from tests.batcher.support import Model, busy, counts, double, outcomes, submit
@@ -67,13 +66,12 @@ async def test_closing_from_several_tasks_answers_those_who_wait_for_company():
 
 
 async def test_closing_fails_those_whom_a_stuck_model_cannot_answer(monkeypatch):
-    monkeypatch.setattr(_batcher, "GRACE", 0.01)
     monkeypatch.setattr(executors, "GRACE", 0.05)
     batcher = al.Batcher(model := Model())
     async with busy(batcher, model) as running:
         queued = await submit(batcher, 1)
         with pytest.warns(RuntimeWarning, match="in the model"):
-            await batcher.aclose()
+            await batcher.aclose(timeout=0.01)
         assert list(map(type, await outcomes([running, queued]))) == [UsageError] * 2
     assert counts(batcher) == {"failed": 2}
 

@@ -37,7 +37,7 @@ PARAMETERS = {
     "al": {
         "Batcher": """model, *, max_batch_size=64, max_delay=0.0, max_queue=1024, collate_fn=None,
             dtype=None, device=None, backend=None, concurrency=1, key=None, cost=None,
-            max_cost=None, isolate_errors=True""",
+            max_cost=None, isolate_errors=True, batch_timeout=None""",
         "DataLoader": """dataset, batch_size=1, *,
             shuffle=False, seed=0, drop_last=False, sampler=None, batch_sampler=None, shard=None,
             transform=None, num_workers=None, executor=None, concurrency=None, on_error=None,
@@ -179,7 +179,9 @@ RESOURCE = """device; host_accessible; device_accessible;
     allocate(nbytes, *, alignment=256, stream=None); deallocate(buffer, *, stream=None)"""
 MEMBERS = {
     "Batcher": """async with; await __call__(sample, *, priority=0, timeout=None); stats();
-        await aclose()""",
+        await aclose(timeout=1.0); with; stream(sample);
+        await many(samples, *, priority=0, timeout=None, return_exceptions=False);
+        submit(sample, *, priority=0, timeout=None)""",
     "DataLoader": f"""{LOOPS}; {STATE}; len(); epoch(num_batches=None); await peek(batch_size=None);
         position; set_epoch(epoch); reset(); dataset; batch_size; sampler; options; stats();
         batch_sampler; trace(path); seek(epoch, batch)""",

@@ -1,0 +1,53 @@
+"""Feeding a long list through the queue, a few batches at a time."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from asyncloader._batcher.dispatch import Dispatcher
+from asyncloader._batcher.queue import Request
+
+
+async def answer_all(
+    dispatcher: Dispatcher,
+    accept: Callable[[Any], Request],
+    samples: list[Any],
+    *,
+    return_exceptions: bool,
+) -> list[Any]:
+    """The results in order. `accept` queues one sample, even if the queue is full."""
+    policy, queue = dispatcher.policy, dispatcher.queue
+    window = (policy.concurrency + 1) * policy.max_batch_size
+    results: list[Any] = [None] * len(samples)
+    pending = deque[tuple[int, Request]]()
+    sent = 0
+    dispatcher.lists += 1
+    try:
+        while pending or sent < len(samples):
+            for index in range(sent, min(len(samples), sent + window - len(pending))):
+                # It never holds more places than it leaves free, except the one that it needs.
+                if pending and len(pending) >= policy.max_queue - queue.length:
+                    break
+                sent += 1
+                try:
+                    pending.append((index, accept(samples[index])))
+                except Exception as error:
+                    if not return_exceptions:
+                        raise
+                    results[index] = error
+            with contextlib.suppress(Exception):
+                await (pending[0][1].future if pending else asyncio.sleep(0))
+            while pending and pending[0][1].future.done():
+                index, request = pending.popleft()
+                dispatcher.release(request)
+                failure = request.future.exception() if return_exceptions else None
+                results[index] = request.future.result() if failure is None else failure
+                del request  # it holds the error, whose traceback would hold this frame
+        return results
+    finally:
+        while pending:
+            dispatcher.release(pending.pop()[1])
+        dispatcher.lists -= 1
+        dispatcher.check_idle()
