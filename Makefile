@@ -10,7 +10,7 @@ demo: .venv/.group-demo
 	@$(BIN)/python examples/train_digits.py $${DATA:+"$$DATA"}
 
 serve: .venv/.group-serve
-	@$(BIN)/python examples/embedding_server.py $(ARGS)
+	@exec $(BIN)/python examples/embedding_server.py $(ARGS)
 
 # Any warning fails the build, such as a broken link or a page that the index lacks.
 docs: .venv/.group-docs

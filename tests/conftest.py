@@ -75,7 +75,7 @@ _APPLIES_TO = {
         "batcher",
         "datasets/test_chunks.py",
         "engine",
-        "examples/test_embedding_server.py",
+        "examples/server",
         "loader",
         "order",
         "pipeline",

@@ -4,9 +4,9 @@ import argparse
 from collections import defaultdict
 
 import litserve
+from serving import embed
 
 import asyncloader as al
-from examples import embedding_server as server
 
 from . import DEADLINE
 
@@ -15,10 +15,10 @@ PAD = al.collate.Pad(mask=True)
 
 class Embeddings(litserve.LitAPI):
     def setup(self, device):
-        server.encoder.load()
+        embed.encoder.load()
 
     def decode_request(self, request):
-        return server.encoder.tokenize(request["text"])
+        return embed.tokenize(request["text"])
 
     def batch(self, inputs):
         return inputs
@@ -27,15 +27,15 @@ class Embeddings(litserve.LitAPI):
         """LitServe cannot batch by length, so its batches are split here to save padding."""
         groups = defaultdict(list)
         for row, ids in enumerate(texts):
-            groups[server.bucket(ids)].append(row)
+            groups[embed.bucket(ids)].append(row)
         vectors = {}
         for rows in groups.values():
             batch = PAD([texts[row] for row in rows])
-            vectors.update(zip(rows, server.encoder(batch), strict=True))
+            vectors.update(zip(rows, embed.encoder(batch), strict=True))
         return [vectors[row] for row in range(len(texts))]
 
     def encode_response(self, output):
-        return server.respond(output)  # a dict would go through FastAPI's slow general encoder
+        return embed.respond(output)  # a dict would go through FastAPI's slow general encoder
 
 
 def main():
@@ -44,7 +44,7 @@ def main():
     litserve.LitServer(
         Embeddings(max_batch_size=32, batch_timeout=0.002, api_path="/embed"),
         accelerator="cpu",
-        workers_per_device=server.CONCURRENCY,
+        workers_per_device=embed.CONCURRENCY,
         # It limits only the time in the queue. At the whole deadline, every answer would be late.
         timeout=DEADLINE / 2,
         fast_queue=False,  # with few cores, its broker costs more than it saves

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import json
+import time
 from dataclasses import dataclass
 
 import numpy as np
+import psutil
 import uvloop
 
 from ..harness.case import SetupError
@@ -25,6 +27,7 @@ class Result:
     on_time: float  # this and the next are shares of the requests
     refused: float
     memory_bytes: list[int]  # a third of the way through the last turn, and at its end
+    other_cores: float = 0.0  # that other programs or the hypervisor took, in the worst turn
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,16 @@ def measure(names, scale):
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(processes.started(name)) for name in names}
         _check_answers(servers, requests)
-        closed = _level(servers, requests, None, 2.0 * scale, turns=1)
+        closed = _level(servers, requests, None, 1.5 * scale, turns=2)
         capacities = {name: r.on_time_per_second for name, r in closed.results.items()}
         best = max(capacities.values())
         if not capacities[UNBATCHED]:
             raise SetupError(f"this machine is too slow or too busy to answer in {DEADLINE} s")
         return {
             "capacity": closed,
-            LOW: _level(servers, requests, 0.1 * best, 2.0 * scale, turns=2),
-            BUSY: _level(servers, requests, 0.85 * capacities[UNBATCHED], 2.5 * scale, turns=1),
-            NEAR: _level(servers, requests, 0.85 * best, 2.0 * scale, turns=2),
+            LOW: _level(servers, requests, 0.1 * best, 1.5 * scale, turns=2),
+            BUSY: _level(servers, requests, 0.85 * capacities[UNBATCHED], 1.0 * scale, turns=4),
+            NEAR: _level(servers, requests, 0.85 * best, 1.5 * scale, turns=2),
             OVER: _level(servers, requests, 3 * best, 4.5 * scale, turns=1),
         }
 
@@ -68,14 +71,27 @@ def _check_answers(servers, requests):
 
 
 def _level(servers, requests, rate, seconds, turns):
-    calls, memory = {name: [] for name in servers}, {}
+    """The machine's speed drifts, so the servers alternate in short turns."""
+    calls, memory, others = {name: [] for name in servers}, {}, dict.fromkeys(servers, 0.0)
     end = SETTLE + seconds
     for turn in range(turns):
         for name in reversed(servers) if turn % 2 else servers:
-            with servers[name].turn():
-                made, memory[name] = uvloop.run(_turn(servers[name], requests, rate, end, turn))
+            server = servers[name]
+            with server.turn():
+                start, before = time.monotonic(), _other_cpu_seconds(server)
+                made, memory[name] = uvloop.run(_turn(server, requests, rate, end, turn))
+                cores = (_other_cpu_seconds(server) - before) / (time.monotonic() - start)
+            others[name] = max(others[name], cores)
             calls[name] += [call for call in made if SETTLE <= call.due < end]
-    return Level(rate, {n: summarize(calls[n], turns * seconds, memory[n]) for n in servers})
+    counted = turns * seconds
+    return Level(rate, {n: summarize(calls[n], counted, memory[n], others[n]) for n in servers})
+
+
+def _other_cpu_seconds(server):
+    """A running total of what neither the server nor the load generator used."""
+    cpu = psutil.cpu_times()
+    used = cpu.user + cpu.nice + cpu.system + cpu.steal
+    return used - server.cpu_seconds() - time.process_time()
 
 
 async def _turn(server, requests, rate, seconds, seed):
@@ -92,10 +108,12 @@ async def _turn(server, requests, rate, seconds, seed):
     return calls, memory
 
 
-def summarize(calls, seconds, memory):
+def summarize(calls, seconds, memory, other_cores=0.0):
     latencies = [call.latency for call in calls if call.status == 200]
     p50, p99 = (1e3 * np.percentile(latencies, [50, 99])).tolist() if latencies else (None, None)
     on_time = sum(latency <= DEADLINE for latency in latencies)
     refused = sum(call.status in (503, 504) for call in calls)
     count = max(len(calls), 1)
-    return Result(p50, p99, on_time / seconds, on_time / count, refused / count, memory)
+    return Result(
+        p50, p99, on_time / seconds, on_time / count, refused / count, memory, other_cores
+    )

@@ -11,12 +11,14 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
+
 from ..harness.case import OURS, SetupError
 from . import LITSERVE, UNBATCHED
 
 ROOT = Path(__file__).parents[2]
 MODULES = {
-    OURS: "examples.embedding_server",
+    OURS: "embedding_server",
     UNBATCHED: f"{__package__}.unbatched",
     LITSERVE: f"{__package__}.lit",
 }
@@ -34,6 +36,10 @@ class Server:
         yield
         self.send(signal.SIGSTOP)  # an idle LitServe polls, which would slow the others
 
+    def cpu_seconds(self):
+        root = psutil.Process(self.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in [root, *root.children(True)])
+
     def send(self, number):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, number)
@@ -48,7 +54,8 @@ def started(name):
         # A killed server's temporary files go with the folder, and no traces are exported.
         own = {"TMPDIR": folder, "FASTAPI_OTEL_AUTO_CONFIGURE": "false"}
         command = [sys.executable, "-m", MODULES[name], "--port", str(port)]
-        env = os.environ | own
+        paths = [str(ROOT / "examples"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env = os.environ | own | {"PYTHONPATH": os.pathsep.join(paths)}
         with subprocess.Popen(
             command, cwd=ROOT, env=env, stdout=log, stderr=log, process_group=0
         ) as process:

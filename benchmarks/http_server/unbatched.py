@@ -3,18 +3,19 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
+import embedding_server
 import numpy as np
+from serving import embed
 
 import asyncloader as al
-from examples import embedding_server as server
 
 
 class Pool:
     """One text a call. It sheds when full, and a request that expires in the queue never runs."""
 
     def __init__(self):
-        self._threads = ThreadPoolExecutor(server.CONCURRENCY)
-        self._room = server.CONCURRENCY + server.MAX_QUEUE
+        self._threads = ThreadPoolExecutor(embed.CONCURRENCY)
+        self._room = embed.CONCURRENCY + embed.MAX_QUEUE
 
     async def __aenter__(self):
         return self
@@ -34,9 +35,9 @@ class Pool:
 
 
 def _embed(ids):
-    return server.encoder((ids[None], np.ones((1, len(ids)), bool)))[0]
+    return embed.model((ids[None], np.ones((1, len(ids)), bool)))[0]
 
 
 if __name__ == "__main__":
-    server.batcher = Pool()
-    server.main()
+    embed.batcher = Pool()
+    embedding_server.main()

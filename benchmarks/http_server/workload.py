@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from importlib.metadata import PackageNotFoundError, version
 
+import psutil
+
 from ..harness.case import OURS, SetupError
 from ..harness.report import _table
 from . import DEADLINE, LITSERVE, UNBATCHED
@@ -27,6 +29,7 @@ def run(with_litserve, quick):
     capacity, overloaded = (levels[n].results[OURS].on_time_per_second for n in ("capacity", OVER))
     if overloaded > 1.2 * capacity:
         parts.append("DISTURBED: the capacity was measured too low, so every rate is. Run again.")
+    parts += disturbances(levels, psutil.cpu_count())
     return "\n\n".join(parts) + "\n", {
         "name": "http",
         "description": description,
@@ -35,12 +38,26 @@ def run(with_litserve, quick):
     }
 
 
+def disturbances(levels, cores):
+    """Near capacity, a small loss of CPU time multiplies the latency of the turn that it hits."""
+    return [
+        f"DISTURBED: other work took {result.other_cores:.1f} cores at {load}, {name}. Run again."
+        for load, level in levels.items()
+        for name, result in level.results.items()
+        if result.other_cores > 0.1 * cores
+    ]
+
+
 def judge(levels):
     """Yield each target's text, what was measured, and whether it was met."""
     ours = {name: level.results[OURS] for name, level in levels.items()}
     mine, theirs = ours[LOW].p50_ms, levels[LOW].results[UNBATCHED].p50_ms
     text = f"{LOW}: p50 no higher than {UNBATCHED}"
     yield text, f"{_ms(mine)} against {_ms(theirs)} ms", _no_higher(mine, theirs)
+
+    mine, theirs = ours[BUSY].p50_ms, levels[BUSY].results[UNBATCHED].p50_ms
+    text = f"{BUSY}: p50 at most 10% above {UNBATCHED}"
+    yield text, f"{_ms(mine)} against {_ms(theirs)} ms", _no_higher(mine, theirs and 1.1 * theirs)
 
     for name, other in levels[NEAR].results.items():
         if name != OURS:

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.harness.case import OURS
 from benchmarks.http_server import DEADLINE, UNBATCHED, load
 from benchmarks.http_server.measure import BUSY, LOW, NEAR, OVER, Level, Result, summarize
-from benchmarks.http_server.workload import judge
+from benchmarks.http_server.workload import disturbances, judge
 
 
 async def test_latency_counts_from_the_schedule_when_the_generator_is_held_up():
@@ -46,6 +46,7 @@ def test_late_refused_and_lost_requests_are_not_on_time():
     [
         (LOW, Result(5, 9, 100, 1, 0, [100, 100]), None),
         (LOW, Result(7, 9, 100, 1, 0, [100, 100]), "low load"),
+        (BUSY, Result(7, 9, 100, 1, 0, [100, 100]), "busy"),
         (NEAR, Result(5, 11, 100, 1, 0, [100, 100]), "ahead of unbatched"),
         (OVER, Result(5, 9, 89, 1, 0, [100, 100]), "90% of its peak"),
         (OVER, Result(5, 9, 100, 1, 0, [100, 103]), "memory"),
@@ -59,3 +60,9 @@ def test_each_target_can_be_missed(level, ours, missed):
     }
     misses = [text for text, _, met in judge(levels) if not met]
     assert [missed in text for text in misses] == ([True] if missed else [])
+
+
+def test_a_turn_that_lost_cpu_time_to_other_work_is_named():
+    results = {OURS: summarize([], 1, [], 0.9), UNBATCHED: summarize([], 1, [], 0.05)}
+    (warning,) = disturbances({BUSY: Level(100, results)}, cores=2)
+    assert f"0.9 cores at busy, {OURS}" in warning

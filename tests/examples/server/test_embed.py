@@ -1,87 +1,23 @@
-"""The example server, started as a user starts it, on loopback."""
+"""The example server's `/embed`, and its limits."""
 
-import contextlib
 import json
-import os
-import re
-import signal
 import subprocess
-import sys
-from http.client import HTTPConnection
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests import ROOT
+from tests.examples.server import client
+from tests.examples.server.client import connect, metric, post, stats
+from tests.examples.server.process import COMMAND, environment, serving
 
-COMMAND = [sys.executable, ROOT / "examples" / "embedding_server.py", "--port", "0"]
-NAME = "Xenova/all-MiniLM-L6-v2"
 WORDS = "Café owners in 東京 say that the rain 🌧 keeps customers at home. " * 4
 TEXTS = [" ".join(WORDS.split()[start : start + n]) for n in range(1, 25) for start in (0, 5)]
 
 
-def environment(**settings):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("EMBED_")}
-    own = {"PYTHONPATH": os.pathsep.join(sys.path), "FASTAPI_OTEL_AUTO_CONFIGURE": "false"}
-    return kept | own | {"HF_HUB_DISABLE_TELEMETRY": "1"} | settings
-
-
-@pytest.fixture(scope="module")
-def folder():
-    """The model's folder in the Hub's cache."""
-    script = (
-        "from huggingface_hub import hf_hub_download\n"
-        "try:\n"
-        f"    hf_hub_download({NAME!r}, 'onnx/model.onnx')\n"
-        f"    print(hf_hub_download({NAME!r}, 'tokenizer.json'))\n"
-        "except Exception as error:\n"
-        "    print(repr(error))\n"
-        "    raise SystemExit(3)\n"
-    )
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
-    if done.returncode == 3:
-        pytest.skip(f"{NAME} cannot be downloaded: {done.stdout.strip()}")
-    assert done.returncode == 0, done.stderr
-    return Path(done.stdout.strip()).parent
-
-
-@contextlib.contextmanager
-def serving(**settings):
-    """Yield the port. Afterwards Ctrl-C must end the server, with no traceback in its log."""
-    env = environment(**settings)
-    with subprocess.Popen(COMMAND, env=env, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            log = ""
-            while not (found := re.search(r"running on http://127\.0\.0\.1:(\d+)", log)):
-                line = process.stderr.readline()
-                assert line, log
-                log += line
-            yield int(found[1])
-            process.send_signal(signal.SIGINT)
-            log += process.communicate(timeout=30)[1]
-        finally:
-            process.kill()
-    assert "Traceback" not in log
-    assert process.returncode == 0
-
-
 @pytest.fixture(scope="module")
 def port(folder):
-    with serving() as port:
+    with serving() as (port, _):
         yield port
-
-
-def connect(port):
-    return contextlib.closing(HTTPConnection("127.0.0.1", port, timeout=60))
-
-
-def post(port, body):
-    with connect(port) as connection:
-        connection.request("POST", "/embed", body if isinstance(body, bytes) else json.dumps(body))
-        response = connection.getresponse()
-        return response.status, json.load(response)
 
 
 def embed(port, text):
@@ -90,23 +26,9 @@ def embed(port, text):
     return np.array(answer["embedding"])
 
 
-def stats(port):
-    with connect(port) as connection:
-        connection.request("GET", "/stats")
-        return json.load(connection.getresponse())
-
-
 def together(port, texts):
-    """Send every text before reading any answer."""
-    with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(connect(port)) for _ in texts]
-        for connection in connections:
-            connection.request("GET", "/stats")  # so that all have been accepted
-            connection.getresponse().read()
-        for connection, text in zip(connections, texts, strict=True):
-            connection.request("POST", "/embed", json.dumps({"text": text, "timeout": 60}))
-        responses = [connection.getresponse() for connection in connections]
-        return [(response.status, json.load(response)) for response in responses]
+    answers = client.together(port, "/embed", [{"text": text, "timeout": 60} for text in texts])
+    return [(status, json.loads(body)) for status, body in answers]
 
 
 def test_batched_answers_equal_single_ones(port):
@@ -117,6 +39,16 @@ def test_batched_answers_equal_single_ones(port):
     np.testing.assert_allclose(batched, singles, atol=1e-5)
     assert after["answered"] - before["answered"] == len(TEXTS)
     assert after["batches"] - before["batches"] < len(TEXTS)
+
+
+def test_a_list_longer_than_the_queue_gets_its_vectors_in_order(port):
+    singles = [embed(port, text) for text in TEXTS]
+    before = stats(port)["batches"]
+    status, answer = post(port, {"texts": TEXTS * 5})
+    assert status == 200
+    np.testing.assert_allclose(answer["embeddings"], singles * 5, atol=1e-5)
+    assert stats(port)["batches"] - before < 5 * len(TEXTS) / 2
+    assert post(port, {"texts": []}) == (200, {"embeddings": []})
 
 
 def test_embeddings_have_unit_length_and_follow_meaning(port):
@@ -138,13 +70,17 @@ def test_the_longest_text_is_read_to_its_end(port):
         ({"text": ""}, "text: There is nothing"),
         ({"text": " \n\u200b\0"}, "text: There is nothing"),
         ({"text": "word " * 255}, "text: 257 tokens are over 256"),
-        ({"text": "a" * 40_000}, "body: It is over 32768 bytes"),
+        ({"text": "a" * 40_000}, "text: String should have at most 32768"),
+        ({"texts": ["a", ""]}, "texts.1: There is nothing"),
+        ({"texts": ["a", "b", 7]}, "texts.2: Input should be a valid string"),
+        ({"texts": ["a"] * 2049}, "texts: List should have at most 2048"),
+        ({"text": "a", "texts": ["a"]}, "body: Give either"),
         ({"text": 7}, "text: Input should be a valid string"),
         ({"text": None}, "text: Input should be a valid string"),
         ({"text": ["a", "b"]}, "text: Input should be a valid string"),
         ({"text": "half \ud83d of a pair"}, "body: Invalid JSON"),
         ({"text": "a", "\udc00": 1}, "body: Invalid JSON"),
-        ({}, "text: Field required"),
+        ({}, "body: Give either"),
         ({"text": "a", "timout": 1}, "timout: Extra inputs"),
         ({"text": "a", "timeout": 0}, "timeout: "),
         ({"text": "a", "timeout": float("nan")}, "timeout: "),
@@ -169,29 +105,83 @@ def test_bad_requests_leave_their_neighbours_alone(port):
         np.testing.assert_allclose(answer["embedding"], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("route", ["/embed", "/generate"])
+@pytest.mark.parametrize(
+    ("headers", "start"),
+    [
+        ({"Content-Length": str(2**40)}, b""),
+        ({"Transfer-Encoding": "chunked"}, b"1000\r\n%b\r\n" % (b" " * 4096) * 257),
+    ],
+    ids=["declared", "chunked"],
+)
+def test_an_oversized_body_gets_413_before_it_ends(port, route, headers, start):
+    with connect(port) as connection:
+        connection.request("POST", route, start, headers)
+        response = connection.getresponse()
+        assert response.status == 413
+        assert "over 1048576 bytes" in json.load(response)["detail"]
+
+
+def test_a_body_at_the_limit_is_served_and_one_sent_whole_past_it_gets_413(port):
+    assert post(port, b'{"text": "a"}'.ljust(2**20))[0] == 200
+    assert post(port, b'{"text": "a"}'.ljust(2**20 + 1))[0] == 413
+    assert post(port, b" " * 2**24)[0] == 413
+
+
+def test_the_histograms_count_each_request_and_batch(port):
+    def counts():
+        return np.array(
+            [
+                metric(port, "request_duration_seconds_count", route="/embed", status="200"),
+                metric(port, "request_duration_seconds_bucket", status="200", le="60.0"),
+                metric(port, "request_duration_seconds_count", route="/embed", status="422"),
+                metric(port, "batch_size_sum", route="/embed"),
+                *(metric(port, "batch_size_bucket", le=le) for le in ("1.0", "4.0", "8.0", "32.0")),
+                metric(port, "request_duration_seconds_count", route="/elsewhere"),
+            ]
+        )
+
+    before = counts()
+    embed(port, "one")
+    assert post(port, {"texts": ["five"] * 5})[0] == 200
+    assert post(port, {})[0] == 422
+    assert post(port, {}, "/elsewhere")[0] == 404
+    assert list(counts() - before) == [2, 2, 1, 6, 1, 1, 2, 2, 0]
+
+
 def test_a_passed_deadline_gets_504(port):
     before = stats(port)["expired"]
     status, answer = post(port, {"text": "word " * 250, "timeout": 1e-6})
     assert status == 504
     assert "timeout" in answer["detail"]
     assert stats(port)["expired"] == before + 1
+    assert post(port, {"texts": TEXTS, "timeout": 1e-6})[0] == 504
 
 
 def test_overload_gets_503_and_then_passes(folder):
-    with serving(EMBED_MODEL=str(folder), EMBED_MAX_QUEUE="2") as port:
+    with serving(EMBED_MODEL=str(folder), EMBED_MAX_QUEUE="2") as (port, _):
         statuses = [status for status, _ in together(port, ["word " * 250] * 32)]
         assert set(statuses) == {200, 503}
         counts = stats(port)
         assert counts["rejected"] + counts["rejected_at_gate"] == statuses.count(503)
+        assert metric(port, "request_duration_seconds_count", status="503") == statuses.count(503)
         while (status := post(port, {"text": "calm", "timeout": 60})[0]) == 503:
             pass
         assert status == 200
 
 
 def test_a_client_that_leaves_half_way_leaves_no_traceback(folder):
-    with serving(EMBED_MODEL=str(folder)) as port:
+    with serving(EMBED_MODEL=str(folder)) as (port, _):
         with connect(port) as connection:
             connection.request("POST", "/embed", b"{", {"Content-Length": "100"})
+        assert embed(port, "still here").shape == (384,)
+
+
+def test_embedding_works_without_the_language_model(folder, tmp_path):
+    with serving(GENERATE_MODEL=str(tmp_path)) as (port, _):
+        status, answer = post(port, {"prompt": "Hello"}, "/generate")
+        assert status == 503
+        assert f"{str(tmp_path)!r} has no tokenizer.json" in answer["detail"]
         assert embed(port, "still here").shape == (384,)
 
 
