@@ -24,7 +24,13 @@ from asyncloader._engine.executors import Executors
 from asyncloader._placement.placement import Placement
 from asyncloader._util import checks, forks
 from asyncloader.collate._pad import Pad
-from asyncloader.errors import OptionError, OptionTypeError, Overloaded, UsageError
+from asyncloader.errors import (
+    BatchTimeoutError,
+    OptionError,
+    OptionTypeError,
+    Overloaded,
+    UsageError,
+)
 
 _CLOSED = "The batcher is closed. Enter it again, with `with` or `async with`."
 
@@ -156,14 +162,15 @@ class Batcher:
             )
         checks.flag("return_exceptions", return_exceptions)
         _number("priority", priority)
-        if timeout is not None:
-            _number("timeout", timeout)
+        limit = math.inf if timeout is None else _number("timeout", timeout)
         began, samples = perf_counter(), list(samples)
         dispatcher = self._dispatcher()
         if samples and dispatcher.queue.length >= self._policy.max_queue:
             raise self._turn_away(dispatcher)
 
         def accept(sample: Any) -> Request:
+            if perf_counter() - began > limit:
+                raise BatchTimeoutError(f"The list's timeout of {limit:.3g} s passed.")
             return self._accept(dispatcher, sample, priority, timeout, began, admitted=True)
 
         return await answer_all(dispatcher, accept, samples, return_exceptions=return_exceptions)
@@ -230,7 +237,6 @@ class Batcher:
         priority: float,
         timeout: float | None,
         began: float | None = None,
-        *,
         admitted: bool = False,
         pieces: Pieces | None = None,
     ) -> Request:
@@ -253,9 +259,10 @@ class Batcher:
             cost = 0 if self._cost is None else self._cost_of(self._cost(sample))
             shape = signature(sample, self._padded) if self._by_signature else None
             key = None if self._key is None else self._key(sample)
-            future = dispatcher.loop.create_future()
+            future: asyncio.Future[Any] = asyncio.Future(loop=dispatcher.loop)
             request = Request(sample, future, priority, cost, now, deadline, pieces)
-            queue.add(request, (key, (Pieces, shape) if pieces else shape))
+            # Streams never share a batch with plain calls, one of which the model cannot serve.
+            queue.add(request, ((Pieces, key) if pieces else key, shape))
         except BaseException:
             counters.failed += 1
             raise

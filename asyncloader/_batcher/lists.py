@@ -22,7 +22,7 @@ async def answer_all(
     window = (policy.concurrency + 1) * policy.max_batch_size
     results: list[Any] = [None] * len(samples)
     pending = deque[tuple[int, Request]]()
-    sent = 0
+    sent, request = 0, None
     dispatcher.lists += 1
     try:
         while pending or sent < len(samples):
@@ -42,12 +42,14 @@ async def answer_all(
             while pending and pending[0][1].future.done():
                 index, request = pending.popleft()
                 dispatcher.release(request)
-                failure = request.future.exception() if return_exceptions else None
-                results[index] = request.future.result() if failure is None else failure
-                del request  # it holds the error, whose traceback would hold this frame
+                if return_exceptions and request.future.exception() is not None:
+                    results[index] = request.future.exception()
+                else:
+                    results[index] = request.future.result()
         return results
     finally:
         while pending:
             dispatcher.release(pending.pop()[1])
         dispatcher.lists -= 1
         dispatcher.check_idle()
+        del request, results  # they hold errors, whose tracebacks hold this frame

@@ -10,6 +10,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.errors import OptionError
+from tests.batcher.storm import Storm
 from tests.batcher.support import counts
 from tests.loader.support import other_tasks, our_threads, soon
 
@@ -95,3 +96,15 @@ def test_a_storm(run, asynchronous, no_collector):
     assert counted["rejected"] == endings["rejected"]
     # A task that is cancelled just after its request has ended never sees how.
     assert all(counted[name] >= endings[name] for name in ("answered", "failed", "expired"))
+
+
+@pytest.mark.parametrize("asynchronous", [False, True], ids=["plain", "async"])
+@pytest.mark.parametrize(("hangs", "drain"), [(False, None), (True, 0)])
+def test_a_storm_of_every_kind_of_call_that_is_closed_under_load(run, asynchronous, hangs, drain):
+    before = our_threads()
+    storm = Storm(1, 2000, asynchronous=asynchronous, hangs=hangs, drain=drain)
+    run(storm.play())
+    assert our_threads() <= before
+    calls, endings = ("single", "many", "submit", "stream"), ("answered", "cancelled")
+    assert set(storm.tally) >= {f"{call} {ending}" for call in calls for ending in endings}
+    assert hangs or storm.tally["stream fell behind"]

@@ -50,6 +50,9 @@ class Round:
         self._excuses = Counter()  # errors that may yet arrive, by type
         self._held = []
 
+    def __str__(self):
+        return f"plain={self.plain}, {self.scenario}\n{'; '.join(self.log)}"
+
     async def play(self):
         self._checker = BatchChecker(self.scenario, self._first_epoch)
         self._loader = self._resident or self.scenario.loader(self._folder)

@@ -18,11 +18,15 @@ from random import Random, SystemRandom
 import uvloop
 
 from tests.soak import leaks
+from tests.soak.batcher import BatcherRound
 from tests.soak.checker import Failure
 from tests.soak.rounds import Round
 from tests.soak.scenario import EXECUTORS, REMOTE, Scenario
 from tests.workers.ray.local import local_ray
 
+# Rounds of other classes than the loader, which `--executors` also names. Each is made from a
+# `Random`, and has `play`, `tally`, `uvloop` and a `str`.
+_OTHERS = {"batcher": BatcherRound}
 _RESIDENTS = 2  # loaders for each executor that last for the whole run
 _REPORT_EVERY = 60  # seconds
 
@@ -32,7 +36,8 @@ def main(arguments=None, *, on_round=lambda: None):
     parser = argparse.ArgumentParser("python -m tests.soak", description=__doc__)
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--seed", type=int, default=SystemRandom().randrange(10**6))
-    parser.add_argument("--executors", nargs="+", choices=EXECUTORS, default=EXECUTORS)
+    names = [*EXECUTORS, *_OTHERS]
+    parser.add_argument("--executors", nargs="+", choices=names, default=names)
     parser.add_argument("--round", type=int, help="repeat only this round, and look for no leaks")
     options = parser.parse_args(arguments)
     print(f"Seed {options.seed}: {', '.join(options.executors)}", flush=True)
@@ -94,7 +99,7 @@ class Soak:
         numbers = {executor: itertools.count() for executor in executors}
         for cycle in itertools.count(1):
             for executor in executors:
-                for _ in range(2 if executor in REMOTE else 2 * _RESIDENTS):
+                for _ in range(2 if executor in (*REMOTE, *_OTHERS) else 2 * _RESIDENTS):
                     self._play(executor, next(numbers[executor]) if only is None else only)
             if only is None:
                 watch.read(self._resident_pids)
@@ -110,16 +115,12 @@ class Soak:
             watch.check()
 
     def _play(self, executor, number):
-        """Even rounds have a loader of their own, and odd ones use a resident."""
         self._on_round()
-        name = f"{executor}-resident-{number // 2 % _RESIDENTS}" if number % 2 else ""
-        scenario = Scenario.draw(executor, Random(f"{self._seed} {executor} {name or number}"))
-        folder = self._folder / (name or executor)
-        folder.mkdir(exist_ok=True)
-        if name and name not in self._residents:
-            self._residents[name] = self._closing.enter_context(scenario.loader(folder))
         random = Random(f"{self._seed} {executor} {number} moves")
-        game = Round(scenario, random, folder, self._residents.get(name))
+        if executor in _OTHERS:
+            game, resident = _OTHERS[executor](random), False
+        else:
+            game, resident = self._loader_round(executor, number, random)
         try:
             factory = uvloop.new_event_loop if game.uvloop else None
             with asyncio.Runner(loop_factory=factory) as runner:
@@ -128,14 +129,24 @@ class Soak:
             self._check_complaints()
         except Exception:
             self.context = (
-                f"{scenario}\nplain={game.plain}, uvloop={game.uvloop}: {'; '.join(game.log)}\n"
+                f"uvloop={game.uvloop}, {game}\n"
                 f'Replay: make soak ARGS="--seed {self._seed} --executors {executor} '
                 f'--round {number} --minutes 1"'
             )
             raise
         self._tallies.setdefault(executor, Counter()).update(game.tally, rounds=1)
-        if name:
+        if resident:
             self._resident_pids |= game.pids
+
+    def _loader_round(self, executor, number, random):
+        """Even rounds have a loader of their own, and odd ones use a resident."""
+        name = f"{executor}-resident-{number // 2 % _RESIDENTS}" if number % 2 else ""
+        scenario = Scenario.draw(executor, Random(f"{self._seed} {executor} {name or number}"))
+        folder = self._folder / (name or executor)
+        folder.mkdir(exist_ok=True)
+        if name and name not in self._residents:
+            self._residents[name] = self._closing.enter_context(scenario.loader(folder))
+        return Round(scenario, random, folder, self._residents.get(name)), bool(name)
 
     @contextlib.contextmanager
     def _listening(self):

@@ -9,6 +9,7 @@ import warnings
 import pytest
 
 import asyncloader as al
+from asyncloader._batcher import answers
 from asyncloader._loader.epoch import Epoch
 from tests.soak import data, scenario
 from tests.soak.run import main
@@ -95,6 +96,13 @@ def test_an_error_that_nobody_ordered_is_found(capsys, monkeypatch):
 def test_a_warning_is_found(capsys, monkeypatch):
     plant_in_delivery(monkeypatch, lambda batch: warnings.warn("odd", stacklevel=1) or batch)
     assert "FAILED: in the background: UserWarning('odd')" in failure(capsys, ONE_ROUND)
+
+
+def test_the_batcher_passes_and_a_reply_that_is_not_copied_is_found(capsys, monkeypatch):
+    arguments = [*BRIEFLY, "--executors", "batcher", "--round", "0"]
+    assert main(arguments) == 0
+    monkeypatch.setattr(answers, "_copied", lambda entry: entry)
+    assert "FAILED: wrong" in failure(capsys, arguments)
 
 
 def test_leaks_are_found(capsys, monkeypatch):
