@@ -1,19 +1,50 @@
-"""Which of the source's items have left a pipeline, and the stored form of that."""
+"""Which items have left a pipeline."""
 
-import copy
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from asyncloader._order import restart
-from asyncloader._order.state_packing import VERSION, unpack
+from asyncloader._order.state_packing import VERSION
+from asyncloader._pipeline.items import ItemId, Parent, describe, lineage, origin, parents
 from asyncloader.errors import StateError
 
-Place = tuple[Any, int, list[range], int | None]  # the arguments of a `Checkpoint`
+# The ids that are inside with the source's state before each, and the pieces of their parents.
+Savepoint = tuple[dict[ItemId, Any], dict[Parent, "_Items"]]
 
 
-class Checkpoint:
-    """Items are numbered from the start of the source's pass.
+class _Items:
+    """The items of the source's pass, or the pieces of one parent, numbered from 0."""
+
+    def __init__(self, read: int = 0, done: Iterable[range] = ()) -> None:
+        """The items in `done` had left before a resume."""
+        self.read = read
+        self.source_state: Any = None  # after the last item read
+        self.done = list(done)
+        self.pending: dict[int, Any] = {}  # each item inside, and the source's state before it
+        self.ended = False
+
+    def count(self, source_state: Any = None) -> int | None:
+        """The number of an item that was just read. None if it is to be passed over."""
+        number = self.read
+        while self.done and self.done[0].stop <= number:
+            del self.done[0]
+        repeated = bool(self.done) and number in self.done[0]
+        if not repeated:
+            self.pending[number] = self.source_state
+        self.read, self.source_state = number + 1, source_state
+        return None if repeated else number
+
+    def left(self, start: int, inside: list[int]) -> list[list[int]]:
+        """The ranges of items from `start` on that have left, given those that have not."""
+        firsts, stops = [start, *(number + 1 for number in inside)], [*inside, self.read]
+        unread = [range(max(r.start, self.read), r.stop) for r in self.done]
+        return [[r.start, r.stop] for r in (*map(range, firsts, stops), *unread) if r]
+
+
+class Checkpoint(_Items):
+    """An item that a `flat_map` took is inside until its last piece has left.
 
     A signal handler may call `dump` while its thread holds the lock. Python runs those at calls
     and at the turns of a loop, and at each of them the fields describe a true place.
@@ -25,17 +56,20 @@ class Checkpoint:
         position: int = 0,
         done: Iterable[range] = (),
         began: int | None = None,
+        pieces: Mapping[Parent, Sequence[range]] | None = None,
+        epoch: int = 0,
     ) -> None:
-        """`source_state` is that at `position`. The items in `done` had left before a resume."""
-        self.read = position
-        self.source_state = source_state  # the source's state after the last item read
+        """`source_state` is that at `position`. `done` and `pieces` had left before a resume."""
+        super().__init__(position, done)
+        self.source_state = source_state
+        self.epoch = epoch  # the number of the pass
         self.watched = ""  # the name of a user's stream, until its first item shows if it resumed
+        self.on_left: Callable[[list[int]], None] | None = None  # is told of the source's items
         self._began = began  # the digest of that stream's state after the first item of its pass
-        self._done = list(done)
-        self._inherits = bool(self._done)
-        self._pending: dict[int, Any] = {}  # each item inside, and the source's state before it
-        self._leaving: Sequence[int] = ()  # those of them that `mark_done` is removing
-        self._ended = False
+        self._inherits = bool(self.done)
+        self._pieces = {parent: _Items(0, left) for parent, left in (pieces or {}).items()}
+        self._saved_parents = {member: parent for parent in self._pieces for member in parent}
+        self._leaving: Sequence[ItemId] = ()  # what `mark_done` is removing
         self._lock = threading.RLock()
 
     def enter(self, source_state: Any) -> int | None:
@@ -47,85 +81,109 @@ class Checkpoint:
             else:
                 self._began = restart.digest(source_state)
         with self._lock:
-            number = self.read
-            while self._done and self._done[0].stop <= number:
-                del self._done[0]
-            repeated = bool(self._done) and number in self._done[0]
-            if not repeated:
-                self._pending[number] = self.source_state
-            self.read, self.source_state = number + 1, source_state
-            return None if repeated else number
-
-    def mark_done(self, numbers: Sequence[int]) -> None:
-        """These items left the last stage, or a filter dropped them."""
-        with self._lock:
-            self._leaving = numbers
-            for number in numbers:
-                del self._pending[number]
-
-    def savepoint(self, numbers: Iterable[int]) -> dict[int, Any]:
-        """What `roll_back` needs to undo `mark_done(numbers)`."""
-        return {number: self._pending[number] for number in numbers}
-
-    def roll_back(self, savepoint: dict[int, Any]) -> None:
-        with self._lock:
-            self._pending, self._leaving = dict(sorted((self._pending | savepoint).items())), ()
+            return self.count(source_state)
 
     def end(self, source_state: Any) -> None:
         """The source has nothing more, and `source_state` is its state for the next pass."""
         with self._lock:
-            self.source_state, self._ended = source_state, True
+            self.source_state, self.ended = source_state, True
+
+    def begin_pieces(self, parent: Parent) -> None:
+        if any(self._saved_parents.get(member, parent) != parent for member in parent):
+            raise StateError(
+                f"The state was saved inside a batch that held {describe(parent[0])} with other "
+                "items than now. Resume with the same steps and batch sizes."
+            )
+        with self._lock:
+            self._pieces.setdefault(parent, _Items())
+
+    def enter_piece(self, parent: Parent) -> int | None:
+        """The number of a piece that was just made. None if it is to be passed over."""
+        with self._lock:
+            return self._pieces[parent].count()
+
+    def end_pieces(self, parent: Parent) -> None:
+        with self._lock:
+            self._pieces[parent].ended = True
+            if not self._pieces[parent].pending:
+                self.mark_done(parent)
+                del self._pieces[parent]
+
+    def mark_done(self, items: Sequence[ItemId]) -> None:
+        """These items left the last stage, or a filter dropped them."""
+        with self._lock:
+            finished = self._finished_parents(items) if self._pieces else ()
+            self._leaving = leaving = [*items, *(item for parent in finished for item in parent)]
+            for item in leaving:
+                if isinstance(item, int):
+                    del self.pending[item]
+                else:
+                    del self._pieces[item[0]].pending[item[1]]
+            for parent in finished:
+                del self._pieces[parent]
+            if self.on_left:
+                self.on_left([item for item in leaving if isinstance(item, int)])
+
+    def _finished_parents(self, items: Sequence[ItemId]) -> list[Parent]:
+        """Those that have no piece left once these items are gone."""
+        counts = Counter(item[0] for item in items if not isinstance(item, int))
+        found = [
+            parent
+            for parent, count in counts.items()
+            if self._pieces[parent].ended and count == len(self._pieces[parent].pending)
+        ]
+        return found and found + self._finished_parents([i for parent in found for i in parent])
+
+    def savepoint(self, items: Sequence[ItemId]) -> Savepoint:
+        """What `roll_back` needs to undo `mark_done(items)`."""
+        if not self._pieces:
+            return {item: self.pending[origin(item)] for item in items}, {}
+        states = {item: self.pending[origin(item)] for item in lineage(items)}
+        return states, {parent: self._pieces[parent] for parent in parents(items)}
+
+    def roll_back(self, savepoint: Savepoint) -> None:
+        states, pieces = savepoint
+        with self._lock:
+            self._leaving = list(states)
+            self._pieces |= pieces
+            for item, state in states.items():
+                if isinstance(item, int):
+                    self.pending[item] = state
+                else:
+                    self._pieces[item[0]].pending[item[1]] = None
+            self._leaving = ()
 
     def dump(self, *, in_order: bool) -> dict[str, Any]:
         """In order, whatever lies after the oldest item inside is simply read again."""
         with self._lock:
-            inside = sorted(self._pending.keys() - self._leaving)
-            position = inside[0] if inside else 0 if self._ended else self.read
-            source_state = self._pending[position] if inside else self.source_state
-            stops = [*inside[1:], self.read]
-            gaps = [range(first + 1, stop) for first, stop in zip(inside, stops, strict=False)]
-            unread = [range(max(r.start, self.read), r.stop) for r in self._done]
-        ranges = () if in_order and not self._inherits else (*gaps, *unread)
-        done = [[r.start, r.stop] for r in ranges if r]
+            leaving = set(self._leaving)
+            inside = sorted(self.pending.keys() - leaving)
+            over = self.ended and not inside
+            position = inside[0] if inside else 0 if over else self.read
+            source_state = self.pending[position] if inside else self.source_state
+            pieces = [] if over else self._dump_pieces(leaving, set(inside))
+            exact = pieces or self._inherits or not in_order
+            done = self.left(inside[0] if inside else self.read, inside) if exact else []
         return {
             "version": VERSION,
             "position": position,
             "done": done,
             "source": source_state,
             "began": self._began,
+            "pieces": pieces,
+            "epoch": self.epoch + over,
         }
 
-
-def parse(state: Any) -> tuple[Place, Any]:
-    """The place that a stored state describes, and the layout that it needs."""
-    state = unpack(state) if isinstance(state, Mapping) else {}
-    keys = {"version", "position", "done", "source"}
-    if not keys <= state.keys():
-        raise StateError("This is not a pipeline's state. Pass what its state_dict() gave.")
-    position = state["position"]
-    try:
-        done = [range(first, stop) for first, stop in state["done"]]
-        edges = [0, position, *(edge for r in done for edge in (r.start, r.stop))]
-        sound = type(position) is int and edges == sorted(edges)
-    except (TypeError, ValueError):
-        sound = False
-    if not sound:
-        raise StateError(
-            f"The state is damaged: its position is {position!r} and its done {state['done']!r}."
-        )
-    place = copy.deepcopy(state["source"]), position, done, state.get("began")
-    return place, state.get("layout", {})
+    def _dump_pieces(self, leaving: set[ItemId], inside: set[int]) -> list[Any]:
+        """Each parent that is still to finish, with the ranges of its pieces that have left."""
+        found = []
+        for parent, pieces in list(self._pieces.items()):
+            if (number := origin(parent[0])) in inside or number >= self.read:
+                waiting = sorted(n for n in pieces.pending if (parent, n) not in leaving)
+                if left := pieces.left(0, waiting):
+                    found.append([_as_lists(parent), left])
+        return found
 
 
-def joined(states: Sequence[Any], *, from_loader: bool) -> dict[str, Any]:
-    """One state from those of all ranks. Its source's state is the list of theirs."""
-    places = [parse(state)[0] for state in states]
-    if not from_loader or any(done for _, _, done, _ in places):
-        cause = "items left a map out of order" if from_loader else "its source is no loader"
-        raise StateError(
-            f"This pipeline cannot resume from a list of states, because {cause}. Give each rank "
-            "its own state, under the layout that saved it."
-        )
-    sources = [source for source, *_ in places]
-    position = max((position for _, position, *_ in places), default=0)
-    return {"version": VERSION, "position": position, "done": [], "source": sources, "layout": {}}
+def _as_lists(node: Any) -> Any:
+    return node if isinstance(node, int) else list(map(_as_lists, node))

@@ -1,30 +1,68 @@
 """A pipeline's long-lived parts. They hold no reference to it, so dropping it ends them."""
 
 import contextlib
+import hashlib
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from asyncloader._engine.executors import Executors
 from asyncloader._engine.iteration import Iteration
+from asyncloader._order import layout
 from asyncloader._order.state_packing import placeholders
-from asyncloader._pipeline.checkpoint import Checkpoint, Place
-from asyncloader._pipeline.operations import Operation
+from asyncloader._pipeline.checkpoint import Checkpoint
+from asyncloader._pipeline.operations import Call, Operation
 from asyncloader._pipeline.source import is_ours, is_stateful, next_pass_state, progress
+from asyncloader._pipeline.state_format import Place
+from asyncloader._pipeline.stats import Description, PipelineCounters
 from asyncloader._placement.placement import Placement
+from asyncloader._stats.report import Stats
+from asyncloader._workers.steps import worker_pool
+
+_SOURCE = Description("source", 1, "", "the source is slowest: move its slow work into a map")
 
 
 class PipelineCore:
-    def __init__(self, source: Any, operations: Sequence[Operation]) -> None:
+    def __init__(
+        self, source: Any, operations: Sequence[Operation], max_in_flight: int | None
+    ) -> None:
         self.source = source
         self.operations = operations
+        self.max_in_flight = max_in_flight
         self.executors = Executors()
+        self.pools = {  # by the operation's number. They start their workers on first use.
+            number: worker_pool(op.executor, op.concurrency, gpu=None)
+            for number, op in enumerate(operations, 1)
+            if isinstance(op, Call) and op.executor
+        }
+        self.counters = PipelineCounters([_SOURCE, *(op.description() for op in operations)])
+        self.next_epoch = 0  # of a source that counts none itself
         self.current: Iteration | None = None
         self.restored: Place | None = None  # by load_state_dict, for the next loop
         self.checkpoint: Checkpoint | None = None  # of the latest loop, unless that came to its end
         self.used = False
         self.is_stream = is_stateful(source) and not is_ours(source)  # a user's, with a state
         self._placeholders: list[Any] = []  # holds `source_placeholders()` once they are known
+
+    @cached_property
+    def source_layout(self) -> layout.Layout:
+        source = self.source
+        return source._layout() if is_ours(source) else {"replica": layout.process_replica()}
+
+    def seed(self, number: int) -> int:
+        """That of `al.rng()` in one operation. It differs between operations, and between ranks."""
+        ranks, source = self.source_layout, self.source
+        while inner := isinstance(getattr(source, "_core", None), PipelineCore) and source._core:
+            number, source = number + len(inner.operations), inner.source
+        seed = source.options.seed if is_ours(source) else 0
+        rank = ranks["rank"] if ranks.get("world_size", 1) > 1 else (ranks["replica"] or [0])[0]
+        digest = hashlib.blake2b(f"{seed} {rank} {number}".encode(), digest_size=7)
+        return int.from_bytes(digest.digest())
+
+    def stats(self) -> Stats:
+        kernels = (placement.kernel() for placement in self._placements())
+        return self.counters.stats(self.max_in_flight, next(kernels, ""))
 
     def source_placeholders(self) -> Any:
         """The keys of a stream's state before its first pass, which every stored state shows."""
@@ -37,21 +75,22 @@ class PipelineCore:
     def next_checkpoint(self) -> Checkpoint:
         """The place where a new loop would begin."""
         if not is_ours(self.source):
-            checkpoint = Checkpoint(*self.restored or [next_pass_state(self.source)])
+            if self.restored:
+                checkpoint = Checkpoint(*self.restored)
+            else:
+                checkpoint = Checkpoint(next_pass_state(self.source), epoch=self.next_epoch)
             if self.is_stream:
                 self.source_placeholders()
                 checkpoint.watched = f"source {type(self.source).__name__}"
             return checkpoint
         source_state = next_pass_state(self.source)
-        if self.restored:
-            loaded, position, done, _ = self.restored
+        epoch = source_state["epoch"]
+        if place := self.restored:
+            loaded = place.source_state
             # The loader may have been moved since, by set_epoch() for one.
-            if (progress(loaded), loaded.get("epoch")) == (
-                progress(source_state),
-                source_state.get("epoch"),
-            ):
-                return Checkpoint(source_state, position, done)
-        return Checkpoint(source_state)
+            if (progress(loaded), loaded["epoch"]) == (progress(source_state), epoch):
+                return Checkpoint(*place._replace(source_state=source_state, epoch=epoch))
+        return Checkpoint(source_state, epoch=epoch)
 
     def end(self, reason: str) -> None:
         if current := self.current:
@@ -59,11 +98,14 @@ class PipelineCore:
             self.current = None
 
     def release(self) -> list[threading.Thread]:
-        return [thread for placement in self._placements() for thread in placement.release()]
+        threads = [thread for pool in self.pools.values() for thread in pool.close()]
+        return threads + [t for placement in self._placements() for t in placement.release()]
 
     def abandon(self) -> None:
         self.end("the pipeline was dropped")
         self.executors.dismiss()
+        for pool in self.pools.values():
+            pool.dismiss()
         if self.used:  # otherwise the placements are those of a longer pipeline, made from this
             for placement in self._placements():
                 placement.abandon()

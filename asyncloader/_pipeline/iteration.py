@@ -5,8 +5,11 @@ from typing import Any
 
 from asyncloader._engine.iteration import Iteration
 from asyncloader._engine.job import Job
+from asyncloader._engine.job_source import JobSource
+from asyncloader._pipeline.checkpoint import Savepoint
 from asyncloader._pipeline.core import PipelineCore
-from asyncloader._pipeline.runs import build_runs
+from asyncloader._pipeline.limit import InFlightLimit
+from asyncloader._pipeline.runs import RunBuilder
 from asyncloader._pipeline.source import SourceReader, open_reader
 from asyncloader._placement.cuda.frameworks import current_streams
 from asyncloader._placement.cuda.leases import record_stream
@@ -22,6 +25,8 @@ class PipelineIteration(Iteration):
         self._core = core
         self._reader: SourceReader | None = None
         self._gpus = core.gpus()
+        self._limit = InFlightLimit(core.max_in_flight) if core.max_in_flight else None
+        self._requests = 0  # that are being awaited
 
     def prepare(self, caller: asyncio.AbstractEventLoop | None) -> None:
         core = self._core
@@ -30,8 +35,24 @@ class PipelineIteration(Iteration):
         restore = core.restored is not None
         self._reader = open_reader(core.source, checkpoint, core.executors.streams, restore=restore)
         core.checkpoint, core.restored, core.current, core.used = checkpoint, None, self, True
-        first = self._reader.step()
-        self.sources = [*build_runs(first, core.operations, checkpoint, core.executors, caller)]
+        core.next_epoch = checkpoint.epoch + 1
+        checkpoint.on_left = self._limit.left if self._limit else None
+        builder = RunBuilder(core, checkpoint, caller)
+        self.sources = [*builder.build(self._reader.step(), self._limit)]
+
+    async def next(self, token: object) -> Any:
+        self._requests += 1
+        request = super().next(token)
+        del token
+        try:
+            return await request
+        finally:
+            self._requests -= 1
+
+    def _source(self, caller: asyncio.AbstractEventLoop | None) -> JobSource | None:
+        if self._limit:
+            self._limit.release()
+        return super()._source(caller)
 
     def stop(self, reason: str) -> None:
         super().stop(reason)
@@ -49,13 +70,15 @@ class PipelineIteration(Iteration):
                 for stream in current_streams(cuda(), index).values():
                     record_stream(job.value, stream)
         item = receive(job)
+        if self._limit and self._requests <= 1:  # otherwise the next item has been asked for
+            self._limit.hold(job.request)
         self._checkpoint.mark_done(job.request)
         return item
 
-    def savepoint(self, job: Job[Any]) -> dict[int, Any]:
+    def savepoint(self, job: Job[Any]) -> Savepoint:
         return self._checkpoint.savepoint(job.request if job.error is None else ())
 
-    def roll_back(self, savepoint: dict[int, Any]) -> None:
+    def roll_back(self, savepoint: Savepoint) -> None:
         self._checkpoint.roll_back(savepoint)
 
     def conclude(self) -> None:

@@ -1,24 +1,27 @@
 """The Pipeline."""
 
 import asyncio
+import math
 import os
 import queue
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.loader import DataLoader
 from asyncloader._order import layout
-from asyncloader._order.state_packing import pack
-from asyncloader._pipeline import checkpoint
+from asyncloader._order.state_packing import VERSION, pack
+from asyncloader._pipeline import state_format
+from asyncloader._pipeline.checkpoint import Checkpoint
 from asyncloader._pipeline.core import PipelineCore
+from asyncloader._pipeline.items import origin
 from asyncloader._pipeline.iteration import PipelineIteration
-from asyncloader._pipeline.operations import Batch, Call, Operation, To
+from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, To
 from asyncloader._pipeline.source import is_ours, is_sequence, is_stateful
 from asyncloader._placement.placement import Placement
+from asyncloader._stats.report import Stats
 from asyncloader._steps import skip_policy
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._util import checks
@@ -27,14 +30,21 @@ from asyncloader.errors import OptionError, OptionTypeError, StateError
 
 
 class Pipeline:
-    """Steps over any plain or async iterable, or a loader, each a stage with a bounded queue.
+    """Runs a chain of steps over the items of a source. All steps work at the same time.
 
-    Each method returns a new pipeline and starts nothing. A loop, `async for` or plain, is one
-    pass over the source, under the same contracts as a loader's: an error arrives as itself after
-    all earlier items, a cancelled wait consumes nothing, and `break` stops the work.
+    The methods that add a step return a new pipeline and start nothing. Each loop, `async for` or
+    plain, is one pass over the source.
+
+    Args:
+        source: A plain or async iterable, a loader, or another pipeline.
+        max_in_flight: The most items that may have been taken from the source and not yet
+            delivered. An item that you receive keeps its place until you ask for the next. The
+            limit must be at least the size of a batch.
     """
 
-    def __init__(self, source: Iterable[Any] | AsyncIterable[Any]) -> None:
+    def __init__(
+        self, source: Iterable[Any] | AsyncIterable[Any], max_in_flight: int | None = None
+    ) -> None:
         if isinstance(source, str | os.PathLike) or not isinstance(
             source, Iterable | AsyncIterable
         ):
@@ -45,7 +55,12 @@ class Pipeline:
             raise OptionTypeError(
                 f"A pipeline's source is an iterable of items, not a {type(source).__name__}.{hint}"
             )
-        self._core = PipelineCore(source, ())
+        if max_in_flight is not None:
+            max_in_flight = checks.integer("max_in_flight", max_in_flight, minimum=1)
+        self._set_core(PipelineCore(source, (), max_in_flight))
+
+    def _set_core(self, core: PipelineCore) -> None:
+        self._core = core
         weakref.finalize(self, self._core.abandon)
 
     def map(
@@ -55,19 +70,48 @@ class Pipeline:
         concurrency: int = 1,
         in_order: bool = True,
         on_error: Skip | None = None,
+        executor: Literal["thread", "process", "fork"] | None = None,
     ) -> "Pipeline":
-        """Replace each item with the function's result. Plain functions run on threads.
+        """Replace each item with the function's result.
 
-        `concurrency` calls run at once. With `in_order=False` a result goes on when it is ready.
-        `on_error=al.Skip()` logs and drops an item that the function fails on.
+        Args:
+            function: A plain function runs on threads, and an `async def` on the event loop.
+            concurrency: How many calls run at once.
+            in_order: If false, a result goes on as soon as it is ready.
+            on_error: With `al.Skip()`, an item that the function fails on is logged and dropped.
+                Each `map` has its own `max_errors` for a pass, and `replace=True` is refused.
+            executor: With `"process"` or `"fork"`, the function runs in `concurrency` worker
+                processes, which start as the loader's do.
         """
         if (skip := skip_policy.checked(on_error)) and skip.replace:
             raise OptionError("A pipeline has no other item to draw. Leave out replace=True.")
-        return self._calling("map", function, concurrency, checks.flag("in_order", in_order), skip)
+        if executor not in (None, "thread", "process", "fork"):
+            raise OptionError(
+                f'A map\'s executor must be "thread", "process", "fork" or None, not {executor!r}.'
+            )
+        operation = Call(
+            function,
+            _checked_call("map", function, concurrency),
+            checks.flag("in_order", in_order),
+            skip=skip,
+            executor=None if executor == "thread" else executor,
+        )
+        return self._with(*self._core.operations, operation)
+
+    def flat_map(self, function: Callable[[Any], Any], *, concurrency: int = 1) -> "Pipeline":
+        """Replace each item with the items of the iterable that the function returns.
+
+        The iterable may be plain or async, and may be endless. Up to `concurrency` iterables are
+        open at once, and each is read up to 16 items ahead. Their items keep their order: all of
+        the first iterable's come before any of the second's.
+        """
+        width = _checked_call("flat_map", function, concurrency)
+        return self._with(*self._core.operations, FlatMap(function, width))
 
     def filter(self, predicate: Callable[[Any], Any], *, concurrency: int = 1) -> "Pipeline":
-        """Keep the items for which the predicate is true."""
-        return self._calling("filter", predicate, concurrency, True)
+        """Keep the items for which the predicate is true. It runs as a `map`'s function does."""
+        width = _checked_call("filter", predicate, concurrency)
+        return self._with(*self._core.operations, Call(predicate, width, filters=True))
 
     def batch(
         self,
@@ -79,7 +123,9 @@ class Pipeline:
     ) -> "Pipeline":
         """Collate `size` items, or as many as came within `max_delay` seconds of the first.
 
-        `drop_last` leaves out a batch that the source's end cuts short.
+        Items that are already waiting always join the batch, even with `max_delay=0`. `drop_last`
+        leaves out a batch that the source's end or an error cuts short, but not one that the delay
+        cuts short.
         """
         if collate_fn is not None:
             checks.function("collate_fn", collate_fn)
@@ -93,25 +139,26 @@ class Pipeline:
         return self._with(*self._core.operations, operation)
 
     def to(self, device: Any = None, *, dtype: Any = None, backend: Any = None) -> "Pipeline":
-        """Place each item's arrays, as the loader's options of these names do."""
+        """Convert and move each item's arrays, as the loader's options of these names do.
+
+        Put it right after `batch`, so that each item is copied only once.
+        """
         placement = Placement(dtype=dtype, device=device, backend=backend)
         *earlier, last = self._core.operations or (None,)
         if isinstance(last, Batch) and not last.placement.has_options:
             return self._with(*filter(None, earlier), replace(last, placement=placement))
         return self._with(*self._core.operations, To(placement))
 
-    def _calling(
-        self, name: str, function: Any, concurrency: int, in_order: bool, skip: Skip | None = None
-    ) -> "Pipeline":
-        checks.function(name, function)
-        width = checks.integer("concurrency", concurrency, minimum=1)
-        return self._with(
-            *self._core.operations, Call(function, width, in_order, name == "filter", skip)
-        )
-
     def _with(self, *operations: Operation) -> "Pipeline":
-        longer = Pipeline(self._core.source)
-        longer._core.operations = operations
+        limit = self._core.max_in_flight
+        sizes = [op.size for op in operations if isinstance(op, Batch)]
+        if limit is not None and limit < math.prod(sizes):
+            raise OptionError(
+                f"max_in_flight is {limit}, but one batch may need {' * '.join(map(str, sizes))} "
+                f"items of the source. Raise it to {math.prod(sizes)}, or make batches smaller."
+            )
+        longer = Pipeline.__new__(Pipeline)
+        longer._set_core(PipelineCore(self._core.source, operations, limit))
         return longer
 
     def __aiter__(self) -> BatchIterator:
@@ -120,8 +167,16 @@ class Pipeline:
     def __iter__(self) -> BatchIterator:
         return BatchIterator(self, PipelineIteration(self._core))
 
+    def stats(self) -> Stats:
+        """What each step has done, over all loops so far, and which of them is the bottleneck.
+
+        The first row is `"source"`. The others are named by their function, or `"batch"` and
+        `"to"`. A name that is taken gets a number, as in `"decode#2"`.
+        """
+        return self._core.stats()
+
     def state_dict(self) -> dict[str, Any]:
-        """The place after the items that left the last stage, so work in flight is not lost."""
+        """The place after the items that you have received. Items in flight will come again."""
         self._check_traceable()
         return self._packed(self._present_state())
 
@@ -131,16 +186,22 @@ class Pipeline:
     def _upcoming_state(self) -> dict[str, Any]:
         return self._dump(self._core.next_checkpoint())
 
-    def _dump(self, place: checkpoint.Checkpoint) -> dict[str, Any]:
+    def _dump(self, place: Checkpoint) -> dict[str, Any]:
         """The unpacked state, with the part of the layout that it needs."""
         state = place.dump(in_order=self._keeps_order())
         keys: tuple[str, ...] = ()
-        if self._is_per_rank() and (state["position"] or self._core.is_stream):
+        if is_ours(self._core.source):
+            state["epoch"] = state["source"]["epoch"]
+        if self._is_per_rank() and (state["position"] or state["pieces"] or self._core.is_stream):
             keys = layout.RANK_KEYS
         # The items' numbers depend on the source's batches, and so does each rank's share.
-        if state["done"] or (keys and self._source_layout.get("world_size", 1) > 1):
+        if (
+            state["done"]
+            or state["pieces"]
+            or (keys and self._core.source_layout.get("world_size", 1) > 1)
+        ):
             keys = (*layout.STEP_KEYS, "source_batch_sizes")
-        return state | {"layout": layout.select(self._source_layout, keys)}
+        return state | {"layout": layout.select(self._core.source_layout, keys)}
 
     def _packed(self, state: dict[str, Any]) -> dict[str, Any]:
         core = self._core
@@ -151,11 +212,14 @@ class Pipeline:
             visible["source"] = core.source_placeholders()
         elif is_ours(core.source):
             visible["source"] = core.source._packed(state["source"])
-        ranks = self._source_layout
+        ranks = self._core.source_layout
         if (ranks.get("world_size", 1) > 1 or ranks["replica"]) and self._is_per_rank():
             # The visible ones may come from other ranks.
             details |= layout.select(state, ("position", "done", "source"))
-        return {"version": pack(details), **visible}
+        newer = ("pieces",) if is_ours(core.source) else ("pieces", "epoch")
+        added = {key: state[key] for key in newer if state[key]}
+        version = state_format.PIECES_VERSION if added else VERSION
+        return {"version": pack(details | added, version), **visible}
 
     def _is_per_rank(self) -> bool:
         """Whether ranks that have delivered equally many items may be at different places."""
@@ -166,20 +230,16 @@ class Pipeline:
             or any(
                 (isinstance(op, Call) and (op.filters or op.skip or not op.in_order))
                 or (isinstance(op, Batch) and op.max_delay is not None)
+                or isinstance(op, FlatMap)
                 for op in self._core.operations
             )
         )
 
-    @cached_property
-    def _source_layout(self) -> layout.Layout:
-        source = self._core.source
-        return source._layout() if is_ours(source) else {"replica": layout.process_replica()}
-
     def _layout(self) -> layout.Layout:
         """That of the items that it gives to another pipeline."""
-        earlier = self._source_layout.get("source_batch_sizes", [])
+        earlier = self._core.source_layout.get("source_batch_sizes", [])
         sizes = [op.size for op in self._core.operations if isinstance(op, Batch)]
-        return self._source_layout | {"source_batch_sizes": earlier + sizes}
+        return self._core.source_layout | {"source_batch_sizes": earlier + sizes}
 
     def _check_traceable(self) -> None:
         source = self._core.source
@@ -189,6 +249,17 @@ class Pipeline:
                 "those that left a map with in_order=False cannot be told apart on a resume. "
                 "Keep the map in order."
             )
+        alike, overtaken = _repeats_its_order(source), False
+        for op in self._core.operations:
+            overtaken |= isinstance(op, Call) and not op.in_order
+            if isinstance(op, Batch) and (overtaken or op.max_delay is not None):
+                alike = False
+            if isinstance(op, FlatMap) and not alike:
+                raise StateError(
+                    f"What reaches {op} depends on timing, so a resume could not find its place "
+                    "there. Before it, keep the source in order, and give a batch no max_delay and "
+                    "no items from a map with in_order=False."
+                )
         if isinstance(source, Pipeline):
             source._check_traceable()
 
@@ -203,48 +274,51 @@ class Pipeline:
         return all(op.in_order for op in self._core.operations if isinstance(op, Call))
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Make the next loop yield what was still to come.
+        """Make the next loop yield what was still to come when the state was saved.
 
-        The source must be a loader, a sequence, or have `state_dict` and `load_state_dict`. With
-        a loader, a list of the states of all ranks resumes on another layout, as it does there.
+        If the source is a loader, you can pass a list of the states of all ranks to resume on
+        another number of ranks. A state that is refused changes nothing.
         """
         if isinstance(state, list | tuple):
-            state = checkpoint.joined(state, from_loader=self._reads_loader())
-        (source_state, position, done, began), needed = checkpoint.parse(state)
+            state = state_format.joined(state, from_loader=self._reads_loader())
+        place, needed = state_format.parse(state)
+        source_state, position, done, _, pieces, _ = place
         core, kind = self._core, type(self._core.source).__name__
+        if pieces and not any(isinstance(op, FlatMap) for op in core.operations):
+            raise StateError("The state was saved inside a flat_map, and this pipeline has none.")
         stateful = is_stateful(core.source)
         if stateful != (source_state is not None):
             had = "had no" if stateful else "had a"
             raise StateError(f"The state's source {had} state of its own, unlike this {kind}.")
-        if not stateful and (position or done):
+        if not stateful and (position or done or pieces):
             if not is_sequence(core.source):
                 raise StateError(
                     f"The state was saved within a pass, and {kind} has no state_dict and "
                     "load_state_dict to go back there with."
                 )
-            if (reach := done[-1].stop if done else position) > len(core.source):
+            ends = [position, *(r.stop for r in done), *(origin(ids[-1]) + 1 for ids in pieces)]
+            if (reach := max(ends)) > len(core.source):
                 raise StateError(
                     f"The state is at item {reach}, but the source has {len(core.source)}."
                 )
-        cause = "a stream, a filter, Skip, max_delay or in_order=False"
-        layout.check(
-            needed, self._source_layout, "pipeline", cause, merges=self._reads_loader() and not done
-        )
+        cause = "a stream, a filter, flat_map, Skip, max_delay or in_order=False"
+        merges = self._reads_loader() and not (done or pieces)
+        layout.check(needed, core.source_layout, "pipeline", cause, merges=merges)
         if is_ours(core.source):
             core.source.load_state_dict(source_state)  # the last that may refuse
             source_state = core.source._upcoming_state()
         core.end("load_state_dict() was called")
-        core.restored, core.checkpoint = (source_state, position, done, began), None
+        core.restored, core.checkpoint = place._replace(source_state=source_state), None
 
     def close(self) -> None:
-        """End every task and thread, also those of a source that is a loader or a pipeline."""
+        """End all tasks, threads and processes, and close a source that is a loader or pipeline."""
         self._core.end("the pipeline was closed")
         self._core.executors.close(self._core.release)
         if isinstance(source := self._core.source, DataLoader | Pipeline):
             source.close()
 
     async def aclose(self) -> None:
-        """`close` that does not block the loop. Safe to call from a cancelled task."""
+        """Like `close`, but without blocking the event loop. A cancelled task may call it."""
         self._core.end("the pipeline was closed")
         try:
             await self._core.executors.aclose(self._core.release)
@@ -267,6 +341,12 @@ class Pipeline:
     def __repr__(self) -> str:
         source = f"Pipeline({type(self._core.source).__name__})"
         return ".".join([source, *map(str, self._core.operations)])
+
+
+def _checked_call(method: str, function: Any, concurrency: int) -> int:
+    """Returns the concurrency."""
+    checks.function(method, function)
+    return checks.integer("concurrency", concurrency, minimum=1)
 
 
 def _repeats_its_order(source: Any) -> bool:

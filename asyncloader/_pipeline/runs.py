@@ -1,68 +1,122 @@
 """A pipeline's operations as runs of the engine.
 
 One run carries each item through as many steps as it can, so that threads hand it on without the
-loop. A new run begins where items change their order or are merged into a batch.
+loop. A new run begins where items change their order, are merged into a batch, or were split.
 """
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from asyncloader._engine.context import RunContext
-from asyncloader._engine.counters import Counters
-from asyncloader._engine.executors import Executors
 from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._engine.plan import plan
 from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._engine.wakeup import turn
 from asyncloader._pipeline.checkpoint import Checkpoint
-from asyncloader._pipeline.operations import Batch, Call, Operation
+from asyncloader._pipeline.core import PipelineCore
+from asyncloader._pipeline.flatten import FlatPrefetcher, Flattener
+from asyncloader._pipeline.items import describe
+from asyncloader._pipeline.limit import InFlightLimit
+from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation
+from asyncloader._pipeline.stats import StepCounter
+from asyncloader._pipeline.step_context import StepContext
 from asyncloader._placement.steps import receive
 
 _TURNS = 16  # of the loop: enough for an item that is waiting to get through a few async steps
 _MAX_SPARE = 64  # items that may lie ready in front of a batch, beyond the steps' own queues
 
 
-def build_runs(
-    read: Step,
-    operations: Sequence[Operation],
-    checkpoint: Checkpoint,
-    executors: Executors,
-    caller: asyncio.AbstractEventLoop | None,
-) -> list[Prefetcher]:
-    """The runs, source first. Each but the first takes its items from the one before."""
-    runs: list[Prefetcher] = []
-    steps, in_order = [replace(read, label="reading")], True
-    loop = caller or executors.background_loop()
+class RunBuilder:
+    """Makes the runs of one loop. Each but the first takes its items from the one before."""
 
-    def explain(job: Job[Any], step: Step, progress: Progress) -> str:
-        if not step.label:
-            return ""  # it passes on an error that has its note
-        numbers = job.request or [checkpoint.read]
-        items = f"item {numbers[0]}" + f" and {len(numbers) - 1} more" * (len(numbers) > 1)
-        return f"in the pipeline's {step.label}, at {items} of its source"
+    _flattener: Flattener | None  # of the run in the making, which then ends with its steps
 
-    def end_run(spare: int = 1) -> Prefetcher:
-        counters, own_loop = Counters(of_steps=False), loop is caller
-        context = RunContext(counters, explain, loop, on_callers_loop=own_loop, in_order=in_order)
-        room = spare + sum(2 * (step.width or 0) for step in steps if step.runs_on != "inline")
-        segments = plan(steps, 1, fuse=False)
-        runs.append(Prefetcher(segments, context, executors, prefetch=room, run_number=len(runs)))
-        return runs[-1]
+    def __init__(
+        self, core: PipelineCore, checkpoint: Checkpoint, caller: asyncio.AbstractEventLoop | None
+    ) -> None:
+        self._core = core
+        self._checkpoint = checkpoint
+        self._caller = caller
+        self._runs: list[Prefetcher] = []
+        self._begin_run()
 
-    for number, operation in enumerate(operations, 1):
+    def build(self, read: Step, limit: InFlightLimit | None) -> list[Prefetcher]:
+        """The runs, source first."""
+        core = self._core
+        source, *rows = core.counters.rows.values()
+        core.counters.prefetch = 0
+        if limit:
+            self._steps.append(limit.step(self._context))
+        self._steps += source.counting([replace(read, label="reading")])
+        for number, (operation, row) in enumerate(zip(core.operations, rows, strict=True), 1):
+            self._choose_run(operation)
+            self._add(number, operation, row)
+        self._end_run(last=True)
+        return self._runs
+
+    def _choose_run(self, operation: Operation) -> None:
+        """Begin a new run, unless the present one can take the operation."""
+        in_order = not isinstance(operation, Call) or operation.in_order
+        # An unordered step gets a run to itself, so that it reorders no other step's items.
+        reorders = isinstance(operation, Call | FlatMap) and not self._context.in_order
         if isinstance(operation, Batch):
-            upstream = end_run(min(operation.size, _MAX_SPARE))
-            steps, in_order = [_gathering(upstream, operation, checkpoint)], True
-        elif isinstance(operation, Call) and not (in_order and operation.in_order):
-            # An unordered step gets a run to itself, so that it reorders no other step's items.
-            if len(steps) > 1 or not in_order:
-                steps = [_forwarding(end_run(), checkpoint)]
-            in_order = operation.in_order
-        steps += [replace(s, label=f"step {number}, {operation}") for s in operation.steps()]
-    end_run()
-    return runs
+            upstream = self._end_run(min(operation.size, _MAX_SPARE))
+            self._begin_run(_gathering(upstream, operation, self._checkpoint))
+        elif self._flattener or reorders or (not in_order and len(self._steps) > 1):
+            self._begin_run(_forwarding(self._end_run(), self._checkpoint))
+        self._context.in_order &= in_order
+
+    def _add(self, number: int, operation: Operation, row: StepCounter) -> None:
+        core, checkpoint = self._core, self._checkpoint
+        context = StepContext(
+            number, self._context, row, core.seed(number), checkpoint.epoch, core.pools.get(number)
+        )
+        if isinstance(operation, FlatMap):
+            self._flattener = Flattener(operation, context, checkpoint, core.executors)
+            steps = row.counting(self._flattener.steps(), outputs=False)
+        else:
+            steps = row.counting(operation.steps(context))
+        for step in steps:
+            self._rows[len(self._steps)] = row
+            self._steps.append(replace(step, label=f"step {number}, {operation}"))
+
+    def _begin_run(self, *first: Step) -> None:
+        checkpoint, caller = self._checkpoint, self._caller
+
+        def explain(job: Job[Any], step: Step, progress: Progress) -> str:
+            if not (label := step.label or "worker process" * (step.runs_on == "remote")):
+                return ""  # it passes on an error that has its note
+            first, *others = job.request or [checkpoint.read]
+            items = describe(first) + f" and {len(others)} more" * bool(others)
+            return f"in the pipeline's {label}, at {items} of its source"
+
+        loop, counters = caller or self._core.executors.background_loop(), self._core.counters.inner
+        self._context = RunContext(counters, explain, loop, on_callers_loop=loop is caller)
+        self._steps = [*first]
+        self._rows: dict[int, StepCounter] = {}  # by the place in `_steps`
+        self._flattener = None
+
+    def _end_run(self, spare: int = 1, *, last: bool = False) -> Prefetcher:
+        core, steps = self._core, self._steps
+        if last:
+            self._context.counters = core.counters.consumer
+        room = spare + sum(2 * (step.width or 0) for step in steps if step.runs_on != "inline")
+        core.counters.prefetch += room
+        kind, segments = (
+            FlatPrefetcher if self._flattener else Prefetcher,
+            plan(steps, 1, fuse=False),
+        )
+        run = kind(
+            segments, self._context, core.executors, prefetch=room, run_number=len(self._runs)
+        )
+        if self._flattener and isinstance(run, FlatPrefetcher):
+            run.open = self._flattener.open
+        queues = {stage.name: stage.queue for stage in run.chain.stages}
+        for place, row in self._rows.items():
+            row.watch(queues[steps[place].stage], place)
+        self._runs.append(run)
+        return run
 
 
 async def _next_kept(run: Prefetcher, checkpoint: Checkpoint) -> Job[Any] | None:
@@ -80,7 +134,7 @@ def _forwarding(upstream: Prefetcher, checkpoint: Checkpoint) -> Step:
             return None
         if taken.error is not None:
             raise taken.error
-        job.request, job.size = taken.request, 1
+        job.request, job.size = taken.request, taken.size
         return receive(taken)
 
     return Step("fetch", run, "async", 1)

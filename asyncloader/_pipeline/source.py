@@ -41,7 +41,7 @@ def next_pass_state(source: Any) -> Any:
 
 def progress(source_state: Any) -> list[Any]:
     """How far into its pass the state of a loader or a pipeline is. All false at the start."""
-    return [source_state.get(key) for key in ("position", "batches", "done")]
+    return [source_state.get(key) for key in ("position", "batches", "done", "pieces")]
 
 
 def _state_of(source: Any) -> Any:

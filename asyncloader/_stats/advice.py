@@ -10,8 +10,8 @@ from asyncloader._steps.ray_executor import RayExecutor
 from asyncloader._util.cores import own_cores
 from asyncloader.datasets._streams.base import partitioned
 
-_PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
-_HALF_EMPTY = 0.5  # the occupancy below which a segment is not what limits the rate
+PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
+HALF_EMPTY = 0.5  # the occupancy below which a segment is not what limits the rate
 _MOST = 0.8  # of the time or of the cores, which counts as all
 _BRIEF = 200e-6  # seconds of work on a batch that cost about as much as handing it on
 _COMPUTING = 0.3  # the cores that a segment must use for its work to count as computation
@@ -22,17 +22,14 @@ def verdict(
     counters: Counters, segments: Sequence[Segment], builder: StepBuilder, prefetch: int
 ) -> tuple[str, str]:
     """The bottleneck and the advice. `segments` and `prefetch` are as now tuned."""
-    waited = counters.consumer_waited
-    if not waited:
+    if not counters.consumer_waited:
         return "consumer", "no batch has been asked for yet"
-    if counters.batches > 1:
-        waited -= counters.first_wait
-    seconds = counters.consumer_busy + waited
+    waited, seconds = consumer_seconds(counters)
     segment = max(segments, key=lambda segment: sum(counters.utilization(segment).occupied))
     occupied = sum(counters.utilization(segment).occupied)
     # Work on the loop also runs while the consumer awaits, and then looks like the consumer's.
     hogs = segment.runs_on == "loop" and counters.on_callers_loop and occupied > _MOST * seconds
-    if waited <= _PATIENCE * seconds and not hogs:
+    if waited <= PATIENCE * seconds and not hogs:
         return "consumer", "the loader keeps up, so no setting will help"
     stage = _busiest(counters, segment)
     if occupied * segment.width < _BRIEF * counters.batches:
@@ -40,6 +37,12 @@ def verdict(
     if advice := _for_the_work(stage, segment, builder):
         return stage, advice
     return stage, _for_the_workers(counters, segment, builder, prefetch)
+
+
+def consumer_seconds(counters: Counters) -> tuple[float, float]:
+    """How long the consumer has waited, and its time in all. Starting up is left out."""
+    waited = counters.consumer_waited - counters.first_wait * (counters.batches > 1)
+    return waited, counters.consumer_busy + waited
 
 
 def _busiest(counters: Counters, segment: Segment) -> StageName:
@@ -92,13 +95,13 @@ def _for_the_workers(
     utilization, width = counters.utilization(segment), segment.width
     occupied = sum(utilization.occupied)
     seconds = counters.consumer_busy + counters.consumer_waited
-    blocked = counters.on_callers_loop and counters.consumer_busy > _PATIENCE * seconds
+    blocked = counters.on_callers_loop and counters.consumer_busy > PATIENCE * seconds
     if segment.runs_on == "async" and blocked:
         return (
             "async code stands still while your step blocks the loop: pass background=True. If "
             f"the step awaits, raise concurrency (now {width})"
         )
-    if occupied < _HALF_EMPTY * (seconds - counters.first_wait):
+    if occupied < HALF_EMPTY * (seconds - counters.first_wait):
         return f"its workers idle for want of batches to work on: raise prefetch (now {prefetch})"
     if segment.runs_on == "remote":
         return _for_other_processes(builder)

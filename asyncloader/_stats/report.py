@@ -65,16 +65,17 @@ class Stats:
     """How many of those the CPU decoded instead, for each reason."""
 
     def __str__(self) -> str:
+        width = 1 + max(map(len, [*self.stages, "consumer"]))
         rows = [
             f"plan: {self.plan}; prefetch {self.prefetch}",
-            f"kernel: {self.kernel}",
-            f"{'stage':<9}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}",
+            *[f"kernel: {self.kernel}"] * bool(self.kernel),
+            f"{'stage':<{width}}{'items':>12}{'busy s':>10}{'queued s':>10}{'queue':>7}{'peak':>6}",
             *(
-                f"{name:<9}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"
+                f"{name:<{width}}{s.items:>12,}{s.busy:>10.3f}{s.waited:>10.3f}"
                 f"{s.queue_depth:>7}{s.peak_queue_depth:>6}"
                 for name, s in self.stages.items()
             ),
-            f"{'consumer':<9}{self.items:>12,}{self.consumer_busy:>10.3f}"
+            f"{'consumer':<{width}}{self.items:>12,}{self.consumer_busy:>10.3f}"
             f"  and waited {self.consumer_waited:.3f} s",
             f"worst stall of the event loop: {self.worst_stall * 1e3:,.1f} ms",
             *[f"bad samples listed in .skipped: {len(self.skipped):,}"] * bool(self.skipped),

@@ -27,7 +27,7 @@ from asyncloader._util.rng import SUBSTITUTE
 from asyncloader._util.skipping import skipping, skipping_if
 from asyncloader.errors import DataError, OptionTypeError
 
-_LISTED = 10_000  # the latest skipped samples that `stats` keeps
+LISTED = 10_000  # the latest skipped samples that `stats` keeps
 
 
 class BadSample(NamedTuple):
@@ -55,20 +55,20 @@ def marking(function: Callable[[Any], Any], *, awaited: bool) -> Callable[[Any],
         try:
             return sample if type(sample) is _Failed else function(sample)
         except Exception as error:
-            return _mark(error)
+            return mark(error)
 
     async def call_async(sample: Any) -> Any:
         try:
             return sample if type(sample) is _Failed else await function(sample)
         except Exception as error:
-            return _mark(error)
+            return mark(error)
 
     call.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
     return call_async if awaited else call
 
 
-def _mark(error: Exception) -> _Failed:
-    """Raises an error that no sample is to blame for."""
+def mark(error: Exception) -> _Failed:
+    """What stands in for a sample that failed. Raises an error that no sample is to blame for."""
     if isinstance(error, OptionTypeError) or is_machine_fault(error):
         raise error
     return _Failed(error)
@@ -78,7 +78,7 @@ def check_skippable(skip: Skip | None, error: BaseException, count: int) -> None
     """Raise the error of a row that an order has met, unless it may be its `count`th skip."""
     if skip is None or not isinstance(error, Exception):
         raise error
-    _mark(error)
+    mark(error)
     if count > skip.max_errors:
         raise _one_too_many(skip, error)
 
@@ -97,7 +97,7 @@ def tolerant(step: Step) -> Step:
             with limit, skipping_if(True):
                 return job.value if type(job.value) is _Failed else step.run(job)
         except Exception as error:
-            return _mark(error)
+            return mark(error)
 
     async def run_async(job: Job[Any], *offset: int) -> Any:
         try:
@@ -105,28 +105,31 @@ def tolerant(step: Step) -> Step:
                 skipping.set(True)
                 return job.value if type(job.value) is _Failed else await step.run(job, *offset)
         except Exception as error:
-            job.value = _mark(error)  # the result of a step on each sample would be ignored
+            job.value = mark(error)  # the result of a step on each sample would be ignored
             return job.value
 
     return replace(step, run=run_async if step.runs_on == "async" else run)
 
 
-def dropping(step: Step, skip: Skip, name: Callable[[Job[Any]], str]) -> list[Step]:
-    """A pipeline's step, and one after it that drops and logs the items that it fails on."""
+def dropping(skip: Skip, record: Callable[[Job[Any], BaseException], str]) -> Step:
+    """A pipeline's step that drops and logs the items that the step before it has marked.
+
+    `record` is told of each, and returns its name.
+    """
     count = 0
 
     def drop(job: Job[Any]) -> Any:
         nonlocal count
         if type(job.value) is not _Failed:
             return job.value
-        failed, job.value, job.dropped = job.value, None, True
+        failed, job.value, job.dropped, job.size = job.value, None, True, 0
         if (count := count + 1) > skip.max_errors:
             raise _one_too_many(skip, failed.error)
-        _log(name(job), failed.error)
+        _log(record(job, failed.error), failed.error)
         unlink(failed.error)
         return None
 
-    return [tolerant(step), Step(step.stage, drop, "inline", 1)]
+    return Step("fetch", drop, "inline", 1)
 
 
 class SkipHandler:
@@ -230,7 +233,7 @@ class SkipLog:
     """The bad samples that a loader has left out, and the limit on them."""
 
     def __init__(self, skip: Skip | None, labels: SampleLabels) -> None:
-        self.listed: deque[Skipped] = deque(maxlen=_LISTED)
+        self.listed: deque[Skipped] = deque(maxlen=LISTED)
         self._skip = skip or Skip()
         self._labels = labels
 

@@ -41,6 +41,23 @@ class WorkerPool(ABC):
     def open(self, spec: WorkerSpec, context: RunContext) -> Exchange:
         """Make the workers ready for a run, with the dataset as it is now."""
 
+    def opener(self, spec: WorkerSpec, context: RunContext) -> Callable[[], Exchange | None]:
+        """A function that opens the pool once for this run. It gives None after the run's end."""
+        lock, held = threading.Lock(), list[Exchange]()
+        context.stop_hooks[held.clear] = None  # an exchange holds a copy of the dataset
+
+        def opened() -> Exchange | None:
+            with lock:
+                if not (held or context.stopped):  # it must not start workers after `close`
+                    held.append(self.open(spec, context))
+                if context.stopped:
+                    held.clear()
+                return next(iter(held), None)
+
+        if self.opens_in_caller:
+            opened()
+        return opened
+
     @abstractmethod
     def dismiss(self) -> list[threading.Thread]:
         """End the workers without waiting, and return threads to join. Safe in a finalizer."""

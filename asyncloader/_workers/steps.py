@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +18,7 @@ from asyncloader._steps.source import Source
 from asyncloader._steps.user_calls import UserCalls
 from asyncloader._util.cores import own_cores
 from asyncloader._workers.core import Task, WorkerSpec
-from asyncloader._workers.pool import DEPTH, Answer, Exchange, WorkerPool
+from asyncloader._workers.pool import DEPTH, Answer, WorkerPool
 from asyncloader._workers.process.pool import ForkPool, ProcessPool
 from asyncloader._workers.ray.pool import ActorPool
 from asyncloader.samplers._shard import Shard
@@ -78,13 +77,10 @@ class WorkerStepBuilder(StepBuilder):
         self.executor = options.executor
         self.only_gathers = False
         self._pool = pool
-        # Not in the steps, which the last loop keeps: an exchange holds a copy of the dataset.
-        self._opened = weakref.WeakKeyDictionary[RunContext, Exchange]()
         self.prepare = list if source.readers is None else len
         self._worker_options = worker_options(options, tuple(self._batch_functions))
 
     def release(self) -> list[threading.Thread]:
-        self._opened.clear()
         return [*self._pool.close(), *super().release()]
 
     def abandon(self) -> None:
@@ -92,21 +88,9 @@ class WorkerStepBuilder(StepBuilder):
         super().abandon()
 
     def steps(self, calls: UserCalls) -> list[Step]:
-        pool, lock, context = self._pool, threading.Lock(), calls.context
-        stream = self.source.readers is None
-
-        def opened() -> Exchange | None:
-            with lock:
-                if context.stopped:  # it must not start workers after `close`
-                    return None
-                if (exchange := self._opened.get(context)) is None:
-                    dataset = None if stream else self.source.dataset
-                    spec = WorkerSpec(dataset, self._worker_options, calls.substitutes)
-                    exchange = self._opened[context] = pool.open(spec, context)
-                return exchange
-
-        if pool.opens_in_caller:
-            opened()
+        pool, context, stream = self._pool, calls.context, self.source.readers is None
+        dataset = None if stream else self.source.dataset
+        opened = pool.opener(WorkerSpec(dataset, self._worker_options, calls.substitutes), context)
 
         def fetch(job: Job[Any]) -> Answer | None:
             if (exchange := opened()) is None:

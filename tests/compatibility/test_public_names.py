@@ -48,7 +48,7 @@ PARAMETERS = {
         "LoaderError": "",
         "OutOfMemory": "",
         "Overloaded": "",
-        "Pipeline": "source",
+        "Pipeline": "source, max_in_flight=None",
         "RayExecutor": "num_actors=None, *, retries=3, actor_options=None",
         "Shard": 'rank, world_size, uneven="pad"',
         "Skip": "max_errors=100, replace=False",
@@ -187,7 +187,9 @@ MEMBERS = {
         batch_sampler; trace(path); seek(epoch, batch)""",
     "Dataset": DATASET,
     **dict.fromkeys(ERRORS, ""),
-    "Pipeline": f"""{LOOPS}; {STATE}; map(function, *, concurrency=1, in_order=True, on_error=None);
+    "Pipeline": f"""{LOOPS}; {STATE}; stats();
+        map(function, *, concurrency=1, in_order=True, on_error=None, executor=None);
+        flat_map(function, *, concurrency=1);
         filter(predicate, *, concurrency=1);
         batch(size, *, max_delay=None, collate_fn=None, drop_last=False);
         to(device=None, *, dtype=None, backend=None)""",

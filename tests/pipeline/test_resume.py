@@ -169,7 +169,7 @@ def test_a_generator_cannot_go_back(front):
 @pytest.mark.parametrize(
     ("source", "change", "message"),
     [
-        ("list", {"version": 3}, "version 3"),
+        ("list", {"version": 4}, "version 4"),
         ("list", {"position": -1}, "damaged"),
         ("list", {"position": "1"}, "damaged"),
         ("list", {"done": [[5, 4]]}, "damaged"),

@@ -185,5 +185,5 @@ class _LoadedSpec:
         advice = " The system does that when memory runs out." * (code == -signal.SIGKILL)
         return WorkerError(
             f"Worker process {pid} {how}.{advice} The next loop starts new workers, and "
-            "loader.load_state_dict(loader.state_dict()) makes it go on from here."
+            "passing state_dict() to load_state_dict() makes it go on from here."
         )
