@@ -29,10 +29,11 @@ class StageStats:
 
 @dataclass(frozen=True)
 class Stats:
-    """What a loader has done in all its epochs. Print it for a table that names the bottleneck."""
+    """What a loader or a pipeline has done. Print it for a table that names the bottleneck."""
 
     stages: Mapping[str, StageStats]
-    """The counts of each stage: "sampler", "fetch", "collate" and "transfer"."""
+    """The counts of each stage: "sampler", "fetch", "collate" and "transfer". A pipeline has an
+    entry for each step."""
     plan: str
     """Which stages run together, and how many workers they have at present. Stages that are joined
     with `+` share their workers."""

@@ -99,8 +99,8 @@ def rng() -> np.random.Generator:
     a resume. A second call in the same function continues the same sequence.
 
     Code that handles a whole batch gets the generator of the batch's first position, so its draws
-    change with the batch size. Outside a loader the generator is unseeded, so `dataset[0]` still
-    works.
+    change with the batch size. Outside a loader or a pipeline's step the generator is unseeded, so
+    `dataset[0]` still works.
     """
     scope = current_scope.get()
     return np.random.default_rng() if scope is None else scope.generator()
