@@ -3,15 +3,17 @@
 import asyncio
 
 import asyncloader as al
-from tests.manual.givens.common import IMAGES, page
+from tests.manual.givens.common import page
+
+
+@page("guides/pipelines")
+def guide():
+    queue = asyncio.Queue()
+    for message in [*range(100), None]:
+        queue.put_nowait(message)
+    return {"queue": queue}
 
 
 @page("reference/pipeline")
 def pipeline():
-    return {
-        "source": range(100),
-        "decode": lambda number: IMAGES[number],
-        "keep": lambda frame: frame.mean() > 120,
-        "queue": asyncio.Queue(),
-        "pipeline": al.Pipeline(range(100)).batch(8),
-    }
+    return {"pipeline": al.Pipeline(range(100)).batch(8)}
