@@ -17,7 +17,6 @@ from tests.soak.checker import Failure
 from tests.soak.scenario import PATIENCE
 
 _MOVES = ("resume", "close", "restart", "cancel_wait", "cancel_task", "dawdle", "kill", "stats")
-_LENGTH = 150
 
 
 def stamp(item):
@@ -35,6 +34,8 @@ class PipelineRound:
         self._traceable = random.random() < 0.3
         names = [n for n in chains.STEPS if not self._traceable or "map" in n or "batch" in n]
         self._names = chains.settled(random.choices(names, k=random.randint(1, 3)))
+        splits = sum(chains.STEPS[name][1] is chains.flattened for name in self._names)
+        self._length = 240 // 3**splits
         self._ordered = "unordered map" not in self._names
         self._limit = chains.least_limit(self._names) + random.randint(0, 8)
         if not self._traceable and random.random() < 0.5:
@@ -54,9 +55,9 @@ class PipelineRound:
         )
 
     async def play(self):
-        async with chains.chain(al.Pipeline(range(_LENGTH)), self._names).map(stamp) as calm:
+        async with chains.chain(al.Pipeline(range(self._length)), self._names).map(stamp) as calm:
             self._owed = self._arranged([item[:2] async for item in calm])
-        plain = map(numbers, chains.expected(range(_LENGTH), self._names))
+        plain = map(numbers, chains.expected(range(self._length), self._names))
         if [item for item, _ in self._owed] != self._arranged(plain):
             raise Failure("wrong: a calm run differs from plain generators")
         self._pipeline = self._build()
@@ -84,7 +85,7 @@ class PipelineRound:
         return len(self._seen) < len(self._owed)
 
     def _build(self):
-        pipeline = al.Pipeline(self._source(_LENGTH, self._read), self._limit)
+        pipeline = al.Pipeline(self._source(self._length, self._read), self._limit)
         pipeline = chains.chain(pipeline, self._names)
         return pipeline.map(stamp, concurrency=2, executor=self._executor)
 

@@ -20,13 +20,14 @@ import uvloop
 from tests.soak import leaks
 from tests.soak.batcher import BatcherRound
 from tests.soak.checker import Failure
+from tests.soak.pipeline_round import PipelineRound
 from tests.soak.rounds import Round
 from tests.soak.scenario import EXECUTORS, REMOTE, Scenario
 from tests.workers.ray.local import local_ray
 
 # Rounds of other classes than the loader, which `--executors` also names. Each is made from a
 # `Random`, and has `play`, `tally`, `uvloop` and a `str`.
-_OTHERS = {"batcher": BatcherRound}
+_OTHERS = {"batcher": BatcherRound, "pipeline": PipelineRound}
 _RESIDENTS = 2  # loaders for each executor that last for the whole run
 _REPORT_EVERY = 60  # seconds
 
