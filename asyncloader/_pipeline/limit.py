@@ -4,11 +4,13 @@ import functools
 import queue
 import threading
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Step
 from asyncloader._pipeline.items import ItemId, lineage
+from asyncloader._pipeline.stats import PipelineCounters
 
 
 class InFlightLimit:
@@ -25,12 +27,14 @@ class InFlightLimit:
         self._lock = threading.RLock()
         self._wakeups = queue.SimpleQueue[None]()
 
-    def step(self, context: RunContext) -> Step:
+    def step(self, context: RunContext, counters: PipelineCounters) -> Step:
         """It waits on a thread, so that reading goes on while the consumer blocks the loop."""
 
         def wait(job: Job[Any]) -> None:
             while job.number >= self._allowed and not context.stopped:
+                began = perf_counter()
                 self._wakeups.get()
+                counters.held_back += perf_counter() - began
 
         context.stop_hooks[functools.partial(self._wakeups.put, None)] = None
         return Step("fetch", wait, "threads", 1)

@@ -47,7 +47,7 @@ class RunBuilder:
         source, *rows = core.counters.rows.values()
         core.counters.prefetch = 0
         if limit:
-            self._steps.append(limit.step(self._context))
+            self._steps.append(limit.step(self._context, core.counters))
         self._steps += source.counting([replace(read, label="reading")])
         for number, (operation, row) in enumerate(zip(core.operations, rows, strict=True), 1):
             self._choose_run(operation)

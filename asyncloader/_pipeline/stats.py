@@ -82,6 +82,7 @@ class PipelineCounters:
         self.consumer = Counters(of_steps=False)  # of the last run
         self.inner = Counters(of_steps=False)  # of the others
         self.prefetch = 0  # the jobs that the latest loop's runs may hold
+        self.held_back = 0.0  # seconds for which `max_in_flight` kept the source from being read
         self._skipped = deque[Skipped](maxlen=LISTED)
         self.rows: dict[str, StepCounter] = {}
         for description in descriptions:
@@ -121,9 +122,9 @@ class PipelineCounters:
         name = max(occupied, key=occupied.__getitem__)
         if occupied[name] >= HALF_EMPTY * seconds:
             return name, self.rows[name].description.advice
-        if max_in_flight:
+        if self.held_back >= HALF_EMPTY * seconds:
             return name, f"it idles for want of items: raise max_in_flight (now {max_in_flight})"
         return name, (
-            "no step is busy all the time: batch small items earlier, or pass in_order=False to a "
-            "map whose calls are uneven"
+            "no step is busy all the time, so the cores may be full. If not, batch small items "
+            "earlier, or pass in_order=False to a map whose calls are uneven"
         )

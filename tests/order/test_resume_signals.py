@@ -18,8 +18,9 @@ from tests.pipeline.support import numbers
         lambda: al.DataLoader(kinds.ResumableStream(11), 3),
         lambda: al.Pipeline(range(11)).batch(3),
         lambda: al.Pipeline(al.DataLoader(range(11), None)).batch(3),
+        lambda: al.Pipeline(range(11)).batch(2).flat_map(list).flat_map(lambda n: [n]).batch(3),
     ],
-    ids=["array", "stream", "pipeline", "pipeline of a loader"],
+    ids=["array", "stream", "pipeline", "pipeline of a loader", "flat_map"],
 )
 @pytest.mark.parametrize("front", ["plain", "async"], indirect=True)
 def test_a_state_from_any_moment_lies_between_two_batches(front, make):

@@ -53,3 +53,9 @@ def test_the_bottleneck_is_the_slow_step(front, slow):
         for _ in range(3):
             pause("consumer")
     assert pipeline.stats().bottleneck == slow
+
+
+def test_a_limit_that_leaves_workers_idle_is_named(front):
+    pipeline = front.own(al.Pipeline([0.02] * 8, 1).map(time.sleep, concurrency=8))
+    front.take(pipeline)
+    assert "raise max_in_flight (now 1)" in pipeline.stats().advice

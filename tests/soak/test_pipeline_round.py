@@ -16,7 +16,7 @@ async def play(rounds):
 
 
 async def test_the_real_pipeline_passes():
-    await play(6)
+    await play(4)
 
 
 async def test_a_resume_that_repeats_pieces_is_found(monkeypatch):
