@@ -136,9 +136,12 @@ class Batcher:
         request = self._accept(dispatcher, sample, priority, timeout)
         try:
             return await request.future
+        except asyncio.CancelledError:
+            dispatcher.release(request)
+            raise
         finally:
-            if request.timer or request.future.cancelled():
-                dispatcher.release(request)
+            if request.timer:
+                request.timer.cancel()
             del request  # it holds the error, whose traceback would hold this frame
 
     async def many(

@@ -296,7 +296,10 @@ class Dispatcher:
             half = len(requests) // 2
             self._retries.extendleft([requests[half:], requests[:half]])
             requests = []
-        self._dispatch()  # first, so that the model works while the callers wake
+        if self.queue.length or self._retries or self.closing:
+            self._dispatch()  # first, so that the model works while the callers wake
+        else:
+            self.due = False
         if error is not None:
             for request in requests:
                 self._refuse(request, error if len(requests) == 1 else _twin(error))

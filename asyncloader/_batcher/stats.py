@@ -27,15 +27,15 @@ class BatcherStats:
     """From `Batcher.stats()`. Each request ends in one of the five counts after `requests`."""
 
     requests: int
-    """Calls so far."""
+    """Requests so far. A stream is one, and so is each sample of a list."""
     answered: int
     """Given their result."""
     failed: int
     """Given an error."""
     rejected: int
-    """Turned away with `Overloaded`."""
+    """Given `Overloaded`."""
     expired: int
-    """Past their timeout."""
+    """Past their `timeout`, or in a batch that passed `batch_timeout`."""
     cancelled: int
     """By their callers."""
     queue_depth: int
@@ -49,7 +49,7 @@ class BatcherStats:
     queue_time: Percentiles
     """From a call to its batch's dispatch."""
     latency: Percentiles
-    """From a call to its answer."""
+    """From a call to its answer, or to the end of its stream."""
 
     def __str__(self) -> str:
         return (
