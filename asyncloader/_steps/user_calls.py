@@ -91,17 +91,21 @@ class UserCalls:
 
 
 def check_batch(job: Job[Any]) -> Any:
+    return check_rows(job.value, job.size)
+
+
+def check_rows(batch: Any, size: int) -> Any:
     """A batch may be packed or time-major, but if no axis fits, rows were lost or added."""
     shapes = [
         (len(leaf),) if isinstance(leaf, list) else tuple(getattr(leaf, "shape", ()))
-        for leaf in trees.flatten(job.value, open_list=dtypes.holds_arrays)[0]
+        for leaf in trees.flatten(batch, open_list=dtypes.holds_arrays)[0]
     ]
     rows = {shape[0] for shape in shapes if shape}
-    fits = any(job.size in shape for shape in shapes) or isinstance(job.value, list)
-    if job.value is None or (len(rows) == 1 and not fits):
+    fits = any(size in shape for shape in shapes) or isinstance(batch, list)
+    if batch is None or (len(rows) == 1 and not fits):
         got = f"{rows.pop()} rows" if rows else "None"
-        raise DataError(f"get_batch was given {job.size} indices but returned {got}.")
-    return job.value
+        raise DataError(f"get_batch was given {size} indices but returned {got}.")
+    return batch
 
 
 def check_samples(job: Job[Any]) -> list[Any]:

@@ -1,8 +1,13 @@
 """What to do about each broken rule of a dataset."""
 
 READING = (
-    "A loader reads on threads of its own, or on an event loop: open what is tied to one, such as "
-    "an SQLite connection, where it is used. Repair or remove a sample that is bad."
+    "If that error is about a thread or an event loop, open the connection or client where it is "
+    "used, because a loader has its own of both. Otherwise repair the method or the sample."
+)
+WHOLE_BATCHES = "Give one row for each index, and write to every array of out."
+ORDER = (
+    "gives the same batch when its indices are swapped. Return the rows in the order of the "
+    "indices, even if you sort them to read, or a row will be taken for another sample."
 )
 OWN_SAMPLES = (
     "A batch is collated after all its samples were read. Return a new array or dict each time, or "

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from anyio.from_thread import BlockingPortal
 
+from asyncloader._steps.user_calls import check_rows
 from asyncloader._util import trees
 from asyncloader._util.offload import Offload
 from asyncloader._util.rng import READ, RngScope, current_scope
@@ -56,6 +57,9 @@ def check_indexed(
             with contextlib.closing(_Reader(second, kind, portal)) as reader:
                 for index in reversed(indices):
                     reader.compare([index], expected, "when it was read again")
+        if kind != "get_item" and count > 1:
+            with contextlib.closing(_Reader(second, kind, portal)) as reader:
+                _check_batches(name, reader, indices[0], indices[-1])
         if concurrent:
             try:
                 with contextlib.closing(_Reader(make(), kind, portal)) as reader:
@@ -78,6 +82,18 @@ def _first_pass(
         if (change := snapshot.change_to(Snapshot(sample)))
     )
     return {index: snapshot for index, (_, snapshot) in held.items()}, next(changes, "")
+
+
+def _check_batches(name: str, reader: "_Reader", first: int, last: int) -> None:
+    """What reading one sample at a time cannot show. No call here differs by `al.rng()`."""
+    method = _METHODS[reader.kind]
+    with rule(name, "whole batches", _fixes.WHOLE_BATCHES):
+        batch = reader.read_batch([first, last])
+        if change := batch.change_to(reader.read_batch([first, last], fill=1)):
+            raise Violation(f"{method} depends on what out held before: {change}")
+        differ = reader.read_batch([first]).change_to(reader.read_batch([last]))
+        if differ and not batch.change_to(reader.read_batch([last, first])):
+            warnings.warn(f"{name}'s {method} {_fixes.ORDER}", RuntimeWarning, stacklevel=4)
 
 
 def _check_concurrent_use(name: str, reader: "_Reader", expected: dict[int, Snapshot]) -> None:
@@ -118,21 +134,38 @@ class _Reader:
         def work(number: int) -> None:
             start.wait()
             with self._reading(indices[number]), _switching(_SWITCHES):
-                results[number] = self._unwrap(self._call(indices[number]))
+                results[number] = self._unwrap(self._call([indices[number]]))
 
         in_threads(*(functools.partial(work, number) for number in range(len(indices))), what=what)
         return results
+
+    def read_batch(self, indices: list[int], fill: int = 0) -> Snapshot:
+        """What one call gives for all of `indices`, if `out` starts with the value `fill`."""
+
+        async def work() -> Snapshot:
+            current_scope.set(RngScope(0, 0, (READ, 0), 0))
+            batch = await self._caller(fill)(indices)
+            if self.kind == "get_batch" and len(indices) > 1:
+                check_rows(batch, len(indices))
+            return Snapshot(batch)
+
+        with reporting(f"reading the samples {indices} from {_METHODS[self.kind]}"):
+            return self._portal.call(asyncio.wait_for, work(), _rules.PATIENCE)
 
     def close(self) -> None:
         join(self.readers.release(), _rules.PATIENCE)
         join(self._thread.release(), 1.0)  # It is idle, unless a read has already timed out.
 
+    def _caller(self, fill: int = 0) -> Callable[[list[int]], Any]:
+        call = functools.partial(self._call, fill=fill)
+        return call if self.readers.is_async else self._thread.wrap(call)
+
     async def _gather(self, indices: list[int], what: str) -> list[Any]:
-        call = self._call if self.readers.is_async else self._thread.wrap(self._call)
+        call = self._caller()
 
         async def work(index: int) -> Any:
             with self._reading(index):
-                return self._unwrap(await call(index))
+                return self._unwrap(await call([index]))
 
         try:
             return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.PATIENCE)
@@ -149,17 +182,23 @@ class _Reader:
             (result,) = result
         return result, Snapshot(result)
 
-    def _call(self, index: int) -> Any:
+    def _call(self, indices: list[int], fill: int = 0) -> Any:
         method = getattr(self.readers, self.kind)
         if self.kind == "get_item":
-            return method(index)
+            return method(*indices)
         if self.kind == "get_items":
-            return method([index])
-        indices = np.array([index], np.int64)
+            return method(list(indices))
         if self.kind == "get_batch":
-            return method(indices)
-        out = trees.map_leaves(lambda f: np.zeros((1, *f.shape), f.dtype), self.readers.schema)
-        method(indices, out)
+            return method(np.array(indices, np.int64))
+
+        def allocate(field: Any) -> Any:
+            array = np.zeros((len(indices), *field.shape), field.dtype)
+            if array.dtype.kind in "biufcO":
+                array[:] = fill
+            return array
+
+        out = trees.map_leaves(allocate, self.readers.schema)
+        method(np.array(indices, np.int64), out)
         return out
 
 

@@ -55,6 +55,45 @@ class Chunks:
         return [number * 2, number * 2 + 1]
 
 
+class Table:
+    schema = {"x": np.empty((), "int64"), "y": np.empty((), "int64")}  # noqa: RUF012
+
+    def __len__(self):
+        return 8
+
+
+def test_an_array_that_is_left_unfilled_is_named():
+    class Forgets(Table):
+        def read_into(self, indices, out):
+            out["x"][:] = indices
+
+    with breaks("whole batches", 'read_into depends on what out held before: field "y"'):
+        check_dataset(Forgets)
+
+
+def test_a_batch_that_lacks_rows_is_named():
+    class FindsNothing(Table):
+        def get_batch(self, indices):
+            return {"x": indices[:0]}
+
+    with breaks("whole batches", ".*given 2 indices but returned 0 rows"):
+        check_dataset(FindsNothing)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        {"get_batch": lambda self, indices: np.sort(indices)},
+        {"__getitems__": lambda self, indices: sorted(indices)},
+        {"read_into": lambda self, indices, out: [np.copyto(out[k], sorted(indices)) for k in out]},
+    ],
+)
+def test_rows_in_another_order_are_warned_of(method):
+    with pytest.warns(RuntimeWarning, match="same batch when its indices are swapped") as caught:
+        check_dataset(type("Sorts", (Table,), method))
+    assert caught[0].filename == __file__
+
+
 def test_built_in_datasets_pass(tmp_path):
     np.save(tmp_path / "rows.npy", rows := np.arange(12.0).reshape(6, 2))
     datasets = al.datasets
@@ -130,7 +169,7 @@ def test_an_empty_dataset_does_not_pass(kind):
 
 def refilling(owner):
     def read(index):
-        buffer = vars(owner).setdefault("buffer", np.zeros(1, int))
+        buffer = vars(owner).setdefault("buffer", np.zeros(8, int))[: np.size(index)]
         buffer[:] = index
         return {"x": buffer}
 
