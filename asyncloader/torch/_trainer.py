@@ -1,13 +1,16 @@
 """`TrainerMixin`, which gives either loader to Hugging Face's `Trainer`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.utils.data
 
 from asyncloader._loader.loader import DataLoader as NativeLoader
 from asyncloader._util.exceptions import warn
+from asyncloader.datasets import Dataset
+from asyncloader.datasets._readers import is_indexed, readers_of
+from asyncloader.datasets._streams.base import PartitionedStream
 from asyncloader.errors import OptionTypeError
 from asyncloader.torch import _state_files
 from asyncloader.torch._accelerate import is_prepared, prepare
@@ -56,6 +59,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def _get_dataloader(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         if isinstance(dataset, NativeLoader | torch.utils.data.DataLoader) or is_prepared(dataset):
             return prepare(self.accelerator, dataset)
+        _refuse_without_our_loader(dataset, self.data_collator)
         return super()._get_dataloader(dataset, *arguments, **options)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any) -> Any:
@@ -161,6 +165,20 @@ def _adopting(getter: Callable[..., Any]) -> Callable[..., Any]:
         return prepare(trainer.accelerator, loader) if ours else loader
 
     return get
+
+
+def _refuse_without_our_loader(dataset: Any, collator: Any) -> None:
+    advice = "Give the Trainer al.DataLoader(dataset, batch_size, shuffle=True) in its place."
+    if isinstance(dataset, PartitionedStream):
+        raise OptionTypeError(f"The Trainer's own loader cannot read this stream. {advice}")
+    theirs = getattr(collator, "__module__", "").startswith("transformers.")
+    if theirs and isinstance(dataset, Dataset) and is_indexed(dataset) and len(dataset):
+        row = dataset[0] if readers_of(dataset).packings else None
+        if isinstance(row, Mapping) and "use_cache" in row:
+            raise OptionTypeError(
+                "The collators of transformers fail on the rows of a Pack, or let their documents "
+                f"attend to each other. {advice}"
+            )
 
 
 def _is_native(loader: Any) -> bool:

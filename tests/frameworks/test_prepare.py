@@ -205,6 +205,29 @@ def test_a_saved_state_in_a_trainers_checkpoint_still_loads(tmp_path):
     assert trained(tmp_path, tmp_path / "checkpoint-1", data=stream)[0] == batches[2:]
 
 
+def test_data_that_needs_our_loader_is_refused_without_it(tmp_path):
+    class Ours(TrainerMixin, transformers.Trainer):
+        pass
+
+    def first_batch(data, **options):
+        arguments = transformers.TrainingArguments(
+            tmp_path, max_steps=1, remove_unused_columns=False, dataloader_pin_memory=False
+        )
+        trainer = Ours(torch.nn.Linear(1, 1), arguments, train_dataset=data, **options)
+        return next(iter(trainer.get_train_dataloader()))
+
+    (tmp_path / "a.jsonl").write_text('{"input_ids": [1, 2]}\n')
+    stream = al.datasets.JSONLStream(tmp_path / "a.jsonl")
+    rows = al.datasets.Pack([[1, 2], [3]], 3)
+    for data in (stream, al.datasets.Pack(stream, 3), rows, al.datasets.Mix([rows], [1])):
+        with pytest.raises(OptionTypeError, match=r"Give the Trainer al\.DataLoader"):
+            first_batch(data)
+    assert first_batch(al.DataLoader(rows))["position_ids"].tolist() == [[0, 1, 0]]
+    assert first_batch(rows, data_collator=lambda rows: {"rows": len(rows)}) == {"rows": 1}
+    plain = rows.map(lambda row: {"input_ids": row["input_ids"]})
+    assert first_batch(plain)["input_ids"].tolist() == [[1, 2, 3]]
+
+
 def test_the_mixin_must_come_first():
     with pytest.raises(OptionTypeError, match="before the Trainer"):
 
