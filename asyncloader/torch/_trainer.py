@@ -8,8 +8,8 @@ import torch.utils.data
 
 from asyncloader._loader.loader import DataLoader as NativeLoader
 from asyncloader._util.exceptions import warn
-from asyncloader.datasets import Dataset
-from asyncloader.datasets._readers import is_indexed, readers_of
+from asyncloader.datasets._dataset import CheckedDataset
+from asyncloader.datasets._readers import readers_of
 from asyncloader.datasets._streams.base import PartitionedStream
 from asyncloader.errors import OptionTypeError
 from asyncloader.torch import _state_files
@@ -172,7 +172,7 @@ def _refuse_without_our_loader(dataset: Any, collator: Any) -> None:
     if isinstance(dataset, PartitionedStream):
         raise OptionTypeError(f"The Trainer's own loader cannot read this stream. {advice}")
     theirs = getattr(collator, "__module__", "").startswith("transformers.")
-    if theirs and isinstance(dataset, Dataset) and is_indexed(dataset) and len(dataset):
+    if theirs and isinstance(dataset, CheckedDataset) and len(dataset):
         row = dataset[0] if readers_of(dataset).packings else None
         if isinstance(row, Mapping) and "use_cache" in row:
             raise OptionTypeError(
