@@ -112,7 +112,10 @@ class Dataset(Generic[_Sample]):
         """
         refuse_mixture(self, "split")
         length = len(self)  # type: ignore[arg-type]
-        return [Subset(self, part) for part in _select.split(length, sizes, checks.seed(seed))]
+        parts = [Subset(self, part) for part in _select.split(length, sizes, checks.seed(seed))]
+        for part in parts:
+            part._al_is_random = True
+        return parts
 
 
 class CheckedDataset(Dataset[Any]):
@@ -236,6 +239,8 @@ class Subset(CheckedDataset):
 
     Indices may repeat, and negative ones count from the end. A range takes no memory.
     """
+
+    _al_is_random = False  # Whether `split` drew the indices.
 
     def __init__(self, dataset: Any, indices: Any) -> None:
         refuse_mixture(dataset, "A Subset or a slice")

@@ -25,6 +25,11 @@ def file_starts(dataset: Any) -> Array:
 def _starts(dataset: Any) -> Any:
     if isinstance(dataset, Enumerate | Mapped):
         return file_starts(dataset._dataset)
+    if isinstance(dataset, Subset) and dataset._al_is_random:
+        raise OptionError(
+            "SlidingWindows needs consecutive rows, but split() draws its rows at random. "
+            "Divide the rows with slices, such as dataset[:800] and dataset[800:]."
+        )
     if isinstance(dataset, Subset) or is_instance(dataset, "torch.utils.data", "Subset"):
         starts, chosen = file_starts(dataset.dataset), dataset.indices
         if isinstance(chosen, range) and 0 < chosen.step < len(dataset.dataset) > chosen.start >= 0:

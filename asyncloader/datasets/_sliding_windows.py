@@ -26,9 +26,9 @@ class SlidingWindows(CheckedDataset):
     format of your own with several files must define `locate`, and keep each file's rows together.
 
     Windows do not see the gaps that a filter or a `Subset` leaves between rows, so filter the
-    windows instead. With `al.Skip`, a bad row leaves out every window that holds it. For
-    `shuffle="blocks"`, a window belongs to the block in which it starts, so the next block may be
-    decoded twice.
+    windows instead. A part of a random `split` is refused. With `al.Skip`, a bad row leaves out
+    every window that holds it. For `shuffle="blocks"`, a window belongs to the block in which it
+    starts, so the next block may be decoded twice.
     """
 
     def __init__(self, dataset: Any, size: int, stride: int = 1) -> None:

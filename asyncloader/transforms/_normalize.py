@@ -71,7 +71,7 @@ class Normalize:
             raise OptionError(
                 f"Normalize has {count} values for axis {self._axis}, but {name} has shape "
                 f"{field.shape}. Set axis= to the channels: 1 in a batch of CHW images, -1 for "
-                "HWC, and 0 in a single CHW sample."
+                "HWC, 0 in a single CHW sample, and 2 in a batch of video clips."
             )
         top = 255.0 if field.dtype == np.uint8 else 1.0
         axis = self._axis % max(1, rank)

@@ -50,6 +50,7 @@ class Torchvision:
             not type(part).__module__.startswith(f"{v2.__name__}.") or hasattr(part, "lambd")
             for part in parts
         )
+        self._needs_pillow = _needs_pillow(parts)
         self._check = RepeatCheck()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,6 +74,11 @@ class Torchvision:
             raise OptionError(
                 "MixUp and CutMix need a batch's images and its labels. Pass "
                 "batch_transform=Torchvision(..., field=[0, 1]), or the keys of those two fields."
+            )
+        if self._needs_pillow and any(map(_is_uint8_image, given)):
+            raise OptionError(
+                "ToTensor() scales only Pillow's images, and Torchvision passes this one as a "
+                "uint8 tensor. Use v2.ToDtype(torch.float32, scale=True) in its place."
             )
         marks = _tv_tensors.marks(given, [paths[number] for number in numbers], is_batch=is_batch)
         seed = int(rng().integers(2**63))
@@ -124,6 +130,22 @@ def _parts(transform: Any) -> Iterator[Any]:
     yield transform
     for part in getattr(transform, "transforms", ()):
         yield from _parts(part)
+
+
+def _needs_pillow(parts: list[Any]) -> bool:
+    """Whether a `ToTensor` comes before anything that could make a Pillow image or floats."""
+    for kind in map(type, parts):
+        converts = kind.__name__ in ("ToPILImage", "Lambda", "ToDtype", "ConvertImageDtype")
+        if converts or not kind.__module__.startswith("torchvision."):
+            return False
+        if kind.__name__ == "ToTensor":
+            return True
+    return False
+
+
+def _is_uint8_image(leaf: Any) -> bool:
+    is_uint8 = str(getattr(leaf, "dtype", None)) in ("uint8", "torch.uint8")
+    return is_uint8 and leaf.ndim >= 3 and type(leaf).__name__ != "Mask"
 
 
 def _plain(node: trees.Structure) -> trees.Structure:

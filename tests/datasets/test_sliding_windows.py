@@ -210,3 +210,12 @@ def test_what_cannot_give_windows_is_refused(tmp_path):
     with pytest.raises(CollateError, match=r"row 1 .* row 2"):
         SlidingWindows(PARTS, 2)[1]
     assert len(SlidingWindows([], 3)) == 0
+
+
+def test_a_part_of_a_random_split_is_refused_also_through_views():
+    rows = datasets.ArrayDataset(np.arange(60))
+    part, _ = rows.split([0.9, 0.1])
+    for view in (part, part[:40], part.map(abs), rows + part, pickle.loads(pickle.dumps(part))):
+        with pytest.raises(OptionError, match=r"split\(\) draws its rows at random.*slices"):
+            SlidingWindows(view, 5)
+    assert [len(part) for part in SlidingWindows(rows, 11).split([0.8, 0.2])] == [40, 10]

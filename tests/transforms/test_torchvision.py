@@ -80,7 +80,7 @@ def test_each_transform_equals_torchvision_and_leaves_global_generators_alone(na
         pixels, mark = PIXELS[:4], tv_tensors.Video
     elif name in (*ONLY_IMAGES.split(), "LinearTransformation"):
         rest = torch.tensor(1)
-    if name in ("MixUp", "Normalize", "LinearTransformation"):
+    if name in ("MixUp", "Normalize", "LinearTransformation", "ToTensor"):
         pixels = (pixels / 255).astype("float32")
     for seed in range(6):
         monkeypatch.setattr(_torchvision, "rng", lambda seed=seed: np.random.default_rng(seed))
@@ -263,3 +263,16 @@ def test_the_transform_has_one_thread_and_the_program_keeps_its_own():
         assert [torch.get_num_threads(), *seen] == [2, 2]
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor:UserWarning")
+@pytest.mark.parametrize("api", [transforms, v2])
+def test_to_tensor_is_refused_where_it_would_not_scale(api):
+    wrapped = Torchvision(api.Compose([api.CenterCrop((20, 24)), api.ToTensor()]))
+    for image in (PIXELS[0], torch.from_numpy(PIXELS[0])):
+        with pytest.raises(OptionError, match=r"Use v2.ToDtype\(torch.float32, scale=True\)"):
+            wrapped((image, 1))
+    converting = Torchvision(api.Compose([api.ToPILImage(), api.ToTensor()]))
+    picture = v2.functional.to_pil_image(torch.from_numpy(PIXELS[0]))
+    for scaled, _ in (wrapped((picture, 1)), converting((PIXELS[0], 1))):
+        np.testing.assert_allclose(scaled, PIXELS[0] / 255, atol=1e-6)

@@ -243,7 +243,7 @@ class TypeInference:
                 raise DataError(f"{has(*self._failure)}, so the header is repeated. Remove it.")
             self.odd_place = self._failure[0]
             doubts.append(
-                f"{has(*self._failure)}, which is no number, date or truth value like the others, "
+                f"{has(*self._failure)}, which cannot be read as a number, date or truth value, "
                 "so the column is text. Remove any units beside numbers. Otherwise pass "
                 f"{marker}, date_format= for dates, a dtype such as 'uint64' in types= for long "
                 f"numbers, or {as_text} if it is text."
