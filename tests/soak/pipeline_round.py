@@ -26,10 +26,10 @@ def stamp(item):
 class PipelineRound:
     """Its items are checked against plain generators, and their draws against a calm run."""
 
-    def __init__(self, random):
+    def __init__(self, random, executors=("thread", "process", "fork")):
         self.tally = Counter()
         self.uvloop = random.random() < 0.3
-        self._executor = random.choice(["thread", "process", "fork"])
+        self._executor = random.choice(executors)
         # Without drops and pieces, the consumer can tell which of the source's items are in flight.
         self._traceable = random.random() < 0.3
         names = [n for n in chains.STEPS if not self._traceable or "map" in n or "batch" in n]
