@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from asyncloader.torch._position import Position
+from asyncloader.torch._sources import fetch
 from asyncloader.torch._tensors import tensor_gather
 
 
@@ -33,7 +34,7 @@ class InProcess:
         if self._gather and (batch := self._gather(keys)) is not None:
             self._fetching.busy += perf_counter() - drawn
         else:
-            samples = keys if self._stream else self._fetch(keys)
+            samples = keys if self._stream else fetch(self._dataset, keys, self._batched)
             fetched = perf_counter()
             self._fetching.busy += fetched - drawn
             batch = self._collate(samples)
@@ -41,14 +42,6 @@ class InProcess:
         staged = position.transfer.stage(batch)
         position.deliver(number, len(keys) if self._batched and hasattr(keys, "__len__") else 1)
         return staged
-
-    def _fetch(self, keys: Any) -> Any:
-        dataset = self._dataset
-        if not self._batched:
-            return dataset[keys]
-        if getitems := getattr(dataset, "__getitems__", None):
-            return getitems(keys)
-        return [dataset[key] for key in keys]
 
     def close(self) -> None:
         """There is nothing to stop."""

@@ -14,6 +14,10 @@ from asyncloader.errors import StateError
 from asyncloader.torch._randomness import GLOBALS, States
 from asyncloader.torch._sources import Source, Stream, digest
 
+OTHER_RANKS_STREAM = (
+    "The state holds the position of another rank's stream. Load each rank's own state."
+)
+
 
 class KeySource:
     """Draws in the caller's thread, and only when asked, so that the timing is the caller's.
@@ -36,9 +40,9 @@ class KeySource:
         self._digest = 0  # of batches 0, 1, 2, 4, 8 and so on, which costs next to nothing
         self._ended = False
         self._failed = False
-        self._loaded: list[Any] | None = (
-            None  # the holders' states, from a resume to its first draw
-        )
+        self._raised_at: int | None = None  # the batch whose draw last raised an `Exception`
+        # The holders' states, from a resume to its first draw.
+        self._loaded: list[Any] | None = None
         self._at_iter: States = {}
         self._at_first_draw: States = {}
         # For each batch that is drawn but not delivered, the holders' states before it.
@@ -55,7 +59,7 @@ class KeySource:
         iterable = self.source.iterable
         iterator: Iterator[Any] = iter(iterable)
         self._batches = self.source.batches(iterator)
-        self._holders = [layer for layer in self.source.layers if third_party.has_state(layer)]
+        self._holders = self.source.holders()
         if third_party.iterator_has_state(iterable, iterator):
             self._holders.append(iterator)
         return iterator
@@ -79,8 +83,9 @@ class KeySource:
                 return self.draw()
             self._ended = True
             raise
-        except BaseException:
+        except BaseException as error:
             self._failed = True
+            self._raised_at = number if isinstance(error, Exception) else None
             raise
         finally:
             if self._loaded is not None:
@@ -99,6 +104,10 @@ class KeySource:
     def done(self, number: int) -> None:
         """That batch, or its error, has reached the consumer."""
         self._pending.pop(number, None)
+
+    def stopped_at_error(self) -> bool:
+        """Whether a source with a state has raised, and has given no batch since."""
+        return bool(self._holders) and self._raised_at == self._drawn
 
     def close(self) -> None:
         """Let go of the iterator, unless that could change what a state must say."""
@@ -141,10 +150,8 @@ class KeySource:
     def _load(self, saved: dict[str, Any], same_rank: bool) -> None:
         source, states, pending = self.source, saved["states"], saved["pending"]
         if isinstance(source, Stream) and not same_rank:
-            raise StateError(
-                "The state holds the position of another rank's stream. Load each rank's own state."
-            )
-        layers = [layer for layer in source.layers if third_party.has_state(layer)]
+            raise StateError(OTHER_RANKS_STREAM)
+        layers = source.holders()
         self._drawn = pending[0] if pending else saved["drawn"]
         if saved["ended"] and not pending:
             self._holders, self._ended = layers, True

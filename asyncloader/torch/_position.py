@@ -90,13 +90,16 @@ class Position:
             self.counters.items += samples
 
     def save(self) -> dict[str, Any]:
-        return {
+        saved = {
             **self.persisting(),
             "finished": self.finished,
             "batches": self.batches,
             "shared_seed": self.shared_seed,
             "keys": self.keys.save() if self._keys_matter and not self.finished else None,
         }
+        if self.keys.stopped_at_error():
+            saved["raised"] = True
+        return saved
 
     def persisting(self) -> dict[str, Any]:
         """What persistent workers take into the next epoch."""

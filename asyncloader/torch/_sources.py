@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from asyncloader._order import third_party
 from asyncloader.torch._randomness import Randomness, unwrap
 
 _ENTRIES = 16  # of each container or array, that a digest looks at
@@ -26,6 +27,10 @@ class Source:
         stream = isinstance(loader.dataset, IterableDataset)  # which its workers copy
         deciding = unwrap(loader.dataset, ("dataset",)) if stream else self.layers
         self.randomness = Randomness(deciding, loader.generator)
+
+    def holders(self) -> list[Any]:
+        """The layers that have a state of their own."""
+        return list(filter(third_party.has_state, self.layers))
 
     def batches(self, iterator: Iterator[Any]) -> Iterator[Any]:
         """What is drawn for each batch, given `iter(self.iterable)`."""
@@ -76,6 +81,15 @@ class _Batches:
 def source_of(loader: DataLoader[Any]) -> Source:
     reads_here = isinstance(loader.dataset, IterableDataset) and not loader.num_workers
     return Stream(loader) if reads_here else Source(loader)
+
+
+def fetch(dataset: Any, keys: Any, batched: bool) -> Any:
+    """What torch's fetcher of an indexed dataset gives to `collate_fn`."""
+    if not batched:
+        return dataset[keys]
+    if getitems := getattr(dataset, "__getitems__", None):
+        return getitems(keys)
+    return [dataset[key] for key in keys]
 
 
 def digest(drawn: Any, before: int = 0) -> int:

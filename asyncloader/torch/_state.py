@@ -23,7 +23,7 @@ def capture(loader: DataLoader[Any], epoch: dict[str, Any] | None) -> dict[str, 
     """All that a state says. `epoch` is from `Position.save`, or None before the first loop."""
     source = source_of(loader)
     between = epoch is None or epoch["finished"]
-    holders = _holders(source.layers) if between else []
+    holders = source.holders() if between else []
     return {
         "layout": _layout(loader),
         "randomness": source.randomness.get(own_only=True),
@@ -48,13 +48,28 @@ def restore(loader: DataLoader[Any], state: Mapping[str, Any]) -> dict[str, Any]
                 raise StateError(
                     f"The state was saved with {name}={then}, but this loader has {name}={now}."
                 )
+    if epoch:
+        _refuse_after_error(loader, epoch)
     if "loader" in details["randomness"] and loader.generator is None:
         raise StateError("The state was saved with a generator=, but this loader has none.")
     source.randomness.set(details["randomness"])
     for dataset, saved in zip(_indexed_holders(loader), details["dataset"], strict=False):
         dataset.load_state_dict(saved)
-    load_between_passes(_holders(source.layers), details["source"])
+    load_between_passes(source.holders(), details["source"])
     return epoch
+
+
+def _refuse_after_error(loader: DataLoader[Any], epoch: dict[str, Any]) -> None:
+    """An error ends a generator, but its owner's state looks like a place to read on from."""
+    raised = [source_of(loader).layers[-1]] if epoch.get("raised") else []
+    workers_go_on = loader.persistent_workers or not epoch["finished"]
+    if workers_go_on and (epoch["workers"] or {}).get("raised"):
+        raised = [loader.dataset]
+    if raised and not (epoch["finished"] and third_party.starts_from_epoch(raised[0])):
+        raise StateError(
+            f"The state was saved after {type(raised[0]).__name__} had raised an error, and its "
+            "state_dict() cannot say whether that ended its iteration. Load an earlier state."
+        )
 
 
 def _decode(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,11 +100,7 @@ def _layout(loader: DataLoader[Any]) -> dict[str, Any]:
     }
 
 
-def _holders(layers: list[Any]) -> list[Any]:
-    return [layer for layer in layers if third_party.has_state(layer)]
-
-
 def _indexed_holders(loader: DataLoader[Any]) -> list[Any]:
     """The dataset, if it is indexed, has a state, and is read in this process."""
     elsewhere = loader.num_workers or isinstance(loader.dataset, IterableDataset)
-    return [] if elsewhere else _holders([loader.dataset])
+    return [loader.dataset] if not elsewhere and third_party.has_state(loader.dataset) else []

@@ -190,6 +190,50 @@ def test_what_belongs_to_one_rank_is_not_given_to_another_silently(monkeypatch):
         iter(stream)
 
 
+@pytest.mark.parametrize("size", [None, 2, 4])
+def test_persistent_workers_start_afresh_from_the_state_of_an_epochs_end(size):
+    make = functools.partial(DataLoader, Resuming(), size, num_workers=2, persistent_workers=True)
+    epoch = list(map(plain, loader := make()))
+    states = {0: loader.state_dict()}
+    states |= {done: loader.state_dict() for done, _ in enumerate(loader, 1)}
+    for done in (0, 1, len(epoch) - 1):
+        (resumed := make()).load_state_dict(states[done])
+        assert list(map(plain, resumed)) == epoch[done:]
+        assert list(map(plain, resumed)) == epoch
+
+
+class Raising(Resuming):
+    def __init__(self, goes_on):
+        self.goes_on = goes_on
+
+    def divide(self, number):
+        return 60 // (number - 5)
+
+    def __iter__(self):
+        samples = map(self.divide, super().__iter__())
+        return samples if self.goes_on else (sample for sample in samples)
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_stateful_streams_state_is_refused_from_its_error_to_its_next_batch(goes_on, options):
+    loader, resumed = (DataLoader(Raising(goes_on), 4, **options) for _ in range(2))
+    next(iterator := iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.raises(ZeroDivisionError):
+        next(iterator)
+    states = [loader.state_dict()]
+    assert (next(iterator, None) is not None) == goes_on
+    if goes_on:
+        resumed.load_state_dict(loader.state_dict())
+        assert lists(resumed) == lists(iterator) != []
+    else:
+        states.append(loader.state_dict())
+    for state in states:
+        with pytest.raises(StateError, match="after Raising had raised an error"):
+            resumed.load_state_dict(state)
+
+
 class Drawing(data.IterableDataset):
     def __init__(self, draw):
         self.draw = draw

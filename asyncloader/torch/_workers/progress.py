@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncloader.errors import StateError
+from asyncloader.torch._keys import OTHER_RANKS_STREAM
 from asyncloader.torch._position import Position
 from asyncloader.torch._workers.draws import Draws
 from asyncloader.torch._workers.reader import Resume, Snapshot
@@ -34,10 +35,7 @@ class Progress:
             marks = [self._fresh(mark.draws, mark.states) for mark in marks]
         if not position.same_rank:
             if is_stream and position.resumed and any(mark.states for mark in marks):
-                raise StateError(
-                    "The state holds the position of another rank's stream. Load each rank's own "
-                    "state."
-                )
+                raise StateError(OTHER_RANKS_STREAM)
             marks = [mark._replace(draws=None, first_draws=None) for mark in marks]
             if is_stream:
                 marks = [mark._replace(states=None, has_ended=False) for mark in marks]
@@ -46,6 +44,7 @@ class Progress:
                 int(np.random.SeedSequence(entropy).generate_state(1, "u8")[0]) >> 2
             )
         self._marks = marks
+        self._raised = set(saved.get("raised", ()))  # workers, as in `Snapshot.has_raised`
         self._publish()
 
     def resume(self, worker: int) -> Resume:
@@ -68,6 +67,7 @@ class Progress:
             draws: Any = snapshot.draws
             if mark.draws:
                 draws = tuple(new or old for new, old in zip(draws, mark.draws, strict=True))
+            (self._raised.add if snapshot.has_raised else self._raised.discard)(worker)
             flags = snapshot.has_ended, snapshot.needs_replay
             self._marks[worker] = _Mark(
                 draws, _states(snapshot), mark.taken + 1, *flags, mark.first_draws
@@ -79,7 +79,8 @@ class Progress:
         return _Mark(draws, states or None, first_draws=draws if self._is_stream else None)
 
     def _publish(self) -> None:
-        self._position.workers = {"marks": list(map(tuple, self._marks)), "turn": self.turn}
+        saved = {"marks": list(map(tuple, self._marks)), "turn": self.turn}
+        self._position.workers = saved | {"raised": sorted(self._raised)} if self._raised else saved
 
 
 def _states(snapshot: Snapshot) -> dict[str, Any] | None:

@@ -157,7 +157,8 @@ class _Worker:
             if message.resume:
                 self._initialize()
             reader = self._new_reader()
-            reader.start(message.resume or Resume(), self._replay)
+            after_load = self._reader is not None and self._reader.has_loaded
+            reader.start(message.resume or Resume(), self._replay, after_load=after_load)
             self._reader = reader
         except Exception:
             self._failure = self._wrapped_error()
@@ -176,7 +177,7 @@ class _Worker:
         except Exception as error:
             has_ended = self._spec.is_stream and isinstance(error, StopIteration)
             failure = None if has_ended else self._wrapped_error()
-            reader.has_ended |= has_ended
+            reader.has_ended |= has_ended  # `collate_fn` may raise it too
             return Reply(task.serial, reader.snapshot(), failure)
         sizes = [slab.nbytes for slab in memory.taken.values()]
         snapshot, times = reader.snapshot(), (began, fetched, perf_counter())

@@ -24,8 +24,6 @@ def resumable_program(seed):
         program.worker_init = None
     if program.sampler == "failing":
         program.sampler = "list"
-    if program.dataset == "stateful_stream":
-        program.bad_samples = ()  # its state does not say that an error ended its generator
     if program.dataset == "endless_stream":
         program.dataset = "stream"
     return program
@@ -37,6 +35,8 @@ def may_be_refused(program):
     unrepeatable = bool(program.sample_draws or program.bad_samples)
     shared = {"loop", "sampler"} <= set(program.generator_users)
     drawing = ["drawing", "longer", "replacement"] if shared else ["drawing"]
+    if program.dataset == "stateful_stream" and program.bad_samples:
+        return True  # its state does not say that an error ended its generator
     return program.sampler in drawing or (in_process_stream and unrepeatable)
 
 
