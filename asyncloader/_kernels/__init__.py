@@ -1,1 +1,1 @@
-"""The loops that gather, cast and normalise arrays on the CPU."""
+"""The C extension, and the Python code that gives the same results where it is missing."""

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -126,7 +126,7 @@ class DataLoader:
         """
         if num_batches is not None:
             num_batches = checks.integer("num_batches", num_batches, minimum=1)
-            if (length := self._length()) is not None and num_batches > length:
+            if (length := known_length(self)) is not None and num_batches > length:
                 raise OptionError(f"num_batches is {num_batches}, but an epoch has only {length}.")
         return BatchIterator(self, Epoch(self._core, num_batches, numbered=True))
 
@@ -143,13 +143,7 @@ class DataLoader:
         return len(self._core.order)
 
     def __bool__(self) -> bool:
-        return self._length() != 0
-
-    def _length(self) -> int | None:
-        try:
-            return len(self)
-        except TypeError:
-            return None
+        return known_length(self) != 0
 
     @property
     def dataset(self) -> Any:
@@ -184,7 +178,7 @@ class DataLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just restored in that epoch is kept."""
-        epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
+        epoch = checks.epoch(epoch)
         self._core.updated_cursor().set_epoch(epoch, live=self._core.live is not None)
 
     def seek(self, epoch: int, batch: int) -> None:
@@ -198,8 +192,7 @@ class DataLoader:
         or `ChunkDataset` can seek only to batch 0. A stream that carries on from one epoch to the
         next needs a saved state instead.
         """
-        epoch = checks.integer("epoch", epoch, maximum=2**63 - 1)
-        self._core.seek(epoch, checks.integer("batch", batch))
+        self._core.seek(checks.epoch(epoch), checks.integer("batch", batch))
 
     def reset(self) -> None:
         """Go back to the start of the present epoch. A loop in progress is closed."""
@@ -340,7 +333,7 @@ class DataLoader:
         await self.aclose()
 
     def __repr__(self) -> str:
-        options, length = self.options, self._length()
+        options, length = self.options, known_length(self)
         count = "an unknown number of" if length is None else f"{length:,}"
         size = f" of {options.batch_size} samples per batch" if options.batch_size else ""
         notes = [
@@ -351,3 +344,10 @@ class DataLoader:
         notes += ["mixed precision"] * options.mixed_precision + ["pinned memory"] * options.pinned
         summary = f"{type(self.dataset).__name__}, {count} batches{size}"
         return f"DataLoader({', '.join([summary, *notes])})"
+
+
+def known_length(loader: Sized) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None

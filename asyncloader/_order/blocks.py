@@ -13,7 +13,7 @@ from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import StateError
 from asyncloader.samplers._block_shuffle import BlockShuffle
-from asyncloader.samplers._shard import Shard
+from asyncloader.samplers._shard import Shard, part_of
 
 _CACHED = 16384  # positions computed at a time
 
@@ -40,13 +40,11 @@ class BlockOrder(IndexOrder):
 
     def part(self, epoch: int, rank: int, ranks: int) -> Callable[[int, int], Array]:
         """The order of that rank's range of the epoch."""
-        return self.sampler._part(self.seed, epoch, *_padded_run(len(self.sampler), rank, ranks))
+        return self.sampler._part(self.seed, epoch, *_padded_part(len(self.sampler), rank, ranks))
 
     def adopt(self, start: Position) -> None:
-        if self.keeps_parts and start.parts != self.splitter.shard.world_size:
-            self.parts = start.parts
-        else:
-            self.parts = 0
+        kept = self.keeps_parts and start.parts != self.splitter.shard.world_size
+        self.parts = start.parts if kept else 0
 
     def reach(self, remainder: Remainder | None) -> int:
         return len(self.sampler)
@@ -58,7 +56,7 @@ class BlockOrder(IndexOrder):
         return whole
 
     def _offsets(self, shard: Shard, size: int, behind: int, share: Range) -> Range:
-        begin, end = _run(size, shard.rank, shard.world_size)
+        begin, end = part_of(size, shard.rank, shard.world_size)
         first = begin + behind // shard.world_size
         return first, min(end, first + share[1] - share[0])
 
@@ -68,7 +66,7 @@ class BlockOrder(IndexOrder):
         if left.size == total:
             kept = parts if self.keeps_parts and parts != own else 0
             return start._replace(remainder=None, parts=kept)
-        runs = (_run(total, rank, own) for rank in range(own))
+        runs = (part_of(total, rank, own) for rank in range(own))
         if parts == own and start.position % own == 0:
             usual = Remainder((begin + start.position // own, end) for begin, end in runs)
             if left == usual:
@@ -78,7 +76,7 @@ class BlockOrder(IndexOrder):
     def _dealt(self, left: Remainder, epoch: int, parts: int, ranks: int = 0) -> Remainder:
         """Rearrange ascending numbers so that every rank meets a change of weights at one step."""
         total, ranks = len(self.sampler), ranks or self.splitter.shard.world_size
-        begins = [_run(total, part, parts)[0] for part in range(parts)]
+        begins = [part_of(total, part, parts)[0] for part in range(parts)]
         runs: list[list[Range]] = [[] for _ in range(ranks)]
         behind = 0
         for low, high in pairwise([0, *self.weight_changes(epoch), total]):
@@ -119,16 +117,9 @@ class BlockOrder(IndexOrder):
         return super().user_position()
 
 
-def _run(total: int, rank: int, ranks: int) -> Range:
-    """A rank's range of so many samples."""
-    each, extra = divmod(total, ranks)
-    begin = rank * each + min(rank, extra)
-    return begin, begin + each + (rank < extra)
-
-
-def _padded_run(total: int, rank: int, ranks: int) -> Range:
+def _padded_part(total: int, rank: int, ranks: int) -> Range:
     """With fewer samples than ranks, a rank that has none pads with one of another's."""
-    return _run(total, rank % max(1, total), ranks)
+    return part_of(total, rank % max(1, total), ranks)
 
 
 class _BlockIterator(OrderIterator):
@@ -139,7 +130,7 @@ class _BlockIterator(OrderIterator):
         self._rank, self._ranks = order.splitter.shard.rank, order.splitter.shard.world_size
         size = start.remainder.size if start.remainder else self._total
         self._base = self._total - size  # the position at which these ranks began
-        self._begin, end = _padded_run(size, self._rank, self._ranks)
+        self._begin, end = _padded_part(size, self._rank, self._ranks)
         self._length = end - self._begin
         self._cache: Array = np.empty(0, np.int64)
         self._cache_at = 0
@@ -189,6 +180,6 @@ def _pieces(
         at = low
         while at < high:
             part = at // (each + 1) if at < extra * (each + 1) else (at - extra) // each
-            edge, end = _run(total, part, start.parts)
+            edge, end = part_of(total, part, start.parts)
             yield part, at - edge, min(high, end) - edge
             at = end

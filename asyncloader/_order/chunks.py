@@ -14,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 from asyncloader._order.base import BatchItems, OrderIterator, Position
+from asyncloader._order.state_packing import damaged
 from asyncloader._order.stream import StreamIterator, StreamOrder
 from asyncloader._util import trees
 from asyncloader._util.buffers import unshared
@@ -70,7 +71,7 @@ class ChunkOrder(StreamOrder):
         if set(map(type, values)) != {int} or not (
             0 <= window <= windows and 0 <= offset < max(size, 1)
         ):
-            raise StateError(f"The state is damaged: its mark is {start.source_state!r}.")
+            raise damaged("mark", start.source_state)
 
     def release(self) -> list[threading.Thread]:
         return [*self.threads.dismiss(), *self.offload.release()]

@@ -9,6 +9,7 @@ from asyncloader._order.base import BatchItems, Order, OrderIterator, Position, 
 from asyncloader._order.layout import Layout
 from asyncloader._order.ranks import steps_ahead
 from asyncloader._order.remainder import Range, Remainder, joined
+from asyncloader._order.state_packing import damaged
 from asyncloader._util.dtypes import Array
 from asyncloader._util.forks import cached_property
 from asyncloader.errors import SampleIndexError, StateError
@@ -33,9 +34,11 @@ class ComputedOrder(Order):
         self.check_size()
 
     def __len__(self) -> int:
+        self._sync_size()
         return self.splitter.steps(len(self.sampler))
 
     def identity(self) -> dict[str, Any]:
+        self._sync_size()
         return {**self.sampler._identity(), "seed": self.seed}
 
     @property
@@ -89,7 +92,7 @@ class ComputedOrder(Order):
         ]
         behind = self._units(first.epoch, [start.position for start in starts])
         if behind[slowest] > total:
-            raise StateError(f"The state is damaged: its position is {first.position}.")
+            raise damaged("position", first.position)
         dealt = self._remainder_of(first, ranks)
         base = total - dealt.size
         # All that lies behind the slowest rank counts as one large step.
@@ -155,14 +158,6 @@ class IndexOrder(ComputedOrder):
     def _sync_size(self) -> None:
         if self._follows_dataset and self.sampler._size != self.length():
             self.sampler.reset(self.length())  # type: ignore[call-arg]
-
-    def __len__(self) -> int:
-        self._sync_size()
-        return super().__len__()
-
-    def identity(self) -> dict[str, Any]:
-        self._sync_size()
-        return super().identity()
 
     def iterator(self, start: Position) -> OrderIterator:
         self._sync_size()

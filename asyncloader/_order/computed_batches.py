@@ -27,25 +27,25 @@ class BatchOrder(ComputedOrder):
         return _BatchSamplerIterator(self, start)
 
     def seek(self, start: Position, batch: int) -> tuple[Position, None]:
-        _, bounds = self.sampler._batches(self.seed, start.epoch)
+        bounds = self._bounds(start.epoch)
         behind = min(batch * self.splitter.per_step, len(bounds) - 1)
         return Position(start.epoch, int(bounds[behind]), batch), None
 
+    def _bounds(self, epoch: int) -> Array:
+        return self.sampler._batches(self.seed, epoch)[1]
+
     def _units(self, epoch: int, positions: list[int]) -> list[int]:
-        units: list[int] = (
-            self.sampler._batches(self.seed, epoch)[1].searchsorted(positions).tolist()
-        )
-        return units
+        return list(map(int, self._bounds(epoch).searchsorted(positions)))
 
     def _position(self, epoch: int, units: int) -> int:
-        return int(self.sampler._batches(self.seed, epoch)[1][units])
+        return int(self._bounds(epoch)[units])
 
     def user_position(self) -> tuple[int, int] | None:
         position = super().user_position()
         if position is None or position[1] == 0:
             return position
         epoch, batches = position
-        return epoch, int(self.sampler._batches(self.seed, epoch)[1][batches])
+        return epoch, self._position(epoch, batches)
 
 
 class _BatchSamplerIterator(OrderIterator):
@@ -66,9 +66,8 @@ class _BatchSamplerIterator(OrderIterator):
         if share is None:
             return None
         number = (begin + share[0]) % total
-        if (remainder := self._start.remainder) and (
-            offset := number - total + remainder.size
-        ) >= 0:
+        remainder = self._start.remainder
+        if remainder and (offset := number - total + remainder.size) >= 0:
             number = int(remainder.numbers(offset, offset + 1)[0])
         first, stop = int(bounds[number]), int(bounds[number + share[1] - share[0]])
         after = int(bounds[min(begin + splitter.per_step, total)])

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asyncloader._order.state_packing import damaged
 from asyncloader.errors import OptionError, StateError
 from asyncloader.samplers._shard import Shard
 
@@ -46,7 +47,7 @@ def check(saved: Any, own: Layout, owner: str, cause: str, *, merges: bool = Fal
     With `merges`, the states of all ranks together would serve.
     """
     if not isinstance(saved, Mapping):
-        raise StateError(f"The state is damaged: its layout is {saved!r}.")
+        raise damaged("layout", saved)
     own = {key: own.get(key) for key in saved if key != "in_order"}
     if not (found := differences(saved, own)):
         return

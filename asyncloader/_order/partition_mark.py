@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from asyncloader._order.base import SourceState
+from asyncloader._order.state_packing import damaged
 from asyncloader.errors import StateError
 
 FORMAT = 1
@@ -54,16 +55,12 @@ class Mark(NamedTuple):
         except (TypeError, ValueError, LookupError, AttributeError) as error:
             if isinstance(error, StateError):
                 raise
-        raise damaged(saved)
+        raise damaged("mark", saved)
 
 
 def as_lists(cursor: Any) -> Any:
     """A state stores lists in a fifth of the space that tuples take."""
     return [as_lists(part) for part in cursor] if type(cursor) in (tuple, list) else cursor
-
-
-def damaged(saved: SourceState) -> StateError:
-    return StateError(f"The state is damaged: its mark is {saved!r:.200}.")
 
 
 def earliest(marks: Iterable[Mark]) -> dict[int, Place]:

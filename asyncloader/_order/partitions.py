@@ -7,9 +7,10 @@ from typing import Any
 
 from asyncloader._order.base import OrderIterator, Position, SourceState
 from asyncloader._order.layout import Layout
-from asyncloader._order.partition_mark import FINISHED, Mark, Place, damaged, earliest
+from asyncloader._order.partition_mark import FINISHED, Mark, Place, earliest
 from asyncloader._order.partition_pass import EndlessPass, SinglePass
 from asyncloader._order.ranks import check_same_step
+from asyncloader._order.state_packing import damaged
 from asyncloader._order.stream import StreamOrder
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._streams.base import Partition, PartitionedStream, Workers
@@ -95,7 +96,7 @@ class PartitionOrder(StreamOrder):
             try:  # these workers read nothing until a row is taken
                 self.source._open(self.partition(number, start.epoch, Workers()), place.cursor)
             except (TypeError, ValueError, LookupError) as error:
-                raise damaged(saved) from error
+                raise damaged("mark", saved) from error
 
     def merge(self, starts: Sequence[Position], saved_by: Layout) -> Position:
         marks = [Mark.load(start.source_state) for start in starts]

@@ -9,7 +9,7 @@ from asyncloader._order.layout import Layout, differences
 from asyncloader.errors import StateError
 
 _MAX_STEPS_AHEAD = 200_000  # of all ranks together. Each may add a range to later states.
-_MAX_RANKS = 2**24
+MAX_RANKS = 2**24
 
 
 def rank_of(layout: Layout) -> tuple[int, int]:
@@ -113,7 +113,7 @@ def is_sound(layout: Any) -> bool:
         size = 1 if layout["batch_size"] is None else layout["batch_size"]
         return (
             {type(n) for n in (rank, ranks, size, layout["world_size"])} == {int}
-            and 0 <= rank < ranks <= _MAX_RANKS
+            and 0 <= rank < ranks <= MAX_RANKS
             and min(size, layout["world_size"]) > 0
             and layout["uneven"] in (None, "pad", "drop", "exact")
             and type(layout["drop_last"]) is bool

@@ -130,8 +130,8 @@ class StateFormat:
         rank, count = ranks.rank_of(self.layout)
         merges = self._order.merges and not saved_by.get("replica")
         if ranks.shared_part(saved_by) == ranks.shared_part(self.layout):
-            level = len({(start.epoch, start.batches) for start in starts}) == 1
-            if level or not merges or saved_by["uneven"] == "exact":
+            same_step = len({(start.epoch, start.batches) for start in starts}) == 1
+            if same_step or not merges or saved_by["uneven"] == "exact":
                 return self.load(states[rank], identity)
         if merges:
             start = self._order.merge(starts, saved_by)

@@ -22,6 +22,11 @@ MERGED_VERSION = 3  # only for a state with details that a reader of version 2 w
 _USER_DEFINED = 2  # such a dtype, as bfloat16 is, does not come back from np.save
 
 
+def damaged(key: str, value: Any) -> StateError:
+    """The error for a value that no saved state can have."""
+    return StateError(f"The state is damaged: its {key} is {value!r:.200}.")
+
+
 def pack(details: dict[str, Any], version: int = VERSION) -> str | tuple[Any, ...]:
     """The value of "version": a text, or a tuple of that and the objects that no text can hold."""
     objects: list[Any] = []
@@ -39,7 +44,7 @@ def unpack(state: Mapping[str, Any], newest: int = VERSION) -> dict[str, Any]:
             details = json.loads(text[2:], object_hook=lambda d: _decode(d, objects))
             return {**state, **details, "version": int(text[0])}
         except (TypeError, ValueError, LookupError, EOFError, RecursionError, MemoryError) as error:
-            raise StateError(f"The state is damaged: its version is {text!r:.200}.") from error
+            raise damaged("version", text) from error
     if type(version) is int and (version == 1 or (f"{version}:" in prefixes and "layout" in state)):
         return dict(state)
     raise StateError(

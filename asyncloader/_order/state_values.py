@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from asyncloader._order.ranks import MAX_RANKS
 from asyncloader._order.remainder import Remainder
-from asyncloader._order.state_packing import MERGED_VERSION, unpack
+from asyncloader._order.state_packing import MERGED_VERSION, damaged, unpack
+from asyncloader._util.permutation import MAX_SIZE
 from asyncloader.errors import StateError
 
-_MAX = 2**63 - 1
-_MAX_PARTS = 2**24
 _MAX_DONE = 10_000_000
 COUNTS = ("epoch", "position", "batches")
 VISIBLE = ("seed", "length", "order", *COUNTS)
@@ -22,12 +22,12 @@ def checked(state: Any) -> dict[str, Any]:
     if missing := [key for key in ("version", *VISIBLE) if key not in state]:
         raise StateError(f"The state lacks {', '.join(missing)}. Pass what state_dict() gave.")
     for key in (*COUNTS, "skipped", "parts"):
-        most = _MAX_PARTS if key == "parts" else _MAX
+        most = MAX_RANKS if key == "parts" else MAX_SIZE
         if type(number := state.get(key, 0)) is not int or not 0 <= number <= most:
-            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
+            raise damaged(key, state[key])
     for key in ("order", "mark"):
         if not isinstance(state.get(key, {}), Mapping):
-            raise StateError(f"The state is damaged: its {key} is {state[key]!r}.")
+            raise damaged(key, state[key])
     return dict(state)
 
 
@@ -42,17 +42,11 @@ def remainder_in(state: Mapping[str, Any]) -> Remainder | None:
             return remainder
     except (TypeError, ValueError):
         pass
-    raise StateError(f"The state is damaged: its remainder is {state['remainder']!r:.200}.")
+    raise damaged("remainder", state["remainder"])
 
 
 def ranges_of(steps: frozenset[int]) -> list[list[int]]:
-    ranges: list[list[int]] = []
-    for step in sorted(steps):
-        if ranges and ranges[-1][1] == step:
-            ranges[-1][1] += 1
-        else:
-            ranges.append([step, step + 1])
-    return ranges
+    return list(map(list, Remainder((step, step + 1) for step in sorted(steps)).ranges))
 
 
 def done_in(state: Mapping[str, Any]) -> frozenset[int]:
@@ -63,5 +57,5 @@ def done_in(state: Mapping[str, Any]) -> frozenset[int]:
     except (TypeError, ValueError, OverflowError):
         valid = False
     if not valid:
-        raise StateError(f"The state is damaged: its done is {state['done']!r}.")
+        raise damaged("done", state["done"])
     return frozenset(step for steps in ranges for step in steps)

@@ -1,10 +1,10 @@
 """What resuming must know about the streams and samplers of other libraries."""
 
-import sys
 import threading
 import weakref
 from typing import Any
 
+from asyncloader.datasets._readers import is_instance
 from asyncloader.samplers._shard import Shard
 
 # The epoch that a loader last gave to, or found in, each of torch's distributed samplers.
@@ -12,23 +12,22 @@ _epochs = weakref.WeakKeyDictionary[Any, int]()
 _epochs_lock = threading.RLock()  # a signal handler may ask for a state while it is held
 
 
-def _is(thing: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+def _is_distributed(sampler: Any) -> bool:
+    return is_instance(sampler, "torch.utils.data", "DistributedSampler")
 
 
 def _is_hugging_face(source: Any) -> bool:
-    return _is(source, "datasets.iterable_dataset", "IterableDataset")
+    return is_instance(source, "datasets.iterable_dataset", "IterableDataset")
 
 
 def _unbatched(sampler: Any) -> Any:
-    return sampler.sampler if _is(sampler, "torch.utils.data", "BatchSampler") else sampler
+    return sampler.sampler if is_instance(sampler, "torch.utils.data", "BatchSampler") else sampler
 
 
 def set_epoch(source: Any, epoch: int) -> None:
     # torch's BatchSampler does not pass set_epoch on to the sampler inside it.
     for holder in (source, getattr(source, "sampler", source)):
-        if _is(holder, "torch.utils.data", "DistributedSampler"):
+        if _is_distributed(holder):
             with _epochs_lock:
                 holder.set_epoch(epoch)
                 _epochs[holder] = holder.epoch
@@ -40,7 +39,7 @@ def set_epoch(source: Any, epoch: int) -> None:
 
 def epoch_chosen(source: Any) -> int | None:
     """The epoch that the user set on torch's DistributedSampler since the last call, if any."""
-    if not _is(sampler := _unbatched(source), "torch.utils.data", "DistributedSampler"):
+    if not _is_distributed(sampler := _unbatched(source)):
         return None
     with _epochs_lock:
         known, epoch = _epochs.get(sampler, 0), int(sampler.epoch)
@@ -54,7 +53,7 @@ def has_state(thing: Any) -> bool:
 
 def starts_from_epoch(source: Any) -> bool:
     """Whether `set_epoch` alone decides a new pass, so that an earlier state can only harm it."""
-    return _is_hugging_face(source) or _is(
+    return _is_hugging_face(source) or is_instance(
         _unbatched(source), "torchdata.stateful_dataloader.sampler", "StatefulDistributedSampler"
     )
 
@@ -70,14 +69,14 @@ def iterator_has_state(source: Any, iterator: Any) -> bool:
     if iterator is source or not has_state(iterator):
         return False
     # Around a stateless sampler, this one only counts, and would not notice a changed order.
-    only_counts = _is(source, "torchdata.stateful_dataloader.sampler", "BatchSampler")
+    only_counts = is_instance(source, "torchdata.stateful_dataloader.sampler", "BatchSampler")
     return not only_counts or len(iterator.state_dict()) > 1
 
 
 def replica(sampler: Any, *, batches: bool) -> dict[str, int]:
     """The rank and size of a torch DistributedSampler, whose ranks move in step. Or else {}."""
     inner = _unbatched(sampler)
-    if batches == (inner is sampler) or not _is(inner, "torch.utils.data", "DistributedSampler"):
+    if batches == (inner is sampler) or not _is_distributed(inner):
         return {}
     return {"rank": int(inner.rank), "num_replicas": int(inner.num_replicas)}
 

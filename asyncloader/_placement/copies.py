@@ -56,10 +56,8 @@ def is_plain_array(leaf: Any) -> bool:
 
 def is_plain_tensor(tensor: Any) -> bool:
     """Whether a tensor is nothing but its values on the host, so that a slab can hold it."""
-    plain = type(tensor) is sys.modules["torch"].Tensor and not (
-        tensor.requires_grad or vars(tensor)
-    )
-    return plain and dtypes.is_host_tensor(tensor)
+    plain = type(tensor) is sys.modules["torch"].Tensor and not vars(tensor)
+    return plain and not tensor.requires_grad and dtypes.is_host_tensor(tensor)
 
 
 def _secure(leaf: Any, scratch: MemoryResource) -> Any:

@@ -22,11 +22,9 @@ def field_of(leaf: Any) -> EncodedField | None:
     if not (images := images_in(leaf)):
         return None
     first = next(image for image in images if type(image) is EncodedImage)
+    expected = first.shape, first.size
     for image in images:
-        if type(image) is not EncodedImage or (image.shape, image.size) != (
-            first.shape,
-            first.size,
-        ):
+        if type(image) is not EncodedImage or (image.shape, image.size) != expected:
             raise CollateError(
                 f"One field holds both {first!r} and {image!r:.80}. Give all its images "
                 'decoder="cuda", one size and one layout.'

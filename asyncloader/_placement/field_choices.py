@@ -43,11 +43,8 @@ def plan_fields(
     chosen_dtypes = _choose_dtypes(options["dtype"], structure, fields, names)
     devices = _per_leaf("device", options["device"], structure, len(fields))
     chosen_backends = _per_leaf("backend", options["backend"], structure, len(fields))
-    alone = {
-        span.start
-        for _, span, named in specs.assign("device", options["device"], structure)
-        if named
-    }
+    given = specs.assign("device", options["device"], structure)
+    alone = {span.start for _, span, named in given if named}
     whole = offset_leaves(structure) - alone  # Every device of a sharding gets all of these.
     plans = []
     for leaf, (origin, dtype) in enumerate(zip(origins, chosen_dtypes, strict=True)):
@@ -76,11 +73,8 @@ def plan_fields(
         if channels_last := origin[2] and backend == "torch":
             source = Field(dtypes.channels_last(source.shape), source.dtype)
             steps = [affine.channels_last() for affine in steps]
-        plans.append(
-            FieldPlan(
-                leaf, names[leaf], source, steps, dtype, device, backend, channels_last, sharding
-            )
-        )
+        place = device, backend, channels_last, sharding
+        plans.append(FieldPlan(leaf, names[leaf], source, steps, dtype, *place))
         if plans[-1].encoded:
             _check_decodes(plans[-1])
     if elsewhere and all(plan.device == CPU and plan.sharding is None for plan in plans):

@@ -35,6 +35,10 @@ def _parse_device(given: Any) -> Any:
     return shardings.checked(given) if shardings.is_sharding(given) else resolve_device(given)
 
 
+def gpu_names(gpus: list[int]) -> str:
+    return ", ".join(f"cuda:{index}" for index in gpus)
+
+
 class Placement:
     def __init__(
         self,
@@ -95,7 +99,7 @@ class Placement:
                     "Pass it as memory=."
                 )
             if not self.gpus or (place.index is not None and self.gpus != [place.index]):
-                wanted = ", ".join(f"cuda:{index}" for index in self.gpus) or "the CPU"
+                wanted = gpu_names(self.gpus) or "the CPU"
                 raise OptionError(
                     f"device_memory lies on {place}, but the batches go to {wanted}. "
                     f'Pass device="{place}".'

@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from asyncloader._util.dtypes import Array
+from asyncloader.datasets._readers import is_instance
 from asyncloader.errors import OptionError
 
 
 def is_sharding(value: object) -> bool:
-    """`isinstance` that imports nothing."""
-    return isinstance(value, getattr(sys.modules.get("jax.sharding"), "Sharding", ()))
+    return is_instance(value, "jax.sharding", "Sharding")
 
 
 def checked(sharding: Any) -> Any:

@@ -10,7 +10,7 @@ from asyncloader._engine.job import Job, Step
 from asyncloader._placement.batch_plan import BatchPlan, HostBatch
 from asyncloader._placement.cuda.copy_stream import Copy
 from asyncloader._placement.encoded_images import BadImages
-from asyncloader._placement.placement import Placement
+from asyncloader._placement.placement import Placement, gpu_names
 from asyncloader.collate import _stacking
 from asyncloader.collate._pad import Pad
 from asyncloader.datasets._readers import is_async, unsafe_of
@@ -102,10 +102,6 @@ def transfer_step(placement: Placement, *, brief: bool = False, together: int = 
     bounded = placement.device_is_bounded
     gpus = gpu_names(placement.gpus)
     return Step("transfer", copy, "copy", 1 if bounded else 3, awaits_memory=bounded, label=gpus)
-
-
-def gpu_names(gpus: list[int]) -> str:
-    return ", ".join(f"cuda:{index}" for index in gpus)
 
 
 def bundle_transfer_step(

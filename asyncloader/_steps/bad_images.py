@@ -3,13 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from asyncloader._engine.job import Job, Step
-from asyncloader._order.base import BatchItems
 from asyncloader._placement.batch_plan import HostBatch
 from asyncloader._placement.encoded_images import BadImages, overwrite_rows
-from asyncloader._steps.labels import SampleLabels, key_at
+from asyncloader._steps.labels import SampleLabels, sample_at
 from asyncloader._steps.options import Options
 from asyncloader._steps.skip import BadSample
 from asyncloader._util.exceptions import add_note, unlink
@@ -68,8 +65,5 @@ def _rows_of(leaf: Any) -> int | None:
 
 
 def _bad_sample(job: Job[Any], row: int, error: BaseException) -> BadSample:
-    batch: BatchItems = job.request.batch
     offset = job.request.rows[row] if job.request.rows else row
-    indexed = isinstance(batch.items, np.ndarray)
-    sample = key_at(batch.items, row) if indexed else batch.position + offset * batch.stride
-    return BadSample(offset, sample, error)
+    return BadSample(offset, sample_at(job, row), error)

@@ -50,6 +50,8 @@ class StepBuilder:
         self.labels = SampleLabels(source.readers)
         self._batch_functions, normalizers = _split_normalizers(options.batch_transform)
         self.placement = placement.with_normalizers(normalizers)
+        stacks = options.collate_fn is None or type(options.collate_fn) is Pad
+        self.keeps_rows = stacks and not self._batch_functions  # no user code can change them
         sees_samples = options.transform or options.collate_fn is not None or not options.batched
         plain = not (sees_samples or options.on_error or self._batch_functions)
         self.get_columns = readers.get_columns if plain else None
@@ -133,12 +135,10 @@ class StepBuilder:
         return [*steps, self._transfer(brief=self.brief_transfer)]
 
     def _transfer(self, *, brief: bool = False) -> Step:
-        step, options = transfer_step(self.placement, brief=brief), self.options
+        step = transfer_step(self.placement, brief=brief)
         if not self.placement.gpus:
             return step
-        stacks = options.collate_fn is None or type(options.collate_fn) is Pad
-        keeps_rows = stacks and not self._batch_functions
-        return handling_bad_images(step, options, self.labels, keeps_rows=keeps_rows)
+        return handling_bad_images(step, self.options, self.labels, keeps_rows=self.keeps_rows)
 
     def read_stored(self, indices: Array) -> list[Array]:
         """The rows of each field as they are stored, from a dataset that has `read_into`."""
@@ -244,11 +244,8 @@ class StepBuilder:
             read = self._read(calls, with_own_buffers(readers).get_items or readers.get_items)
             yield read if readers.takes_keys(self.source.dataset) else _unless_empty(read)
             # As in torch, the user's collate_fn gets whatever __getitems__ returned.
-            if (
-                options.transform
-                or options.on_error
-                or not (options._own_collate and options.batched)
-            ):
+            takes_anything = options._own_collate and options.batched
+            if options.transform or options.on_error or not takes_anything:
                 yield Step("fetch", check_samples, "inline")
         elif readers.get_item:
             keyed = not options.batched and options.sampler is not None

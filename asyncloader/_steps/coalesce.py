@@ -21,7 +21,8 @@ from asyncloader._engine.job_source import JobSource
 from asyncloader._engine.plan import Segment
 from asyncloader._engine.prefetcher import Prefetcher
 from asyncloader._order.base import OrderIterator, Request
-from asyncloader._placement.steps import bundle_transfer_step, gpu_names
+from asyncloader._placement.placement import gpu_names
+from asyncloader._placement.steps import bundle_transfer_step
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._steps.user_calls import blaming
 from asyncloader._util.cores import own_cores

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from asyncloader._engine.job import Job, Progress, Step
 from asyncloader._order.base import BatchItems
 from asyncloader.datasets._readers import Readers
@@ -12,6 +14,14 @@ _SHOWN = 8  # indices of a batch that a message lists
 def key_at(items: Any, offset: int) -> Any:
     """An index, a list of them or a sampler's own key, as the dataset gets it."""
     return items[offset : offset + 1].tolist()[0]
+
+
+def sample_at(job: Job[Any], row: int) -> Any:
+    """The key of a row of the job's batch, or its position in a stream."""
+    batch: BatchItems = job.request.batch
+    if isinstance(batch.items, np.ndarray):
+        return key_at(batch.items, row)
+    return batch.position_of(job.request.rows[row] if job.request.rows else row)
 
 
 class SampleLabels:
@@ -29,11 +39,7 @@ class SampleLabels:
         return self._readers.locate(sample) if self._readers and isinstance(sample, int) else None
 
     def in_job(self, job: Job[Any], offset: int) -> str:
-        batch: BatchItems = job.request.batch
-        if self._readers is None:
-            row = job.request.rows[offset] if job.request.rows else offset
-            return self.sample(batch.position + row * batch.stride)
-        return self.sample(key_at(batch.items, offset))
+        return self.sample(sample_at(job, offset))
 
     def explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
         """Where a job is: its stage, and its sample or else its batch."""

@@ -93,15 +93,15 @@ def checked_options(given: Mapping[str, Any], unknown: Mapping[str, Any]) -> Opt
     raw = Options(**given)
     options = replace(
         raw,
-        batch_size=_optional_integer("batch_size", raw.batch_size, 1),
+        batch_size=checks.optional_integer("batch_size", raw.batch_size, minimum=1),
         shuffle=_shuffle(raw.shuffle),
         seed=checks.seed(raw.seed),
         drop_last=checks.flag("drop_last", raw.drop_last),
         transform=_functions("transform", raw.transform),
-        num_workers=_optional_integer("num_workers", raw.num_workers, 0),
-        concurrency=_optional_integer("concurrency", raw.concurrency, 1),
+        num_workers=checks.optional_integer("num_workers", raw.num_workers),
+        concurrency=checks.optional_integer("concurrency", raw.concurrency, minimum=1),
         batch_transform=_functions("batch_transform", raw.batch_transform),
-        prefetch=_optional_integer("prefetch", raw.prefetch, 1),
+        prefetch=checks.optional_integer("prefetch", raw.prefetch, minimum=1),
         on_error=skip_policy.checked(raw.on_error),
         in_order=checks.flag("in_order", raw.in_order),
         timeout=_seconds(raw.timeout),
@@ -153,10 +153,6 @@ def _shuffle(value: object) -> bool | Literal["blocks"]:
     if value != "blocks":
         raise OptionTypeError(f'shuffle must be True, False or "blocks", not {value!r}.')
     return "blocks"
-
-
-def _optional_integer(name: str, value: object, minimum: int) -> int | None:
-    return None if value is None else checks.integer(name, value, minimum=minimum)
 
 
 def _seconds(value: object) -> float | None:

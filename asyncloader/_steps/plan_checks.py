@@ -1,13 +1,12 @@
 """Refusals and warnings that depend on how a loader has chosen to read its dataset."""
 
 import os
-import sys
 from collections.abc import Sized
 
 from asyncloader._steps.builder import StepBuilder
 from asyncloader._util.exceptions import warn
-from asyncloader.collate._pad import Pad
 from asyncloader.datasets import Dataset, _methods
+from asyncloader.datasets._readers import is_instance
 from asyncloader.errors import OptionError
 
 
@@ -28,9 +27,7 @@ def check_batch_size(builder: StepBuilder, batch_size: int | None) -> None:
 def check_sharded_rows(builder: StepBuilder) -> None:
     """Refuse batch sizes that a JAX sharding cannot split, where they are known beforehand."""
     options, placement, source = builder.options, builder.placement, builder.source
-    stacks = options.collate_fn is None or type(options.collate_fn) is Pad
-    keeps_rows = stacks and len(options.batch_transform) == len(placement.normalizers)
-    if not (placement.shardings and keeps_rows and (size := options.batch_size)):
+    if not (placement.shardings and builder.keeps_rows and (size := options.batch_size)):
         return
     placement.check_rows(size, f"batch_size is {size}", "Choose a multiple of that.")
     if options.on_error and not options.on_error.replace:
@@ -45,12 +42,13 @@ def check_sharded_rows(builder: StepBuilder) -> None:
 
 def warn_of_unused_getitem(builder: StepBuilder) -> None:
     """In torch, `get_batch` is any helper's name, and `__getitem__` may add to its result."""
-    readers, data = builder.readers, sys.modules.get("torch.utils.data")
-    if data is None or builder.takes_lists or readers.read_into or not readers.get_batch:
+    readers = builder.readers
+    if builder.takes_lists or readers.read_into or not readers.get_batch:
         return
     for dataset in readers.unsafe:
-        for_torch = isinstance(dataset, data.Dataset) and not isinstance(dataset, Dataset)
-        if for_torch and {"get_batch", "__getitem__"} <= _methods.readers(dataset).keys():
+        if isinstance(dataset, Dataset) or not is_instance(dataset, "torch.utils.data", "Dataset"):
+            continue
+        if {"get_batch", "__getitem__"} <= _methods.readers(dataset).keys():
             warn(
                 f"The loader will read {type(dataset).__name__} through its get_batch method "
                 "and, unlike torch, never call its __getitem__. Rename get_batch if the two "

@@ -35,9 +35,8 @@ class RayExecutor:
     actor_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        if self.num_actors is not None:
-            count = checks.integer("num_actors", self.num_actors, minimum=1)
-            object.__setattr__(self, "num_actors", count)
+        count = checks.optional_integer("num_actors", self.num_actors, minimum=1)
+        object.__setattr__(self, "num_actors", count)
         object.__setattr__(self, "retries", checks.integer("retries", self.retries))
         if not isinstance(self.actor_options, Mapping | None):
             raise OptionTypeError(f"actor_options must be a dict, not {self.actor_options!r}.")

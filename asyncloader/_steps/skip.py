@@ -192,7 +192,7 @@ class SkipHandler:
         indexed = isinstance(items, np.ndarray)
         replaces = self._skip.replace and _has_substitutes(items)
         while type(result) is _Failed and not self._calls.context.stopped:
-            sample = key_at(items, offset) if indexed else scope.position + offset * scope.stride
+            sample = key_at(items, offset) if indexed else job.request.batch.position_of(offset)
             job.skipped = [*job.skipped, BadSample(offset, sample, result.error)]
             if not replaces or len(job.skipped) > self._skip.max_errors:
                 break

@@ -1,9 +1,7 @@
 """A dataset and the sampling options as an order and a way to read. Only this knows the kinds."""
 
 import os
-import sys
 import threading
-import warnings
 import weakref
 from collections.abc import AsyncIterable, Iterable, Mapping, Set
 from dataclasses import dataclass
@@ -19,18 +17,26 @@ from asyncloader._order.partitions import PartitionOrder
 from asyncloader._order.stream import StreamOrder
 from asyncloader._order.user_sampler import Accepts, SamplerOrder
 from asyncloader._steps.options import Options
+from asyncloader._steps.rank_checks import check_ranks
 from asyncloader._util import forks
-from asyncloader._util.accelerators import has_accelerate_ranks
+from asyncloader._util.exceptions import warn
 from asyncloader._util.skipping import skipping_if
 from asyncloader.datasets._blocks._cache import Blocks
 from asyncloader.datasets._chunks import ChunkDataset
-from asyncloader.datasets._readers import Readers, is_indexed, mixture_of, readers_of, unsafe_of
+from asyncloader.datasets._readers import (
+    Readers,
+    is_indexed,
+    is_instance,
+    mixture_of,
+    readers_of,
+    unsafe_of,
+)
 from asyncloader.datasets._streams.base import PartitionedStream, partitioned
 from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.samplers import BlockShuffle, Random, Sequential
 from asyncloader.samplers._base import BatchSampler, IndexSampler, Sampler
 from asyncloader.samplers._mixed import Mixed
-from asyncloader.samplers._shard import Shard, ShardSplitter, launched_ranks
+from asyncloader.samplers._shard import Shard, ShardSplitter
 
 _MANY_REREADS = 4
 
@@ -61,16 +67,15 @@ def _lock(user: object) -> threading.Lock:
 
 
 def open_source(dataset: Any, options: Options) -> Source:
-    data = sys.modules.get("torch.utils.data")
-    is_torch = data is not None and isinstance(dataset, data.Dataset)
-    _check_ranks(dataset, options)
+    is_torch = is_instance(dataset, "torch.utils.data", "Dataset")
+    check_ranks(dataset, options)
     per_rank = 1 if options.batch_sampler is not None else options.batch_size or 1
     splitter = ShardSplitter(options.shard or Shard(0, 1), per_rank, options.drop_last)
     if (stream := partitioned(dataset)) is not None:
         return Source(dataset, _partition_order(stream, splitter, options), None, None, False)
     if isinstance(dataset, ChunkDataset):
         return Source(dataset, _chunk_order(dataset, splitter, options), None, None, is_torch)
-    if (data is not None and isinstance(dataset, data.IterableDataset)) or _is_stream(dataset):
+    if is_instance(dataset, "torch.utils.data", "IterableDataset") or _is_stream(dataset):
         return Source(dataset, _stream_order(dataset, splitter, options), None, None, is_torch)
     with skipping_if(options.on_error is not None):
         readers = readers_of(dataset)
@@ -136,20 +141,18 @@ def _chunk_order(dataset: ChunkDataset, splitter: ShardSplitter, options: Option
 
 def _check_shuffle(blocks: Blocks | None, options: Options) -> None:
     if blocks is None and options.shuffle == "blocks":
-        warnings.warn(
+        warn(
             'shuffle="blocks" is a full shuffle here, because the dataset does not say that it is '
             "stored in blocks. Pass shuffle=True if it is not. If it wraps a dataset that is, wrap "
-            "that with its map method instead, or derive it from al.datasets.BlockDataset.",
-            stacklevel=5,
+            "that with its map method instead, or derive it from al.datasets.BlockDataset."
         )
     if blocks is None or options.shuffle is not True:
         return
     if (rereads := blocks.rereads(options.batch_size or 1)) >= _MANY_REREADS:
-        warnings.warn(
+        warn(
             f"shuffle=True will decode this dataset about {rereads:,.0f} times in each epoch, "
             "because it is stored in blocks and does not fit in the cache. "
-            'Pass shuffle="blocks" to decode it once.',
-            stacklevel=5,
+            'Pass shuffle="blocks" to decode it once.'
         )
 
 
@@ -190,46 +193,3 @@ def _indexed_order(
     keys = options.batch_size is None and not batches
     order = SamplerOrder(sampler, splitter, length, batches=batches, keys=keys, accepts=accepts)
     return order, sampler
-
-
-def _check_ranks(dataset: Any, options: Options) -> None:
-    samplers = (options.sampler, options.batch_sampler)
-    # torch's DistributedSampler, also inside a BatchSampler; Hugging Face's split_dataset_by_node.
-    suspects = (
-        *samplers,
-        getattr(samplers[1], "sampler", None),
-        _attribute(dataset, "_distributed"),
-    )
-    sharded = [
-        suspect
-        for suspect in suspects
-        if hasattr(suspect, "rank")
-        and any(getattr(suspect, name, 1) != 1 for name in ("num_replicas", "world_size"))
-    ]
-    if options.shard is not None and options.shard.world_size > 1 and sharded:
-        raise OptionError(
-            f"{type(sharded[0]).__name__} already gives each rank its part, and shard= would split "
-            "that again, leaving most samples unseen. Use one of the two."
-        )
-    shard, skip = options.shard, options.on_error
-    level = shard is not None and shard.world_size > 1 and shard.uneven != "exact"
-    # A stream of partitions fills a bad row's place with the next, so only a transform leaves gaps.
-    gaps = partitioned(dataset) is None or options.transform
-    if skip and not skip.replace and gaps and (level or sharded):
-        raise OptionError(
-            "A rank that skips a whole batch takes fewer steps than the others, which then hang. "
-            'Pass al.Skip(replace=True), or for evaluation al.Shard(..., uneven="exact").'
-        )
-    if has_accelerate_ranks():
-        return  # `prepare` may yet shard the loader, and its first loop warns if nothing did
-    ours = [sampler is None or isinstance(sampler, Sampler) for sampler in samplers]
-    if options.shard is None and all(ours) and not sharded and (ranks := launched_ranks()) > 1:
-        warnings.warn(
-            f"This job has {ranks} ranks, and each will get the same data: nothing else shards an "
-            "asyncloader. Pass shard=al.Shard.from_env(), or al.Shard(0, 1) if that is intended.",
-            stacklevel=5,
-        )
-
-
-def _attribute(thing: Any, name: str) -> Any:
-    return getattr(thing, "__dict__", {}).get(name)

@@ -110,9 +110,8 @@ def check_rows(batch: Any, size: int) -> Any:
 
 def check_samples(job: Job[Any]) -> list[Any]:
     if not isinstance(job.value, list | tuple) or len(job.value) != job.size:
-        got = (
-            f"{len(job.value)} samples" if isinstance(job.value, list) else type(job.value).__name__
-        )
+        value = job.value
+        got = f"{len(value)} samples" if isinstance(value, list) else type(value).__name__
         raise DataError(
             f"__getitems__ was given {job.size} indices and must return a list of as many "
             f"samples, but returned {got}. Only a collate_fn of your own, without transform= or "

@@ -131,10 +131,8 @@ def _has_own_memory(buffer: Any) -> bool:
 
 def _has_own_storage(tensor: Any) -> bool:
     """Torch has no public way to count the users of a storage, so a release may lack this one."""
-    storage, count = (
-        tensor.untyped_storage(),
-        getattr(sys.modules["torch"]._C, "_storage_Use_Count", None),
-    )
+    storage = tensor.untyped_storage()
+    count = getattr(sys.modules["torch"]._C, "_storage_Use_Count", None)
     if count is None or count(storage._cdata) > 2:  # the tensor, and `storage`
         return False
     return bool(storage.resizable() or storage.is_shared() or tensor.is_pinned())  # not borrowed

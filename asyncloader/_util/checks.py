@@ -20,6 +20,10 @@ def integer(name: str, value: object, *, minimum: int = 0, maximum: int | None =
     return number
 
 
+def optional_integer(name: str, value: object, **bounds: int) -> int | None:
+    return None if value is None else integer(name, value, **bounds)
+
+
 def flag(name: str, value: object) -> bool:
     """Return `value` as a bool. Other truthy things, such as "false", are refused."""
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
@@ -47,6 +51,10 @@ def function(name: str, value: object) -> None:
 def seed(value: object) -> int:
     """Return `value` as an unsigned 64-bit seed."""
     return integer("seed", value, maximum=2**64 - 1)
+
+
+def epoch(value: object) -> int:
+    return integer("epoch", value, maximum=2**63 - 1)
 
 
 def layout(value: object) -> None:

@@ -21,8 +21,7 @@ def is_dense(tensor: Any) -> bool:
         dtypes.parse(tensor.dtype)
     except OptionError:
         return False
-    is_strided = str(tensor.layout) == "torch.strided" and not tensor.is_nested
-    return is_strided and tensor.device.type == "cpu"
+    return dtypes.is_host_tensor(tensor)
 
 
 def by_part(starts: Array, indices: Array) -> list[tuple[int, Array, Array]]:

@@ -65,6 +65,11 @@ def _parse(name: Any) -> np.dtype[Any]:
     return dtype
 
 
+def aligned(nbytes: int) -> int:
+    """Round up to a multiple of `ALIGNMENT`."""
+    return nbytes + -nbytes % ALIGNMENT
+
+
 class SlabLayout:
     """The fields that share one allocation, each at an aligned offset."""
 
@@ -75,7 +80,7 @@ class SlabLayout:
         self.nbytes = 0
 
     def add(self, leaf: int, field: Field) -> None:
-        offset = -(-self.nbytes // ALIGNMENT) * ALIGNMENT
+        offset = aligned(self.nbytes)
         self.members.append((leaf, field, offset))
         self.nbytes = offset + field.nbytes
 

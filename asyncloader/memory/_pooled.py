@@ -31,9 +31,7 @@ class Pooled(Adaptor):
 
     def __init__(self, upstream: MemoryResource, max_idle_bytes: int | None = None) -> None:
         super().__init__(upstream)
-        if max_idle_bytes is not None:
-            max_idle_bytes = checks.integer("max_idle_bytes", max_idle_bytes)
-        self._max_idle = max_idle_bytes
+        self._max_idle = checks.optional_integer("max_idle_bytes", max_idle_bytes)
         self._lock = threading.RLock()
         self._free_lists: dict[tuple[int, int], _FreeList] = {}
         self._live: dict[Buffer, tuple[_FreeList | None, int, Buffer]] = {}

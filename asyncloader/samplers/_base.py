@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any, Generic, TypeVar
 
 from asyncloader._util import checks
-from asyncloader._util.permutation import Indices
+from asyncloader._util.permutation import MAX_SIZE, Indices
 from asyncloader.errors import StateError, UsageError
 from asyncloader.samplers._substitutes import Substitutes, Uniform
 
@@ -15,7 +15,6 @@ _Item = TypeVar("_Item")
 
 _STATE_VERSION = 1
 _STATE_KEYS = ("version", "order", "seed", "epoch", "position")
-_MAX_EPOCH = 2**63 - 1
 _BLOCK = 8192
 
 
@@ -77,7 +76,7 @@ class Sampler(ABC, Generic[_Item]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. A position just restored in that epoch is kept."""
-        epoch = checks.integer("epoch", epoch, maximum=_MAX_EPOCH)
+        epoch = checks.epoch(epoch)
         if self._loop is not None or epoch != self._epoch:
             self._move(epoch, 0)
 
@@ -118,7 +117,7 @@ class Sampler(ABC, Generic[_Item]):
                     f"The state belongs to another order: {key!r} is {saved.get(key)!r} there but "
                     f"{own.get(key)!r} here. Build the sampler as it was when the state was saved."
                 )
-        for key, last in (("epoch", _MAX_EPOCH), ("position", max(len(self) - 1, 0))):
+        for key, last in (("epoch", MAX_SIZE), ("position", max(len(self) - 1, 0))):
             if type(state[key]) is not int or not 0 <= state[key] <= last:
                 raise StateError(
                     f"The sampler state is damaged: its {key} is {state[key]!r}, "

@@ -43,8 +43,7 @@ class BlockShuffle(IndexSampler):
 
     def __init__(self, dataset: Any, *, window: int | None = None, seed: int | None = None) -> None:
         super().__init__(seed)
-        if window is not None:
-            window = checks.integer("window", window, minimum=1, maximum=MAX_SIZE)
+        window = checks.optional_integer("window", window, minimum=1, maximum=MAX_SIZE)
         refuse_mixture(dataset, "BlockShuffle")
         blocks = readers_of(dataset, plain=True).blocks
         self._size = len(dataset)

@@ -49,10 +49,8 @@ class ByLength(BatchSampler):
         super().__init__(seed)
         if batch_size is None and max_tokens is None:
             raise OptionError("ByLength needs batch_size, max_tokens or both.")
-        if batch_size is not None:
-            batch_size = checks.integer("batch_size", batch_size, minimum=1, maximum=MAX_SIZE)
-        if max_tokens is not None:
-            max_tokens = checks.integer("max_tokens", max_tokens, minimum=1, maximum=MAX_SIZE)
+        batch_size = checks.optional_integer("batch_size", batch_size, minimum=1, maximum=MAX_SIZE)
+        max_tokens = checks.optional_integer("max_tokens", max_tokens, minimum=1, maximum=MAX_SIZE)
         self._batch_size, self._max_tokens = batch_size, max_tokens
         self._shuffle = checks.flag("shuffle", shuffle)
         self._drop_last = checks.flag("drop_last", drop_last)

@@ -11,6 +11,7 @@ from asyncloader.datasets import _weights
 from asyncloader.datasets._mixture import MAX_RUN, PERIOD, Mixture
 from asyncloader.samplers._base import IndexSampler, Take
 from asyncloader.samplers._block_shuffle import BlockShuffle
+from asyncloader.samplers._shard import part_of
 from asyncloader.samplers._substitutes import SameSource, Substitutes, Uniform
 
 _SHORT_LAP = 1024  # the laps of a source up to this size are shuffled many at a time
@@ -138,12 +139,10 @@ def _laps(size: int, rank: int, ranks: int, part: Callable[[int, int, int], Take
 
     The source's draws go to the ranks in turn, and those that a rank gets in one lap form a range.
     """
-    each, extra = divmod(size, ranks)
 
     @lru_cache(maxsize=1)
     def run(lap: int, number: int) -> Take:
-        begin = number * each + min(number, extra)
-        return part(lap, begin, begin + each + (number < extra))
+        return part(lap, *part_of(size, number, ranks))
 
     def take(start: int, stop: int) -> Indices:
         pieces = []

@@ -32,9 +32,7 @@ class Random(IndexSampler):
     ) -> None:
         super().__init__(seed)
         self._replacement = checks.flag("replacement", replacement)
-        if num_samples is not None:
-            num_samples = checks.integer("num_samples", num_samples, maximum=MAX_SIZE)
-        self._num_samples = num_samples
+        self._num_samples = checks.optional_integer("num_samples", num_samples, maximum=MAX_SIZE)
         self._resize(size_of(size))
 
     def __len__(self) -> int:

@@ -90,6 +90,13 @@ def launched_ranks() -> int:
         return int(size) if size.isdecimal() else 1
 
 
+def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
+    """A rank's range of `total` units. The first ranks take one more, if some are left over."""
+    each, extra = divmod(total, ranks)
+    begin = rank * each + min(rank, extra)
+    return begin, begin + each + (rank < extra)
+
+
 @dataclass(frozen=True)
 class ShardSplitter:
     """Cuts a sequence of units (samples, or whole batches) into steps, and a step into shares."""
@@ -112,10 +119,9 @@ class ShardSplitter:
             return rank * self.per_rank, (rank + 1) * self.per_rank
         if left <= 0 or self.drop_last:
             return None
-        each, extra = divmod(left, ranks)
         if uneven == "exact":
-            first = rank * each + min(rank, extra)
-            return first, first + each + (rank < extra)
+            return part_of(left, rank, ranks)
+        each, extra = divmod(left, ranks)
         each += uneven == "pad" and extra > 0
         return (rank * each, (rank + 1) * each) if each else None
 

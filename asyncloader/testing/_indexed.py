@@ -153,7 +153,7 @@ class _Reader:
             return self._portal.call(asyncio.wait_for, work(), _rules.PATIENCE)
 
     def close(self) -> None:
-        join(self.readers.release(), _rules.PATIENCE)
+        join(self.readers.release(), _rules.TIMEOUT)
         join(self._thread.release(), 1.0)  # It is idle, unless a read has already timed out.
 
     def _caller(self, fill: int = 0) -> Callable[[list[int]], Any]:
@@ -168,7 +168,7 @@ class _Reader:
                 return self._unwrap(await call([index]))
 
         try:
-            return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.PATIENCE)
+            return await asyncio.wait_for(asyncio.gather(*map(work, indices)), _rules.TIMEOUT)
         except TimeoutError:
             raise _rules.timed_out(what) from None
 

@@ -8,7 +8,7 @@ from asyncloader._util.threads import join
 from asyncloader.errors import ContractError
 
 THREADS = 4
-PATIENCE = 60.0  # seconds before a call counts as deadlocked
+TIMEOUT = 60.0  # seconds before a call counts as deadlocked
 
 
 class Violation(Exception):
@@ -45,7 +45,7 @@ def in_threads(*calls: Callable[[], object], what: str = "a call") -> None:
     threads = [threading.Thread(target=run, args=(call,), daemon=True) for call in calls]
     for thread in threads:
         thread.start()
-    join(threads, PATIENCE)
+    join(threads, TIMEOUT)
     if errors:
         raise errors[0]
     if any(thread.is_alive() for thread in threads):
@@ -53,7 +53,7 @@ def in_threads(*calls: Callable[[], object], what: str = "a call") -> None:
 
 
 def timed_out(what: str) -> Violation:
-    return Violation(f"{what} has not returned after {PATIENCE:g} s")
+    return Violation(f"{what} has not returned after {TIMEOUT:g} s")
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ async def _load(stream: Any, count: int, state: dict[str, Any] | None = None) ->
         shard=Shard(0, 1),
         collate_fn=lambda sample: Snapshot(sample),
         prefetch=1,
-        timeout=_rules.PATIENCE,
+        timeout=_rules.TIMEOUT,
     ) as loader:
         if state is not None:
             loader.load_state_dict(state)
@@ -116,7 +116,7 @@ def _read_directly(stream: Any, portal: BlockingPortal, count: int) -> list[tupl
         with reporting(begin()):
             iterator = aiter(stream)
         try:
-            async with asyncio.timeout(_rules.PATIENCE):
+            async with asyncio.timeout(_rules.TIMEOUT):
                 while True:
                     with reporting(begin()):
                         if not keep(await anext(iterator, _END)):

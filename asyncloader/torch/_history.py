@@ -73,15 +73,15 @@ class History:
 
     def hold(self, loader: "DataLoader[Any]") -> None:
         """Keep the present state as the loader's, until `held` is cleared."""
-        self.held = self.held or self._capture(loader)
+        self.held = self.held or self.capture(loader)
 
     def save(self, loader: "DataLoader[Any]") -> dict[str, Any]:
-        return _state.encode(self.held or self._capture(loader))
+        return _state.encode(self.held or self.capture(loader))
 
     def load(self, loader: "DataLoader[Any]", state: Mapping[str, Any]) -> None:
         self.finish_requests()
         self.loaded = _state.restore(loader, state)
         self.latest = self.held = None
 
-    def _capture(self, loader: "DataLoader[Any]") -> dict[str, Any]:
+    def capture(self, loader: "DataLoader[Any]") -> dict[str, Any]:
         return _state.capture(loader, self.latest.save() if self.latest else self.loaded)

@@ -12,7 +12,7 @@ import torch
 
 from asyncloader.torch._in_process import InProcess
 from asyncloader.torch._position import Position
-from asyncloader.torch._workers import Workers
+from asyncloader.torch._workers.iteration import Workers
 
 if TYPE_CHECKING:
     from asyncloader.torch._loader import DataLoader

@@ -121,7 +121,7 @@ class KeySource:
 
     def save(self) -> dict[str, Any]:
         pending, source = sorted(self._pending), self.source
-        saved = {
+        saved: dict[str, Any] = {
             "drawn": self._drawn,
             "pending": pending,
             "ended": self._ended,
@@ -130,9 +130,7 @@ class KeySource:
         }
         if self._holders:
             saved["states"] = self._pending[pending[0]] if pending else self._states()
-            saved["ended"] = self._ended or (
-                self._last is not None and source.ends_with(self._last)
-            )
+            saved["ended"] |= self._last is not None and source.ends_with(self._last)
             return saved
         if isinstance(source, Stream):
             saved["generators"] = _digests(source.randomness.get())

@@ -142,7 +142,7 @@ class _Resumable:
 
     def _place(self, epoch: int, *, within: bool) -> _Place:
         base = self.base_dataloader
-        return _Place(epoch, within, base._history._capture(base))
+        return _Place(epoch, within, base._history.capture(base))
 
     def _sharing(self) -> list[Any]:
         base = self.base_dataloader

@@ -9,7 +9,7 @@ from accelerate.utils import find_batch_size, gather_object, send_to_device, syn
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.last_step import LastStep, last_step
-from asyncloader._loader.loader import DataLoader
+from asyncloader._loader.loader import DataLoader, known_length
 from asyncloader._steps.options import Options
 from asyncloader._util.exceptions import warn
 from asyncloader.errors import OptionError, UsageError
@@ -126,7 +126,7 @@ class PreparedLoader:
 
     def epoch(self, num_batches: int | None = None) -> "_Loop":
         batches = self.base_dataloader.epoch(num_batches)
-        whole = num_batches in (None, self.base_dataloader._length())
+        whole = num_batches in (None, known_length(self.base_dataloader))
         return _Loop(self, batches, numbered=True, whole=whole)
 
     def __len__(self) -> int:

@@ -106,9 +106,8 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
         return np.asarray(value).flat[:: 1 + value.size // _ENTRIES].tolist()
     if type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided:
-        return (
-            None if value.is_nested else value.flatten()[:: 1 + value.numel() // _ENTRIES].tolist()
-        )
+        step = 1 + value.numel() // _ENTRIES
+        return None if value.is_nested else value.flatten()[::step].tolist()
     if depth and isinstance(value, list | tuple | Mapping):
         entries = value.values() if isinstance(value, Mapping) else value
         return [_plain(entry, depth - 1) for entry in islice(entries, _ENTRIES)]

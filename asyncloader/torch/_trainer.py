@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch.utils.data
 
 from asyncloader._loader.loader import DataLoader as NativeLoader
+from asyncloader._loader.loader import known_length
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._dataset import CheckedDataset
 from asyncloader.datasets._readers import readers_of
@@ -40,12 +41,12 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         place = cls.__mro__.index(TrainerMixin)
-        ours = [base.__module__.startswith("transformers.") for base in cls.__mro__]
-        if any(ours[:place]):
+        theirs = [base.__module__.startswith("transformers.") for base in cls.__mro__]
+        if any(theirs[:place]):
             raise OptionTypeError(
                 f"List TrainerMixin before the Trainer in {cls.__name__}'s bases."
             )
-        if not any(ours):
+        if not any(theirs):
             return  # another mixin
         for name in _EXTENDED:
             if not any(name in vars(base) for base in cls.__mro__[place + 1 :]):
@@ -92,7 +93,9 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
                     state = loader._format.completed(state, others)
                 loader.load_state_dict(state)
                 self._loader_was_restored = True
-                if _length(loader) is None:  # then the trainer does not know how many passes ended
+                if (
+                    known_length(loader) is None
+                ):  # then the trainer does not know how many passes ended
                     epoch = loader.iteration
             elif saved is not None and _is_native(loader) and loader._core.order.per_world:
                 self._warn_of_other_blocks(saved["steps"][1], batches)
@@ -118,7 +121,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         """What decides how the trainer's count of steps maps to the loader's batches."""
         loader, args = self._loader_for_training, self.args
         kind = "native" if _is_native(loader) else "drop-in"
-        return [kind, args.world_size, args.gradient_accumulation_steps, _length(loader)]
+        return [kind, args.world_size, args.gradient_accumulation_steps, known_length(loader)]
 
     def _fits(self, saved: list[Any]) -> bool:
         """Whether a state with these `_steps` is at the batch that the trainer has counted."""
@@ -183,10 +186,3 @@ def _refuse_without_our_loader(dataset: Any, collator: Any) -> None:
 
 def _is_native(loader: Any) -> bool:
     return isinstance(getattr(loader, "base_dataloader", None), NativeLoader)
-
-
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None

@@ -35,7 +35,6 @@ class Transfer:
     ) -> None:
         self._placement = placement
         self._counter = counters.stages["transfer"]
-        self.pinned = placement.pinned if placement else None
         self.gpu = placement.gpus[0] if placement else None
         self._pin: Callable[[Any], Any] | None = None
         if placement:

@@ -4,15 +4,14 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from asyncloader._engine.counters import Counters
-from asyncloader._placement.steps import gpu_names
+from asyncloader._placement.placement import gpu_names
 from asyncloader._stats.report import StageStats, Stats
 from asyncloader._util.cores import own_cores
 
 if TYPE_CHECKING:
     from asyncloader.torch._loader import DataLoader
 
-_PATIENCE = 0.1  # a consumer that waits for less than this share of its time is the bottleneck
-_HALF = 0.5
+_NEGLIGIBLE_WAIT = 0.1  # of the consumer's time. With less, the consumer is the bottleneck
 
 
 def report(loader: "DataLoader[Any]", counters: Counters, gpus: list[int]) -> Stats:
@@ -45,15 +44,15 @@ def _verdict(loader: "DataLoader[Any]", counters: Counters) -> tuple[str, str]:
         return "consumer", "no batch has been asked for yet"
     workers, cores = loader.num_workers, own_cores()
     seconds = counters.consumer_busy + counters.consumer_waited
-    if counters.consumer_waited <= _PATIENCE * seconds:
+    if counters.consumer_waited <= _NEGLIGIBLE_WAIT * seconds:
         return "consumer", "the loader keeps up, so no setting will help"
     busy: dict[str, float] = {name: stage.busy for name, stage in counters.stages.items()}
     reading = max("fetch", "collate", key=busy.__getitem__)
     each = (busy["fetch"] + busy["collate"]) / max(1, workers)
-    starting = counters.first_wait > _HALF * counters.consumer_waited
+    starting = counters.first_wait > counters.consumer_waited / 2
     if workers and starting and not loader.persistent_workers:
         return "fetch", "most of the wait is at the start of an epoch: pass persistent_workers=True"
-    if starting and counters.consumer_waited - counters.first_wait <= _PATIENCE * seconds:
+    if starting and counters.consumer_waited - counters.first_wait <= _NEGLIGIBLE_WAIT * seconds:
         return "consumer", "the loader keeps up once it has started, so no setting will help"
     if busy["sampler"] > max(each, busy["transfer"]):
         return "sampler", "drawing indices is slowest: move to al.DataLoader, which draws in bulk"
@@ -63,7 +62,7 @@ def _verdict(loader: "DataLoader[Any]", counters: Counters) -> tuple[str, str]:
         if each < 200e-6 * counters.batches:
             return reading, "each batch is too little work for a worker: raise batch_size"
         return reading, f"it runs between your steps: pass num_workers={cores}"
-    if each < _HALF * (seconds - counters.first_wait):
+    if each < (seconds - counters.first_wait) / 2:
         return reading, (
             "the workers are idle for half the time: raise batch_size, or prefetch_factor (now "
             f"{loader.prefetch_factor}) if some batches are much slower than others"

@@ -310,7 +310,7 @@ def test_a_read_that_never_returns_is_named(monkeypatch):
         async def __aiter__(self):
             yield await asyncio.Event().wait()
 
-    monkeypatch.setattr(_rules, "PATIENCE", 0.01)
+    monkeypatch.setattr(_rules, "TIMEOUT", 0.01)
     over = threading.Event()
     for dataset in (
         kinds.Indexed(1, lambda index: over.wait()),

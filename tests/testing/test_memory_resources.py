@@ -150,7 +150,7 @@ def test_a_deadlock_is_reported(monkeypatch):
             if threading.current_thread() is not threading.main_thread():
                 over.wait()
 
-    monkeypatch.setattr(al.testing._rules, "PATIENCE", 0.01)
+    monkeypatch.setattr(al.testing._rules, "TIMEOUT", 0.01)
     with pytest.raises(AssertionError, match='"other threads": a call has not returned'):
         check_memory_resource(Stuck())
     over.set()

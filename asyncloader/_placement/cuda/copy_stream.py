@@ -24,7 +24,7 @@ _BATCHES_AHEAD = 2  # dropped batches whose kernels may be unfinished before a c
 # for the stream that they were allocated on.
 _spare_streams: dict[tuple[Driver, int], list[Any]] = {}
 # After a CUDA error a copy may still be running, so its memory is never used again.
-_poisoned: list[object] = []
+_never_freed: list[object] = []
 
 
 class _Transfer:
@@ -127,7 +127,7 @@ class CopyStream:
             if ended:
                 self._free(transfers)
             else:
-                _poisoned.append(transfers)
+                _never_freed.append(transfers)
 
     def _resource(self, backend: str) -> MemoryResource:
         if self._given is not None:

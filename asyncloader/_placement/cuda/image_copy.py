@@ -12,7 +12,7 @@ from asyncloader._placement.cuda import jpeg_decoder, resize_kernel
 from asyncloader._placement.cuda.kernels import Conversion
 from asyncloader._placement.cuda.markers import Markers
 from asyncloader._util.dtypes import Array
-from asyncloader._util.layout import ALIGNMENT, Field, pack
+from asyncloader._util.layout import Field, aligned, pack
 from asyncloader.memory import Buffer
 from asyncloader.memory._driver import Driver
 
@@ -58,12 +58,12 @@ class ImageCopy:
         self._count = math.prod(shape)
         self._sources: list[Array] = []  # of copies, which may not have ended
         constants = conversion.constants
-        self._crops_at = _aligned(0 if constants is None else constants.nbytes)
-        pixels_at = self._crops_at + _aligned(len(images) * resize_kernel.CROP.size)
+        self._crops_at = aligned(0 if constants is None else constants.nbytes)
+        pixels_at = self._crops_at + aligned(len(images) * resize_kernel.CROP.size)
         self._groups: list[dict[int, int]] = [{}]  # each row's offset in the scratch
         at = needed = pixels_at
         for row, image in enumerate(images):
-            nbytes = _aligned(3 * max(math.prod(image.stored), math.prod(image.size)))
+            nbytes = aligned(3 * max(math.prod(image.stored), math.prod(image.size)))
             if at + nbytes > SCRATCH_BYTES and self._groups[-1]:
                 self._groups.append({})
                 at = pixels_at
@@ -134,7 +134,3 @@ class ImageCopy:
                 self.errors[row] = error
                 del images[row]
         return images
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ALIGNMENT

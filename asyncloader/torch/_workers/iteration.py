@@ -39,7 +39,7 @@ class Workers:
             )
         self._most = factor * self._count
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._in_order: bool = getattr(loader, "in_order", True)
+        self._in_order = loader.in_order
         self._group: WorkerGroup | None = None
         self._arrivals = queue.SimpleQueue[Arrival | None]()
         self._death = ""  # the text of the error, once a worker has died

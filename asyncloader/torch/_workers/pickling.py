@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from asyncloader._util.layout import ALIGNMENT
+from asyncloader._util.layout import ALIGNMENT, aligned
 from asyncloader._workers.array_pickling import SHARE_FROM, bytes_at
 from asyncloader._workers.process.slabs import SHARED_FROM, OfferedMemory, Place
 
@@ -101,7 +101,7 @@ def dumps_to_slabs(batch: Any, memory: OfferedMemory) -> tuple[bytes, list[Place
     arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in outside]
     loose = [number for number, array in enumerate(arrays) if memory.place(array) is None]
     if loose:
-        sizes = [-(-len(arrays[number]) // ALIGNMENT) * ALIGNMENT for number in loose]
+        sizes = [aligned(len(arrays[number])) for number in loose]
         slab = memory.allocate(sum(sizes))
         free = bytes_at(slab.ptr, slab.nbytes, slab)
         for number, size in zip(loose, sizes, strict=True):

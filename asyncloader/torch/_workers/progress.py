@@ -40,9 +40,8 @@ class Progress:
             if is_stream:
                 marks = [mark._replace(states=None, has_ended=False) for mark in marks]
             entropy = [position.base_seed, position.rank, position.batches]
-            position.base_seed = (
-                int(np.random.SeedSequence(entropy).generate_state(1, "u8")[0]) >> 2
-            )
+            (seed,) = np.random.SeedSequence(entropy).generate_state(1, "u8")
+            position.base_seed = int(seed) >> 2
         self._marks = marks
         self._raised = set(saved.get("raised", ()))  # workers, as in `Snapshot.has_raised`
         self._publish()

@@ -52,6 +52,18 @@ def test_a_transform_in_processes_skips_beside_the_stream(stream):
     assert [skip.error[:4] for skip in loader.stats().skipped] == ["KeyE", "Zero"]
 
 
+def test_a_transforms_bad_row_has_its_own_position_after_a_partition_has_ended(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 0}\n')
+    (tmp_path / "b.jsonl").write_text("".join(f'{{"id": {n}}}\n' for n in (1, 3, 5)))
+    stream, options = JSONLStream(tmp_path), {"transform": lambda row: 1 // (row["id"] - 5)}
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(al.DataLoader(stream, 4, **options))
+    assert "at sample 5 of the stream" in "".join(caught.value.__notes__)
+    for size in (1, 4):
+        list(loader := al.DataLoader(stream, size, on_error=al.Skip(), **options))
+        assert [skip.index for skip in loader.stats().skipped] == [5]
+
+
 def test_functions_run_side_by_side_even_in_one_partition(tmp_path):
     write_shards(tmp_path, [50])
     barrier, met = threading.Barrier(3, timeout=20), set()

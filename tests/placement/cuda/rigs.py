@@ -19,7 +19,7 @@ def simulated(monkeypatch, mode="lazy", **options):
     monkeypatch.setattr(_driver, "_driver", simulator)
     # These live as long as the process, and would keep every test's memory.
     monkeypatch.setattr(copy_stream, "_spare_streams", {})
-    monkeypatch.setattr(copy_stream, "_poisoned", [])
+    monkeypatch.setattr(copy_stream, "_never_freed", [])
     host_decoder.install(monkeypatch)
     _resource._stream.cache_clear()
     yield simulator
