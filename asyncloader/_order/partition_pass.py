@@ -114,10 +114,8 @@ class EndlessPass(PartitionPass):
             self._begin()
         if len(self._readers) < len(self.order.own_partitions):
             for position in positions:
-                if position % count not in self._readers:
-                    self._open_reader(
-                        position % count, before[position % count] + position // count
-                    )
+                if (number := position % count) not in self._readers:
+                    self._open_reader(number, before[number] + position // count)
         real = positions if positions[-1] < length else positions[:-1]
         rows = [self._take(p % count, before[p % count] + p // count) for p in real]
         state = Mark(self._places).dump(endless=True)

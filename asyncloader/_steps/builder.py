@@ -201,10 +201,10 @@ class StepBuilder:
             function = marking(function, awaited=awaited)
         if awaited:
             run = (calls.each_async if each else calls.whole_async)(function, stream)
-            width = self.options.concurrency or (
-                _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
+            width = _SAMPLE_CONCURRENCY if each else _BATCH_CONCURRENCY
+            return Step(
+                stage, run, "async", self.options.concurrency or width, each, user_code=True
             )
-            return Step(stage, run, "async", width, each, user_code=True)
         run = (calls.each if each else calls.whole)(function, stream)
         return Step(stage, run, self.runs_on("threads"), width, user_code=not self.only_gathers)
 

@@ -64,19 +64,18 @@ class Bundling:
         builder = self.builder
 
         def read(job: Job[Bundle]) -> Bundle:
+            indices, size = job.request.batch.items, job.value[0].size
             try:
                 if builder.get_columns:
-                    read = builder.get_columns(job.request.batch.items, job.value[0].size)
-                    for batch, columns in zip(job.value, read, strict=True):
+                    made = builder.get_columns(indices, size)
+                    for batch, columns in zip(job.value, made, strict=True):
                         batch.value = columns
                     return job.value
                 views = builder.readers.read_views
                 # Views that overlap will do where no batch is delivered as it was read.
-                if views and all(
-                    p.on_host for p in builder.batch_plan(job.value[0].size).field_plans
-                ):
-                    return _cut(views(job.request.batch.items), job.value)
-                return _cut(builder.read_stored(job.request.batch.items), job.value)
+                if views and all(p.on_host for p in builder.batch_plan(size).field_plans):
+                    return _cut(views(indices), job.value)
+                return _cut(builder.read_stored(indices), job.value)
             except Exception as error:
                 unlink(error)
             return _read_singly(job.value, builder, context)
@@ -105,9 +104,8 @@ class Bundling:
         if self.builder.placement.gpus:  # its batches are finished already
             return Segment((Step("transfer", lambda job: job.value, "inline"),), "inline", 1, 3)
 
-        return Segment(
-            (Step("collate", convert, "inline", close=converters.clear),), "inline", 1, 2
-        )
+        step = Step("collate", convert, "inline", close=converters.clear)
+        return Segment((step,), "inline", 1, 2)
 
     def __str__(self) -> str:
         if gpus := self.builder.placement.gpus:

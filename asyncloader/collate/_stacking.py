@@ -342,9 +342,8 @@ def _as_array(value: Any, path: Path, name_of: NameOf, offset: int) -> Array | N
     inner, depth = value, 0
     while isinstance(inner, list) and inner and depth < trees.MAX_DEPTH:
         inner, depth = inner[0], depth + 1
-    if not isinstance(value, list) or not (
-        inner == [] if type(inner) is list else _is_number(type(inner))
-    ):
+    numeric = inner == [] if type(inner) is list else _is_number(type(inner))
+    if not (isinstance(value, list) and numeric):
         return None
     try:
         array = np.array(value) if type(inner) is float else dtypes.from_list(value)

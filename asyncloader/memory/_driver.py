@@ -59,9 +59,8 @@ class Driver:
         self._spare_events: defaultdict[int, list[Any]] = defaultdict(list)  # by device
         self._exchange_capture_mode: Any = None
         with contextlib.suppress(OSError):  # CuPy does not wrap this call
-            self._exchange_capture_mode = ctypes.PyDLL(
-                "libcuda.so.1"
-            ).cuThreadExchangeStreamCaptureMode
+            library = ctypes.PyDLL("libcuda.so.1")
+            self._exchange_capture_mode = library.cuThreadExchangeStreamCaptureMode
 
     def device_count(self) -> int:
         try:

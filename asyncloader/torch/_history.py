@@ -40,7 +40,7 @@ class History:
         return self._placement
 
     def next_position(self, loader: "DataLoader[Any]", before: Position | None) -> Position:
-        """Begin an epoch, or resume the loaded one. `before` is that of workers that persist."""
+        """Begin an epoch, or resume the loaded one. `before` is the iterator's last epoch."""
         transfer = Transfer(loader, self.placement(loader._batch_device), self.counters)
         position, loaded = Position(loader, transfer, self.counters), self.loaded
         if loaded and not loaded["finished"]:
@@ -48,7 +48,7 @@ class History:
         elif loaded and loader.persistent_workers:
             position.begin(loaded)
         else:
-            position.begin(before.persisting() if before else None)
+            position.begin(before.persisting() if before and loader.persistent_workers else None)
         if loaded or (self.latest and self.latest.resumed):
             position.keys.may_start_at_end = True
         self.latest, self.loaded = position, None

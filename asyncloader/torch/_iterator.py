@@ -54,9 +54,7 @@ class LoaderIterator:
 
     def _begin(self) -> None:
         began, loader, before = perf_counter(), self._loader, self._position
-        position = self._history.next_position(
-            loader, before if loader.persistent_workers else None
-        )
+        position = self._history.next_position(loader, before)
         if self._iteration is None:
             self._iteration = Workers(loader) if loader.num_workers else InProcess(loader)
         self._iteration.begin(position)
