@@ -150,7 +150,7 @@ class _Reader:
             return Snapshot(batch)
 
         with reporting(f"reading the samples {indices} from {_METHODS[self.kind]}"):
-            return self._portal.call(asyncio.wait_for, work(), _rules.PATIENCE)
+            return self._portal.call(asyncio.wait_for, work(), _rules.TIMEOUT)
 
     def close(self) -> None:
         join(self.readers.release(), _rules.TIMEOUT)
