@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import secrets
 import threading
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,6 +24,11 @@ from asyncloader._workers.steps import worker_pool
 _SOURCE = Description("source", 1, "", "the source is slowest: move its slow work into a map")
 
 
+def new_seed() -> int:
+    """Random, so that pipelines made for each epoch or actor do not all draw the same numbers."""
+    return secrets.randbits(53)
+
+
 class PipelineCore:
     def __init__(
         self, source: Any, operations: Sequence[Operation], max_in_flight: int | None
@@ -38,6 +44,7 @@ class PipelineCore:
         }
         self.counters = PipelineCounters([_SOURCE, *(op.description() for op in operations)])
         self.next_epoch = 0  # of a source that counts none itself
+        self.own_seed = new_seed()  # for a source that has none
         self.current: Iteration | None = None
         self.restored: Place | None = None  # by load_state_dict, for the next loop
         self.checkpoint: Checkpoint | None = None  # of the latest loop, unless that came to its end
@@ -52,10 +59,10 @@ class PipelineCore:
 
     def seed(self, number: int) -> int:
         """That of `al.rng()` in one operation. It differs between operations, and between ranks."""
-        ranks, source = self.source_layout, self.source
-        while inner := isinstance(getattr(source, "_core", None), PipelineCore) and source._core:
-            number, source = number + len(inner.operations), inner.source
-        seed = source.options.seed if is_ours(source) else 0
+        ranks, first = self.source_layout, self
+        while isinstance(inner := getattr(first.source, "_core", None), PipelineCore):
+            number, first = number + len(inner.operations), inner
+        seed = first.source.options.seed if is_ours(first.source) else first.own_seed
         rank = ranks["rank"] if ranks.get("world_size", 1) > 1 else (ranks["replica"] or [0])[0]
         digest = hashlib.blake2b(f"{seed} {rank} {number}".encode(), digest_size=7)
         return int.from_bytes(digest.digest())

@@ -15,7 +15,7 @@ from asyncloader._order import layout
 from asyncloader._order.state_packing import VERSION, pack
 from asyncloader._pipeline import state_format
 from asyncloader._pipeline.checkpoint import Checkpoint
-from asyncloader._pipeline.core import PipelineCore
+from asyncloader._pipeline.core import PipelineCore, new_seed
 from asyncloader._pipeline.items import origin
 from asyncloader._pipeline.iteration import PipelineIteration
 from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, To
@@ -192,6 +192,8 @@ class Pipeline:
         keys: tuple[str, ...] = ()
         if is_ours(self._core.source):
             state["epoch"] = state["source"]["epoch"]
+        else:
+            state["seed"] = self._core.own_seed
         if self._is_per_rank() and (state["position"] or state["pieces"] or self._core.is_stream):
             keys = layout.RANK_KEYS
         # The items' numbers depend on the source's batches, and so does each rank's share.
@@ -203,23 +205,30 @@ class Pipeline:
             keys = (*layout.STEP_KEYS, "source_batch_sizes")
         return state | {"layout": layout.select(self._core.source_layout, keys)}
 
-    def _packed(self, state: dict[str, Any]) -> dict[str, Any]:
+    def _packed(self, state: dict[str, Any], *, with_seed: bool = False) -> dict[str, Any]:
         core = self._core
+        with_seed |= self._has_flat_map()  # which must make the same pieces again
         visible = layout.select(state, ("position", "done", "source"))
         details = layout.select(state, ("layout",))
         if core.is_stream:
             details |= layout.select(state, ("source", "began"))
             visible["source"] = core.source_placeholders()
+        elif isinstance(core.source, Pipeline):
+            visible["source"] = core.source._packed(state["source"], with_seed=with_seed)
         elif is_ours(core.source):
             visible["source"] = core.source._packed(state["source"])
         ranks = self._core.source_layout
         if (ranks.get("world_size", 1) > 1 or ranks["replica"]) and self._is_per_rank():
             # The visible ones may come from other ranks.
             details |= layout.select(state, ("position", "done", "source"))
-        newer = ("pieces",) if is_ours(core.source) else ("pieces", "epoch")
-        added = {key: state[key] for key in newer if state[key]}
+        added = {"pieces": state["pieces"]} if state["pieces"] else {}
+        if with_seed and "seed" in state:
+            added |= layout.select(state, ("seed", "epoch"))
         version = state_format.PIECES_VERSION if added else VERSION
         return {"version": pack(details | added, version), **visible}
+
+    def _has_flat_map(self) -> bool:
+        return any(isinstance(op, FlatMap) for op in self._core.operations)
 
     def _is_per_rank(self) -> bool:
         """Whether ranks that have delivered equally many items may be at different places."""
@@ -281,10 +290,10 @@ class Pipeline:
         """
         if isinstance(state, list | tuple):
             state = state_format.joined(state, from_loader=self._reads_loader())
-        place, needed = state_format.parse(state)
+        place, needed, seed = state_format.parse(state)
         source_state, position, done, _, pieces, _ = place
         core, kind = self._core, type(self._core.source).__name__
-        if pieces and not any(isinstance(op, FlatMap) for op in core.operations):
+        if pieces and not self._has_flat_map():
             raise StateError("The state was saved inside a flat_map, and this pipeline has none.")
         stateful = is_stateful(core.source)
         if stateful != (source_state is not None):
@@ -309,6 +318,7 @@ class Pipeline:
             source_state = core.source._upcoming_state()
         core.end("load_state_dict() was called")
         core.restored, core.checkpoint = place._replace(source_state=source_state), None
+        core.own_seed = new_seed() if seed is None else seed
 
     def close(self) -> None:
         """End all tasks, threads and processes, and close a source that is a loader or pipeline."""

@@ -4,11 +4,12 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from asyncloader._order.layout import select
 from asyncloader._order.state_packing import VERSION, unpack
 from asyncloader._pipeline.items import Parent
 from asyncloader.errors import StateError
 
-PIECES_VERSION = 3  # only for a state with `pieces` or `epoch`, which version 2 does not have
+PIECES_VERSION = 3  # only for a state with `pieces` or `seed`, which version 2 does not have
 
 
 class Place(NamedTuple):
@@ -22,21 +23,22 @@ class Place(NamedTuple):
     epoch: int
 
 
-def parse(state: Any) -> tuple[Place, Any]:
-    """The place that a stored state describes, and the layout that it needs."""
+def parse(state: Any) -> tuple[Place, Any, int | None]:
+    """The place that a stored state describes, the layout that it needs, and any seed."""
     state = unpack(state, PIECES_VERSION) if isinstance(state, Mapping) else {}
     keys = {"version", "position", "done", "source"}
     if not keys <= state.keys():
         raise StateError("This is not a pipeline's state. Pass what its state_dict() gave.")
     try:
         position, epoch = _number(state["position"]), _number(state.get("epoch", 0))
+        seed = _number(state["seed"]) if "seed" in state else None
         done = _ranges(state["done"], position)
         pieces = {_parent(ids): _ranges(left, 0) for ids, left in state.get("pieces", ())}
     except (TypeError, ValueError, RecursionError):
-        shown = {key: state[key] for key in ("position", "done", "pieces", "epoch") if key in state}
+        shown = select(state, ("position", "done", "pieces", "epoch", "seed"))
         raise StateError(f"The state is damaged: it has {shown!r:.300}.") from None
     place = Place(copy.deepcopy(state["source"]), position, done, state.get("began"), pieces, epoch)
-    return place, state.get("layout", {})
+    return place, state.get("layout", {}), seed
 
 
 def joined(states: Sequence[Any], *, from_loader: bool) -> dict[str, Any]:

@@ -98,6 +98,10 @@ def test_a_reused_buffer_is_copied(front, form):
     assert [piece.tolist() for piece in list(front.iter(pipeline))] == [[1], [2], [3]]
 
 
+def draw(_):
+    return int(al.rng().integers(2**50))
+
+
 def test_random_pieces_are_drawn_again_on_a_resume(front, form):
     def generate(_):
         for _ in range(al.rng().integers(2, 6)):
@@ -106,9 +110,28 @@ def test_random_pieces_are_drawn_again_on_a_resume(front, form):
     whole, first, second = (
         front.own(al.Pipeline(range(4)).flat_map(form(generate))) for _ in range(3)
     )
+    whole.load_state_dict(saved(first))
     seen = front.take(first, 1)
     second.load_state_dict(saved(first))
     assert seen + front.take(second) == front.take(whole)
+
+
+def test_the_draws_of_a_source_pipeline_are_repeated_too(front):
+    whole, first, second = (
+        front.own(al.Pipeline(al.Pipeline(range(4)).map(draw)).flat_map(lambda n: [n, n]))
+        for _ in range(3)
+    )
+    whole.load_state_dict(saved(first))
+    seen = front.take(first, 3)
+    second.load_state_dict(saved(first))
+    assert seen + front.take(second) == front.take(whole)
+
+
+def test_new_pipelines_and_a_resume_without_a_seed_draw_new_numbers(front):
+    first, second = (front.own(al.Pipeline(range(4)).map(draw)) for _ in range(2))
+    drawn = front.take(first) + front.take(second)
+    first.load_state_dict(saved(first))
+    assert len({*drawn, *front.take(first)}) == 12
 
 
 def test_iterables_are_drawn_side_by_side(front):
@@ -181,7 +204,7 @@ def test_a_state_from_inside_a_batch_needs_the_same_steps(front):
 @pytest.mark.parametrize("pieces", [3, [[[], [[0, 1]]]], [[[0], [[2, 1]]]], [[["0"], [[0, 1]]]]])
 def test_damaged_pieces_are_refused(pieces):
     with pytest.raises(StateError, match="damaged"):
-        unbatched().load_state_dict(unpack(saved(unbatched())) | {"pieces": pieces})
+        unbatched().load_state_dict(unpack(saved(unbatched()), 3) | {"pieces": pieces})
 
 
 def test_a_list_of_states_from_inside_an_iterable_is_refused(front):
@@ -191,7 +214,8 @@ def test_a_list_of_states_from_inside_an_iterable_is_refused(front):
         pipeline.load_state_dict([saved(pipeline)])
 
 
-def test_a_state_inside_an_iterable_is_stored_as_version_3(front):
+def test_a_state_inside_an_iterable_is_stored_as_version_3(front, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda _: 7)
     front.take(first := front.own(unbatched()), 5)
     assert saved(first) == STATES_V3["inside"]["state"]
     (second := front.own(unbatched())).load_state_dict(STATES_V3["inside"]["state"])
@@ -199,12 +223,6 @@ def test_a_state_inside_an_iterable_is_stored_as_version_3(front):
 
 
 def test_a_stored_state_of_a_later_pass_draws_the_same(front):
-    def draw(_):
-        return int(al.rng().integers(1000))
-
-    first, second = (front.own(al.Pipeline(range(4)).map(draw)) for _ in range(2))
-    assert front.take(first)[1:] != STATES_V3["second pass"]["rest"]
-    front.take(first, 1)
-    assert saved(first) == STATES_V3["second pass"]["state"]
-    second.load_state_dict(STATES_V3["second pass"]["state"])
-    assert front.take(second) == STATES_V3["second pass"]["rest"]
+    pipeline = front.own(al.Pipeline(range(4)).flat_map(lambda n: [draw(n)]))
+    pipeline.load_state_dict(STATES_V3["second pass"]["state"])
+    assert front.take(pipeline) == STATES_V3["second pass"]["rest"]

@@ -22,6 +22,7 @@ def draws(executor=None, source=range(6), **options):
 
 def test_draws_are_those_of_threads_and_differ_between_items_and_passes(executor):
     with draws() as threads, draws(executor, concurrency=2) as processes:
+        processes.load_state_dict(saved(threads))
         expected = list(threads) + list(threads)
         assert len(set(expected)) == 24
         seen = [*processes, next(iter(processes))]

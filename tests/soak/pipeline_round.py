@@ -24,7 +24,7 @@ def stamp(item):
 
 
 class PipelineRound:
-    """Its items are checked against plain generators, and their draws against a calm run."""
+    """Its items are checked against plain generators, and no two may have the same draw."""
 
     def __init__(self, random, executors=("thread", "process", "fork")):
         self.tally = Counter()
@@ -55,11 +55,7 @@ class PipelineRound:
         )
 
     async def play(self):
-        async with chains.chain(al.Pipeline(range(self._length)), self._names).map(stamp) as calm:
-            self._owed = self._arranged([item[:2] async for item in calm])
-        plain = map(numbers, chains.expected(range(self._length), self._names))
-        if [item for item, _ in self._owed] != self._arranged(plain):
-            raise Failure("wrong: a calm run differs from plain generators")
+        self._owed = self._arranged(map(numbers, chains.expected(range(self._length), self._names)))
         self._pipeline = self._build()
         try:
             for count, move, dice in self._script:
@@ -73,8 +69,10 @@ class PipelineRound:
         finally:
             self._items = None
             await self._shut()
-        if self._arranged(self._seen) != self._owed:
+        if self._arranged(item for item, _ in self._seen) != self._owed:
             raise Failure("wrong, lost or repeated items")
+        if len({draw for _, draw in self._seen}) < len(self._seen):
+            raise Failure("repeated draws")
         self.tally["items"] = len(self._seen)
 
     def _arranged(self, items):
