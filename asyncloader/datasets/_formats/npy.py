@@ -2,12 +2,10 @@
 
 import functools
 import io
-import lzma
 import math
 import struct
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NamedTuple
 
@@ -16,7 +14,7 @@ import numpy as np
 from asyncloader._util import filenames, trees
 from asyncloader._util.columns import Column
 from asyncloader._util.dtypes import DType
-from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats import headers, zips
 from asyncloader.datasets._formats.rows import (
     ColumnDataset,
     FileRows,
@@ -28,13 +26,12 @@ from asyncloader.datasets._formats.rows import (
 )
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.opening import open_files
-from asyncloader.errors import DataError, LoaderError
+from asyncloader.errors import DataError
 
 _MAX_HEADER = 1 << 16
 _MAX_AXES = 64
 START_BYTES = _MAX_HEADER + 12  # These hold any header that is accepted.
 _HEADER_ERRORS = (ValueError, TypeError, LookupError, SyntaxError, tokenize.TokenError)
-_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, OSError)
 
 _Axes = tuple[int, ...]
 # It takes an offset, a shape, a dtype and strides, and gives the column of those elements.
@@ -149,20 +146,12 @@ def _open(file: File) -> Any:
 
 
 def _open_npz(file: File, stream: IO[bytes]) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            members = {
-                info.filename.removesuffix(".npy"): _member(file, stream, archive, info)
-                for info in archive.infolist()
-                if info.filename.endswith(".npy") and not info.filename.startswith("__MACOSX/")
-            }
-    except (*_ZIP_ERRORS, ValueError, OverflowError) as error:
-        for cause in (error, error.__context__):  # zipfile takes a failed read for a bad file.
-            if isinstance(cause, LoaderError):
-                raise cause from None
-        raise DataError(
-            f"{file.path!r} is a truncated or damaged npz file: {str(error)!r}."
-        ) from None
+    with zips.reporting_damage(file, "npz file"), zipfile.ZipFile(stream) as archive:
+        members = {
+            info.filename.removesuffix(".npy"): _member(file, stream, archive, info)
+            for info in archive.infolist()
+            if info.filename.endswith(".npy") and zips.is_data(info.filename)
+        }
     if not members:
         raise DataError(
             f"{file.path!r} is a zip archive with no .npy member, so it is no npz file."

@@ -22,6 +22,7 @@ from asyncloader.datasets._formats.tables.datasets import (
     JSONLDataset,
     ParquetDataset,
 )
+from asyncloader.datasets._formats.tables.search import is_json
 from asyncloader.datasets._formats.tar.dataset import TarDataset
 from asyncloader.datasets._formats.tokens import TokenDataset
 from asyncloader.datasets._formats.zarr.dataset import ZarrDataset
@@ -89,7 +90,7 @@ def open(path: filenames.Paths, **options: Any) -> Any:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
         local = [file for file in files if not file.remote]
         for file in [min(files, key=_doubt)] if files[0].remote else local:
-            kind = sniff.kind_of(file) or ("JSONL" if sniff.is_json(file.path) else None)
+            kind = sniff.kind_of(file) or sniff.named_table(file.path)
             if kind is None and "seq_len" not in options:
                 kind = media.kind_of(file) or ("Zarr" if zarr_stores.is_archive(file) else None)
             if "seq_len" in options:
@@ -151,7 +152,7 @@ def _media_folder(kind: Kind, root: str, paths: list[str], options: dict[str, An
 def _doubt(file: File) -> tuple[bool, ...]:
     """Orders the files of a listing, so that the notes on a table come after its data."""
     is_note = file.path.lower().endswith((*survey.NOTES, "/license", "/readme"))
-    return is_note, folders.is_set_aside("", file.path), sniff.is_json(file.path)
+    return is_note, folders.is_set_aside("", file.path), is_json(file.path)
 
 
 def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:

@@ -9,6 +9,7 @@ from asyncloader._codecs.images import formats as images
 from asyncloader._util import filenames
 from asyncloader.datasets._formats import headers, idx, token_files
 from asyncloader.datasets._formats.tables import ipc_messages
+from asyncloader.datasets._formats.tables.search import is_json
 from asyncloader.datasets._formats.tar import members
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.local import LocalFile
@@ -41,9 +42,13 @@ def by_name(path: str) -> Kind | None:
     return next((kind for kind, ends in _EXTENSIONS.items() if name.endswith(ends)), None)
 
 
-def is_json(path: str) -> bool:
-    """A file with this name may hold samples, or only notes on other files."""
-    return filenames.COMPRESSED.sub("", path.lower()).endswith(".json")
+def named_table(path: str) -> Kind | None:
+    """The kind of a file that counts only if the user names it.
+
+    In a folder, JSON is often a note on other files, and a zip archive is often a copy of them.
+    """
+    kind = by_name(path.lower().removesuffix(".zip"))
+    return "JSONL" if is_json(path) else kind if kind in ("CSV", "JSONL") else None
 
 
 def is_json_array(file: File) -> bool:

@@ -9,6 +9,7 @@ from asyncloader._codecs.images import formats as image_formats
 from asyncloader._util import filenames, folders
 from asyncloader._util.progress import Progress
 from asyncloader.datasets._formats import cifar, mnist
+from asyncloader.datasets._formats.tables.search import is_json
 from asyncloader.datasets._io.local import LocalFile
 from asyncloader.datasets._open import media, sniff, zarr_stores
 from asyncloader.datasets._open.sniff import Kind
@@ -55,7 +56,7 @@ def files_by_kind(root: str) -> dict[Kind | None, list[str]]:
 
 def _json_shards(found: dict[Kind | None, list[str]]) -> list[str]:
     """The other .json files that hold samples. Most are notes, such as labels beside images."""
-    paths = [p for p in found.get(None, ()) if sniff.is_json(p) and os.path.isfile(p)]
+    paths = [p for p in found.get(None, ()) if is_json(p) and os.path.isfile(p)]
     shards = found.get("JSONL", [])
     if not any(found):
         shards = [p for p in paths if os.path.getsize(p) and sniff.is_json_array(LocalFile(p))]

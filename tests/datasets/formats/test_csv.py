@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import tempfile
+import zipfile
 
 import numpy as np
 import pytest
@@ -302,3 +303,32 @@ def test_a_public_file_agrees_with_its_parquet_twin(public_data):
     folder = public_data / "parquet-testing"
     ours = CSVDataset(folder / "delta_binary_packed_expect.csv")
     assert read_all(ours) == read_all(ParquetDataset(folder / "delta_binary_packed.parquet"))
+
+
+def zipped(members):
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return data.getvalue()
+
+
+def test_the_only_file_in_a_zip_archive_is_read(save, tmp_path):
+    path = save(zipped({"d/": "", "d/t.csv": CLEAN, "__MACOSX/d/._t.csv": "x"}), "t.csv.zip")
+    dataset = al.datasets.open(path)
+    for each in dataset, pickle.loads(pickle.dumps(dataset)):
+        assert each.get_batch([1, 0])["name"] == ["Bo", "Zoë"]
+    save(CLEAN)
+    assert len(al.datasets.open(tmp_path)) == len(CSVDataset(tmp_path)) == 2  # not the copy too
+    frame = save(zipped({"t": '{"x": {"0": 5, "1": 6}}'}), "t.json.zip")
+    assert al.datasets.open(frame).get_batch([0, 1])["x"].tolist() == [5, 6]
+
+
+def test_a_zip_archive_must_be_whole_and_hold_one_file(save):
+    data = zipped({"t.csv": CLEAN})
+    for content, cause in [
+        (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "zip archive of 2 files"),
+        (data[:-30], "truncated or damaged"),
+        (data[:50] + bytes(4) + data[54:], "truncated or damaged"),
+    ]:
+        with pytest.raises(al.errors.DataError, match=rf"t\.csv\.zip.*{cause}"):
+            CSVDataset(save(content, "t.csv.zip"))

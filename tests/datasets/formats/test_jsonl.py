@@ -199,6 +199,17 @@ def test_objects_with_keys_of_their_own_take_no_room_for_the_others(save):
     assert pool.total_bytes_allocated() - before < 10 << 20
 
 
+def test_rows_with_keys_of_their_own_open_without_a_cell_for_each_key(save):
+    rows = [{"id": f"x{i}", f"k{i}": "a"} for i in range(2000)]
+    path, pool = save("".join(json.dumps(row) + "\n" for row in rows)), pa.default_memory_pool()
+    before = pool.total_bytes_allocated()
+    every, some = JSONLDataset(path), JSONLDataset(path, ["id", "k3"])
+    assert pool.total_bytes_allocated() - before < 1 << 20
+    assert [some[i] for i in (2, 3)] == [{"id": "x2", "k3": None}, {"id": "x3", "k3": "a"}]
+    # These are the sizes that Arrow's columns give. A block shuffle's order depends on them.
+    assert (every.blocks.nbytes, some.blocks.nbytes) == (272_646_890, 281_141)
+
+
 @pytest.mark.parametrize("orient", ["records", "columns", "index", "split", "table", "values"])
 @pytest.mark.parametrize("indent", [0, 2])
 def test_a_data_frame_loads_in_every_orientation(save, orient, indent):

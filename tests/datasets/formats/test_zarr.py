@@ -160,6 +160,19 @@ def test_a_compressed_chunk_cannot_claim_gigabytes(tmp_path, codec, header):
         ZarrDataset(tmp_path)[0]
 
 
+@pytest.mark.parametrize("name", ["gzip", "zlib", "bz2", "lzma"])
+def test_a_chunk_is_not_decompressed_far_past_its_size(tmp_path, name):
+    codec = numcodecs.get_codec({"id": name})
+    zarr.create_array(tmp_path, data=Y, zarr_format=2, compressors=codec)
+    members = codec.encode(Y[:9]) + codec.encode(Y[9:])
+    (tmp_path / "0").write_bytes(members)
+    np.testing.assert_array_equal(ZarrDataset(tmp_path).get_batch(Y), Y)
+    for data, cause in [(members[:-2], "cut short"), (codec.encode(bytes(4 << 20)), "more than")]:
+        (tmp_path / "0").write_bytes(data)
+        with pytest.raises(DataError, match=f"/0' is damaged.*{cause}"):
+            ZarrDataset(tmp_path)[0]
+
+
 def test_a_removed_store_does_not_read_as_fill_values(store):
     dataset = ZarrDataset(store)
     shutil.rmtree(store)

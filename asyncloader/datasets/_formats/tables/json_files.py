@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from asyncloader._util import filenames
 from asyncloader.datasets._formats.tables import json_syntax, lines
 from asyncloader.datasets._formats.tables.arrow import MAX_DEPTH
 from asyncloader.datasets._formats.tables.json_frames import frame_rows
+from asyncloader.datasets._formats.tables.search import is_json
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError
 
@@ -41,8 +41,7 @@ class JSONFiles(lines.TextFiles):
                 break
         pieces, (first, has_more) = itertools.chain(head, pieces), _first_line(start)
         # In a .json file, even a single line may be a data frame.
-        is_json = filenames.COMPRESSED.sub("", path.lower()).endswith(".json")
-        is_document = is_json and first[:1] == b"{" and not (has_more and first[-1:] == b"}")
+        is_document = is_json(path) and first[:1] == b"{" and not (has_more and first[-1:] == b"}")
         if not (first[:1] == b"[" or first == b"{" or is_document):
             return pieces
         self.converted.add(file)

@@ -13,7 +13,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}\r\n'))
 _STEPS = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _KEY = re.compile(rb'"([^"]*)" ?:')
 _SAMPLE_BYTES = 1 << 16
-_SPARSE = 50
+SPARSE = 50  # A key is rare if fewer than one in this many rows have it.
 
 
 def _scan(data: bytes) -> tuple[Array, Array, Array]:
@@ -38,13 +38,18 @@ def has_whole_lines(data: bytes, rows: list[bytes]) -> bool:
     return all(row.lstrip()[:1] == b"{" and row.rstrip()[-1:] == b"}" for row in rows)
 
 
-def has_sparse_objects(data: bytes) -> bool:
-    """Whether nested objects seldom share keys. Arrow would give every row room for all of them."""
-    sample = data[:_SAMPLE_BYTES]
-    if sample.count(b"{") <= (rows := len(sample.splitlines())):
-        return False
+def has_sparse_keys(data: bytes) -> bool:
+    """Whether rows seldom share keys. Arrow would give every row room for all of them."""
+    rows = (sample := data[:_SAMPLE_BYTES]).splitlines()
+    if not has_inner_objects(sample) and len({(*_KEY.findall(r),) for r in rows[:-1:SPARSE]}) < 2:
+        return False  # A few rows settle the usual case.
     keys = _KEY.findall(sample)
-    return len(set(keys)) * rows > _SPARSE * len(keys)
+    return len(set(keys)) * len(rows) > SPARSE * len(keys)
+
+
+def has_inner_objects(data: bytes) -> bool:
+    sample = data[:_SAMPLE_BYTES]
+    return sample.count(b"{") > len(sample.splitlines())
 
 
 def depth_error(place: str) -> DataError:

@@ -6,7 +6,7 @@ the blocks for which it gives the same values.
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -76,19 +76,21 @@ class JSONLBlocks(TableFormat):
         self.paths.append(self._texts.files[span.file].path)
         if not json_syntax.has_whole_lines(data, rows):
             raise self._line_error(data, span)
-        is_sparse = json_syntax.has_sparse_objects(data)
+        is_sparse = json_syntax.has_sparse_keys(data)
         table = None if is_sparse else _parse(data, len(rows))
         objects = []
         if (columns := self._examples(table)) is None:
             columns = by_key(objects := self._objects(data, span))
-            if table is None and not is_sparse:
-                # For the size alone, hide what Arrow may have refused: other keys, and NaN.
-                kept = ({k: row[k] for k in self._columns or row if k in row} for row in objects)
-                text = "\n".join(map(json.dumps, kept)).replace("NaN", "0.5")
-                table = _parse(text.replace("Infinity", "0.500000").encode(), len(rows))
-        self.object_bytes += len(data) if table is None else self._size(table)
         found.update(dict.fromkeys(columns))
         chosen = {name: columns[name] for name in self._columns or columns if name in columns}
+        if table is not None:
+            self.object_bytes += self._size(table)
+        elif not is_sparse:
+            self.object_bytes += self._size_of(objects, chosen, otherwise=len(data))
+        elif json_syntax.has_inner_objects(data):
+            self.object_bytes += len(data)
+        else:
+            self.object_bytes += self._sparse_size(objects, chosen)
         add_columns(self._keys, chosen, not block, self._stated)
         stated = {name: self._keys[name].arrow_type() for name in chosen if name in self._stated}
         if stated and (objects or _parse(data, len(rows), stated) is None):
@@ -114,6 +116,23 @@ class JSONLBlocks(TableFormat):
         """This sets the default window of a block shuffle, so a new estimate changes the order."""
         names = set(table.column_names).intersection(self._columns or table.column_names)
         return sum(table[name].nbytes for name in names if not arrow.is_number(table[name].type))
+
+    def _size_of(self, objects: list[Any], names: Container[str], otherwise: int) -> int:
+        """The `_size` of these keys, without what Arrow may have refused: other keys, and NaN."""
+        kept = ({name: row[name] for name in row if name in names} for row in objects)
+        text = "\n".join(map(json.dumps, kept)).replace("NaN", "0.5")
+        table = _parse(text.replace("Infinity", "0.500000").encode(), len(objects))
+        return otherwise if table is None else self._size(table)
+
+    def _sparse_size(self, objects: list[Any], columns: dict[str, list[Any]]) -> int:
+        """The same, without making a column for each rare key. Its values count as text."""
+        rows = len(objects)
+        rare = {name for name, found in columns.items() if len(found) * json_syntax.SPARSE < rows}
+        size = self._size_of(objects, columns.keys() - rare, otherwise=0)
+        for name in rare:
+            if texts := [str(v) for v in columns[name] if isinstance(v, str | list)]:
+                size += len("".join(texts).encode(errors="replace")) + 4 * rows + -(-rows // 8)
+        return size
 
     def read(self, block: int) -> list[Any]:
         """A key without an Arrow type gives a list of Python objects."""

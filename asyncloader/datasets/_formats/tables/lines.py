@@ -1,11 +1,13 @@
 """Text files as UTF-8 that can be read again from any offset."""
 
 import codecs
+import contextlib
+import zipfile
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from asyncloader._util.progress import Progress
-from asyncloader.datasets._formats import headers
+from asyncloader.datasets._formats import headers, zips
 from asyncloader.datasets._formats.spool import Spool, check_unchanged
 from asyncloader.datasets._io.file import File
 from asyncloader.errors import DataError, OptionError
@@ -108,7 +110,7 @@ class TextFiles:
 
     def _decoded(self, file: int) -> Iterator[bytes]:
         decoder, line = codecs.getincrementaldecoder(self._encoding)(), 1
-        with self.files[file].open(decompress=True) as stream:
+        with _content(self.files[file]) as stream:
             data, text = b"start", b""
             while data:
                 data, split_end = stream.read(BLOCK_BYTES), text.endswith(b"\r")
@@ -126,10 +128,28 @@ class TextFiles:
                 yield text
 
 
+@contextlib.contextmanager
+def _content(file: File) -> Iterator[IO[bytes]]:
+    """The decompressed file or, as in pandas, the only file in a zip archive."""
+    with file.open(decompress=True) as stream:
+        if file._codec or not stream.peek().startswith(headers.ZIP):  # type: ignore[attr-defined]
+            yield stream
+            return
+        with zips.reporting_damage(file, "zip archive"), zipfile.ZipFile(stream) as archive:
+            names = [name for name in archive.namelist() if zips.is_data(name)]
+            if len(names) != 1:
+                raise DataError(
+                    f"{file.path!r} is not plain or compressed text: it is a zip archive of "
+                    f"{len(names)} files. Unpack it, or save a workbook as CSV."
+                )
+            with archive.open(names[0]) as member:
+                yield member
+
+
 def _is_plain_text(file: File) -> bool:
     """Whether it is not compressed. A file that is clearly no table of text is refused."""
     try:
-        with file.open(decompress=True) as stream:
+        with _content(file) as stream:
             start = stream.read(32)
     finally:
         file.release()
@@ -140,4 +160,4 @@ def _is_plain_text(file: File) -> bool:
             f"{file.path!r} is not plain or compressed text: it starts with {start[:4]!r}. Unpack "
             "an archive, save a workbook as CSV, and read Parquet with ParquetDataset."
         )
-    return file._codec is None
+    return file._codec is None and not isinstance(stream, zipfile.ZipExtFile)

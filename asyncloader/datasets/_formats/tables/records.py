@@ -37,9 +37,9 @@ class Records:
         self.stored_fields = [field or Field((), object) for field in fixed]
         lacking = source.find_nulls([c.name for c in self.converters if c.is_unfilled])
         lacking = [name for name in lacking if name not in source.large_integers]
-        for converter in self.converters:
-            if converter.name in lacking:
-                converter.make_room_for_nan()
+        by_name = {converter.name: converter for converter in self.converters}
+        for name in lacking:
+            by_name[name].make_room_for_nan()
         self._reported: set[str] = set()
         self._warn(lacking)
         self.fields = {c.name: c.field or Field((), object) for c in self.converters}

@@ -24,6 +24,11 @@ _LONE_JSON = re.compile(r"\D*\.json")
 _PARTITION = re.compile(r"[^/=]+=[^/]*/")
 
 
+def is_json(path: str) -> bool:
+    """Whether the name ends in .json, apart from any compression."""
+    return filenames.COMPRESSED.sub("", path.lower()).endswith((".json", ".json.zip"))
+
+
 class TableFiles(NamedTuple):
     files: list[File]
     empty: list[str]  # These files have no bytes.

@@ -1,8 +1,11 @@
 """Decoding a chunk on the calling thread, in place of zarr's event loop and its pool of threads."""
 
+import bz2
 import functools
+import lzma
 import math
 import struct
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +19,13 @@ Step = Callable[[Any], Any]
 # These codecs of version 3 store what numcodecs' codecs of the same names do.
 _NUMCODECS = ("blosc", "crc32c", "gzip", "vlen-bytes", "vlen-utf8", "zstd")
 _SLACK = 256  # Filters and inner shards may add this many bytes to each value of a chunk.
+# These formats do not state their decoded size, and numcodecs sets no limit on it.
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    "gzip": lambda _: zlib.decompressobj(16 + zlib.MAX_WBITS),
+    "zlib": lambda _: zlib.decompressobj(),
+    "bz2": lambda _: bz2.BZ2Decompressor(),
+    "lzma": lambda codec: lzma.LZMADecompressor(codec.format, filters=codec.filters),
+}
 
 
 def names_pickle(config: Any) -> bool:
@@ -98,6 +108,8 @@ def _checked(codec: Any, spec: Any) -> Step:
     most = MAX_BYTES if dtype.hasobject else items * (dtype.itemsize + _SLACK) + (1 << 20)
 
     def checked(data: Any) -> Any:
+        if name in _DECOMPRESSORS:
+            return _decompressed(codec, data, most)
         if name.startswith("vlen-") and (claimed := struct.unpack_from("<I", data)[0]) != items:
             raise ValueError(f"it claims {claimed} values in place of {items}")
         if name == "blosc":  # It would read past the end of a chunk that is cut short.
@@ -109,6 +121,20 @@ def _checked(codec: Any, spec: Any) -> Step:
         return codec.decode(data)
 
     return checked
+
+
+def _decompressed(codec: Any, data: Any, most: int) -> bytes:
+    """Decode each member of the data in turn, and stop once there are more than `most` bytes."""
+    content = b""
+    while len(data):
+        member = _DECOMPRESSORS[codec.codec_id](codec)
+        content += member.decompress(data, most + 1 - len(content))
+        if len(content) > most:
+            raise ValueError(f"it decompresses to more than {most} bytes")
+        if not member.eof:
+            raise ValueError(f"its {codec.codec_id} data is cut short")
+        data = member.unused_data.lstrip(b"\0")
+    return content
 
 
 def _decoded_size(name: str, data: Any) -> int:
