@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from asyncloader._codecs.undecodable import Undecodable
+from asyncloader._codecs.undecodable import Undecodable, cut_short
 
 _MAX_BOXES = 1 << 16  # that are looked at in one parent
 _MEDIA = (b"moov", b"trak", b"mdia", b"minf")
@@ -19,12 +19,10 @@ def check(file: BinaryIO) -> None:
     for name, _, end in _boxes(file, 0, size):
         # Some cameras and taggers append data of their own, which is no box.
         if end > size and name in (b"moov", b"moof", b"mdat"):
-            raise Undecodable(
-                f"it is cut short: it has {size:,} bytes, and its header says {end:,}"
-            )
+            raise cut_short(size, end)
     for start, end in _find(file, 0, size, _MEDIA):
         heads = {
-            name: _read(file, at, 16)
+            name: read_at(file, at, 16)
             for table in _find(file, start, end, (b"stbl",))
             for name, at, _ in _boxes(file, *table)
         }
@@ -35,7 +33,7 @@ def check(file: BinaryIO) -> None:
             raise Undecodable(f"it is damaged: it claims {count:,} samples in {size:,} bytes")
 
 
-def _read(file: BinaryIO, offset: int, count: int) -> bytes:
+def read_at(file: BinaryIO, offset: int, count: int) -> bytes:
     file.seek(offset)
     return file.read(count)
 
@@ -45,7 +43,7 @@ def _boxes(file: BinaryIO, at: int, end: int) -> Iterator[tuple[bytes, int, int]
     for _ in range(_MAX_BOXES):
         if at + 8 > end:
             return
-        head = _read(file, at, 16)
+        head = read_at(file, at, 16)
         length, width = int.from_bytes(head[:4]) or end - at, 8
         if length == 1:
             length, width = int.from_bytes(head[8:]), 16

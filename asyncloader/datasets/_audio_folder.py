@@ -57,7 +57,7 @@ class AudioFolder(MediaFolder):
         self._decoder = Decoder(sample_rate, seconds, crop, mono)
         super().__init__(root, extensions, storage_options, cache, cache_bytes)
         # Finding a window takes many small reads, so one request for the whole file is faster.
-        self._reads_whole_files = self._files._paths._any_remote  # type: ignore[misc]
+        self._reads_whole_files = self._files._paths._any_remote
 
     def _decode(self, file: BinaryIO, out: Array | None) -> Array:
         return self._decoder.audio(file, self._decoder.draw(), out)

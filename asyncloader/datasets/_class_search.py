@@ -2,13 +2,13 @@
 
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from asyncloader._util import folders
+from asyncloader._util.exceptions import warn
 from asyncloader._util.progress import Progress
 from asyncloader.errors import MissingFileError, OptionError
 
@@ -83,10 +83,7 @@ class _Search:
         unread = sorted(kind.unsupported & skipped.keys())
         left_out += [f"{skipped[e]} in the unsupported format {e}" for e in unread]
         if left_out:
-            message = (
-                f"{kind.noun.capitalize()}s left out of {self._root!r}: {'; '.join(left_out)}."
-            )
-            warnings.warn(message, stacklevel=6)
+            warn(f"{kind.noun.capitalize()}s left out of {self._root!r}: {'; '.join(left_out)}.")
         return self.classes or {folders.composed(own_name): loose}
 
 

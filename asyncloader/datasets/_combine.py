@@ -1,23 +1,20 @@
 """The readers of datasets that are views of other datasets."""
 
 import asyncio
-import bisect
 import dataclasses
-import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from asyncloader._util import dtypes, rng, trees
+from asyncloader._util import dtypes, trees
 from asyncloader._util.buffers import unshared
-from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader._util.offload import Offload
 from asyncloader.datasets._blocks import _views as _block_views
 from asyncloader.datasets._readers import Readers, distinct, is_async, release_all, unsafe_of
-from asyncloader.errors import CollateError, DataError
+from asyncloader.errors import DataError
 from asyncloader.transforms._bare_torchvision import watched
 
 Reader = Callable[[Any], Any]
@@ -162,22 +159,19 @@ def enumerated(base: Readers) -> Readers:
     )
 
 
+def _like(base: Readers, **readers: Any) -> Readers:
+    """Other readers of the samples of `base`, which keep what it says about where those lie."""
+    kept = "optional_keys", "blocks", "locate", "release", "packings", "filters"
+    return Readers(**{name: getattr(base, name) for name in kept} | readers)
+
+
 def mapped(base: Readers, function: Reader) -> Readers:
     """Sample i is `function(sample i of base)`. If just one is async, the other uses a thread."""
     read, unsafe = item_reader(base), distinct([base.unsafe, unsafe_of(function)])
     if not base.is_async and not is_async(function):
         function = watched(function)
-        return Readers(
-            get_item=lambda index: function(read(index)),
-            unsafe=unsafe,
-            optional_keys=base.optional_keys,
-            blocks=base.blocks,
-            locate=base.locate,
-            release=base.release,
-            packings=base.packings,
-            filters=base.filters,
-        )
-    (base,) = _awaitable([base])
+        return _like(base, get_item=lambda index: function(read(index)), unsafe=unsafe)
+    (base,) = awaitable([base])
     read, apply, release = item_reader(base), function, base.release
     if not is_async(function):
         offload = Offload("map", 1 if unsafe_of(function) else _SAFE_THREADS)
@@ -186,20 +180,10 @@ def mapped(base: Readers, function: Reader) -> Readers:
     async def get_item(index: int) -> Any:
         return await apply(await read(index))
 
-    return Readers(
-        get_item=get_item,
-        is_async=True,
-        unsafe=unsafe,
-        optional_keys=base.optional_keys,
-        blocks=base.blocks,
-        locate=base.locate,
-        release=release,
-        packings=base.packings,
-        filters=base.filters,
-    )
+    return _like(base, get_item=get_item, is_async=True, unsafe=unsafe, release=release)
 
 
-def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
+def awaitable(parts: Sequence[Readers]) -> list[Readers]:
     """The same datasets, all async. Those that are not thread-safe share one thread."""
     pools = {True: Offload("read", 1), False: Offload("read", _SAFE_THREADS)}
 
@@ -207,18 +191,14 @@ def _awaitable(parts: Sequence[Readers]) -> list[Readers]:
         pool = pools[bool(part.unsafe)]
         wrap = _on_the_loop if part.in_memory else pool.wrap
         batch = batch_reader(part)
-        return Readers(
+        return _like(
+            part,
             get_batch=batch and wrap(batch),
             get_items=part.get_items and wrap(part.get_items),
             get_item=part.get_item and wrap(part.get_item),
             is_async=True,
             unsafe=part.unsafe,
-            optional_keys=part.optional_keys,
-            blocks=part.blocks,
-            locate=part.locate,
             release=release_all([part.release, pool.release]),
-            packings=part.packings,
-            filters=part.filters,
         )
 
     return [part if part.is_async else convert(with_own_buffers(part)) for part in parts]
@@ -231,130 +211,7 @@ def _on_the_loop(read: Reader) -> Reader:
     return call
 
 
-def concatenated(parts: Sequence[Readers], starts: list[int], length: int) -> Readers:
-    """The samples of each part in turn; `starts` has the index of each part's first."""
-    asynchronous = any(part.is_async for part in parts)
-    parts = list(map(with_own_buffers, _awaitable(parts) if asynchronous else parts))
-    first, offsets = parts[0], np.array(starts, np.int64)
-    items = [item_reader(part) for part in parts]
-    batches = [reader for part in parts if (reader := batch_reader(part))]
-    lists = [part.get_items for part in parts if part.get_items]
-    fills = [part.read_into for part in parts if part.read_into]
-    have_schemas = len(fills) == len(parts)
-    # Parts known to differ go sample by sample, so the collate step promotes or explains.
-    alike = have_schemas and all(
-        (trees.flatten(part.schema), part.tensors) == (trees.flatten(first.schema), first.tensors)
-        for part in parts
-    )
-
-    def find(index: int) -> tuple[int, int]:
-        number = bisect.bisect_right(starts, index) - 1
-        return number, index - starts[number]
-
-    def get_item(index: int) -> Any:
-        number, local = find(index)
-        return items[number](local)
-
-    def locate(index: int) -> str | None:
-        number, local = find(index)
-        return parts[number].locate(local)
-
-    def read_into(indices: Array, out: Any) -> None:
-        groups = by_part(offsets, indices)
-        if len(groups) == 1:
-            fills[groups[0][0]](groups[0][2], out)
-            return
-        targets, structure = trees.flatten(out)
-        for number, places, local in groups:
-            rows = [np.empty((len(local), *leaf.shape[1:]), leaf.dtype) for leaf in targets]
-            with rng.at_rows(places.tolist()):
-                fills[number](local, structure.build(rows))
-            for target, piece in zip(targets, rows, strict=True):
-                target[places] = piece
-
-    def grouped(read: Callable[[int, Array], Any], join: Callable[[Any, list[int]], Any]) -> Reader:
-        def plan(indices: Any) -> tuple[list[tuple[int, Array, Array]], list[int]]:
-            groups = by_part(offsets, np.asarray(indices, np.int64))
-            return groups, np.concatenate([group[1] for group in groups]).argsort().tolist()
-
-        def read_part(number: int, places: Array, local: Array) -> Any:
-            with rng.at_rows(places.tolist()):
-                return read(number, local)
-
-        async def await_part(number: int, places: Array, local: Array) -> Any:
-            with rng.at_rows(places.tolist()):
-                return await read(number, local)
-
-        def read_plain(indices: Any) -> Any:
-            groups, order = plan(indices)
-            return join([read_part(*group) for group in groups], order)
-
-        async def read_async(indices: Any) -> Any:
-            groups, order = plan(indices)
-            return join(await gather(await_part(*group) for group in groups), order)
-
-        return read_async if asynchronous else read_plain
-
-    get_batch = grouped(lambda number, local: batches[number](local), _join_batches)
-    get_items = grouped(lambda number, local: lists[number](local.tolist()), _join_lists)
-    return Readers(
-        read_into=read_into if alike else None,
-        schema=first.schema if alike else None,
-        get_batch=get_batch if len(batches) == len(parts) and not have_schemas else None,
-        get_items=get_items if len(lists) == len(parts) else None,
-        get_item=get_item,
-        is_async=asynchronous,
-        rowwise=alike and all(part.rowwise for part in parts),
-        in_memory=alike and all(part.in_memory for part in parts),
-        tensors=all(part.tensors for part in parts),
-        optional_keys=any(part.optional_keys for part in parts),
-        unsafe=distinct(part.unsafe for part in parts),
-        blocks=_block_views.of_concat([part.blocks for part in parts], starts, length),
-        locate=locate,
-        release=release_all(part.release for part in parts),
-        packings=tuple(packing for part in parts for packing in part.packings),
-        filters=tuple(digest for part in parts for digest in part.filters),
-    )
-
-
 def counted(samples: Any, count: int) -> Any:
     if len(samples) != count:
         raise DataError(f"A dataset gave {len(samples)} samples for {count} indices.")
     return samples
-
-
-def _join_lists(pieces: Sequence[Any], order: list[int]) -> list[Any]:
-    samples = counted([sample for piece in pieces for sample in piece], len(order))
-    return [samples[place] for place in order]
-
-
-def _join_batches(batches: list[Any], order: list[int]) -> Any:
-    if len(batches) == 1:
-        return batches[0]
-    structure = trees.flatten(batches[0])[1]
-    paths, columns = structure.paths(), []
-    for batch in batches:
-        leaves, other = trees.flatten(batch)
-        by_path = dict(zip(other.paths(), leaves, strict=True))
-        if by_path.keys() != set(paths):
-            raise CollateError(
-                f"The datasets of a Concat or Mix give different fields: {paths} and "
-                f"{other.paths()}."
-            )
-        columns.append([by_path[path] for path in paths])
-    pairs = zip(paths, zip(*columns, strict=True), strict=True)
-    return structure.build([_join_leaves(path, pieces, order) for path, pieces in pairs])
-
-
-def _join_leaves(path: trees.Path, pieces: Sequence[Any], order: list[int]) -> Any:
-    if not all(hasattr(piece, "shape") for piece in pieces):
-        return _join_lists(pieces, order)
-    shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
-    if len(shapes) > 1:
-        raise CollateError(
-            f"In a Concat or Mix, {trees.field_name(path)} has shape {shapes[0]} in one dataset "
-            f"but {shapes[1]} in another. Resize in a transform, or pass "
-            "collate_fn=al.collate.Pad()."
-        )
-    join = sys.modules["torch"].cat if all(map(dtypes.is_tensor, pieces)) else np.concatenate
-    return counted(join(pieces), len(order))[order]

@@ -13,7 +13,7 @@ import numpy as np
 from asyncloader._util import checks, dtypes, forks, trees
 from asyncloader._util.dtypes import Array
 from asyncloader._util.skipping import skipping_if
-from asyncloader.datasets import _combine, _indices, _select
+from asyncloader.datasets import _combine, _concat, _indices, _select
 from asyncloader.datasets._readers import (
     Readers,
     batched_readers,
@@ -306,7 +306,7 @@ class Concat(CheckedDataset):
         if not plain and len({part.is_async for part in parts}) > 1:
             blocking = [readers_of(dataset, plain=True) for dataset in self._datasets]
             parts = parts if any(part.is_async for part in blocking) else blocking
-        return _combine.concatenated(parts, self._starts, self._al_length)
+        return _concat.concatenated(parts, self._starts, self._al_length)
 
     def _al_details(self) -> list[str]:
         return [f"of {len(self._datasets)} datasets"]

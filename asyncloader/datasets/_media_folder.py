@@ -58,7 +58,7 @@ class MediaFolder(CheckedDataset):
     """`(decoded file, label)`. A subclass sets `_kind`, and defines `_decode` and `_field`."""
 
     _kind: ClassVar[FileKind]
-    _reads_whole_files: ClassVar[bool] = False  # Then a batch's remote files are fetched together.
+    _reads_whole_files = False  # Then a batch's remote files are fetched together.
 
     classes: tuple[str, ...]
     """The sorted names of the classes. A label is a position in them."""

@@ -52,8 +52,8 @@ class Mix(CheckedDataset):
             for number, (size, share) in enumerate(zip(mixture.sizes, shares, strict=True)):
                 if share and not size:
                     raise OptionError(
-                        f"datasets[{number}] ({type(sources[number]).__name__}) is empty, so it "
-                        f"cannot give {share:.3g} of a Mix. Give it the weight 0, or leave it out."
+                        f"{_name(number, sources[number])} is empty, so it cannot give {share:.3g} "
+                        "of a Mix. Give it the weight 0, or leave it out."
                     )
         if length is None:
             length = sum(mixture.sizes[number] for number in mixture.used(1))

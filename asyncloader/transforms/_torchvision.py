@@ -5,8 +5,9 @@ from typing import Any
 
 from asyncloader._codecs.images.encoded import refuse_encoded
 from asyncloader._util import checks, trees
+from asyncloader._util.exceptions import require
 from asyncloader._util.rng import BATCH_TRANSFORM, COLLATE, current_scope, rng
-from asyncloader.errors import MissingPackageError, OptionError, OptionTypeError
+from asyncloader.errors import OptionError, OptionTypeError
 from asyncloader.transforms._repeats import RepeatCheck
 
 
@@ -36,10 +37,7 @@ class Torchvision:
         checks.function("transform", transform)
         if field == []:
             raise OptionError("field is an empty list. Name a field, or pass None for all of them.")
-        try:
-            from torchvision.transforms import v2
-        except ModuleNotFoundError as error:
-            raise MissingPackageError("Torchvision needs: pip install torchvision") from error
+        v2 = require("torchvision.transforms.v2", purpose="Torchvision", install="torchvision")
         self._transform = transform
         self._field = field
         parts = list(_parts(transform))

@@ -9,7 +9,8 @@ import struct
 from typing import BinaryIO
 
 from asyncloader._codecs import mp4
-from asyncloader._codecs.undecodable import Undecodable
+from asyncloader._codecs.mp4 import read_at
+from asyncloader._codecs.undecodable import Undecodable, cut_short
 
 NAMES = "WAV, FLAC, MP3, Ogg, AAC, MP4, WebM, AIFF, AU, CAF or SPHERE"
 OPUS, SEVERAL_STREAMS = "ogg with Opus", "ogg with several streams"
@@ -44,21 +45,16 @@ _MAX_CHUNKS = 1 << 16
 _OGG_PAGE = 27 + 255 + 255 * 255  # the largest
 
 
-def _read(file: BinaryIO, offset: int, count: int) -> bytes:
-    file.seek(offset)
-    return file.read(count)
-
-
 def examine(file: BinaryIO) -> str:
     """The format of a complete file: FFmpeg's name for it, or `OPUS` or `SEVERAL_STREAMS`."""
     size, start = file.seek(0, os.SEEK_END), 0
-    head = _read(file, 0, _HEAD)
+    head = read_at(file, 0, _HEAD)
     for _ in range(16):  # Taggers put ID3 tags before any format, and some leave the old ones.
         if not head.startswith(b"ID3") or len(head) < 10:
             break
         start += 20 if head[5] & 0x10 else 10
         start += sum((byte & 0x7F) << 7 * n for n, byte in enumerate(head[9:5:-1]))
-        head = _read(file, start, _HEAD)
+        head = read_at(file, start, _HEAD)
     match = _FORMAT.match(head)
     if not (match or start):
         found = f"it starts with {head[:16]!r}, and no {NAMES} file does"
@@ -73,7 +69,7 @@ def examine(file: BinaryIO) -> str:
             return SEVERAL_STREAMS
         return OPUS if head.startswith(b"OpusHead", 28) else kind
     if size < (end := start + _claimed_size(kind, file, head, size)):
-        raise Undecodable(f"it is cut short: it has {size:,} bytes, and its header says {end:,}")
+        raise cut_short(size, end)
     return kind
 
 
@@ -112,7 +108,7 @@ def _end_of_data_chunk(
     for _ in range(_MAX_CHUNKS):
         if at + width > size:
             break
-        name, length = struct.unpack(layout, _read(file, at, width))
+        name, length = struct.unpack(layout, read_at(file, at, width))
         at += width + max(0, length - counted)
         if name in (b"data", b"SSND"):
             return 0 if _is_unset(length) or length == 2**63 - 1 else at
@@ -126,7 +122,7 @@ def _end_of_segment(file: BinaryIO, size: int) -> int:
     for _ in range(_MAX_CHUNKS):
         if at >= size:
             break
-        element = _read(file, at, 18).ljust(18, b"\x80")
+        element = read_at(file, at, 18).ljust(18, b"\x80")
         name = element[: 9 - element[0].bit_length()]
         width = 9 - element[len(name)].bit_length()
         unset = (1 << 7 * width) - 1
@@ -139,7 +135,7 @@ def _end_of_segment(file: BinaryIO, size: int) -> int:
 
 def _last_ogg_pages(file: BinaryIO) -> tuple[bytes, bytes]:
     """The headers of the last two pages. Tags may follow them."""
-    tail = _read(file, max(0, file.seek(0, os.SEEK_END) - 2 * _OGG_PAGE), 2 * _OGG_PAGE)
+    tail = read_at(file, max(0, file.seek(0, os.SEEK_END) - 2 * _OGG_PAGE), 2 * _OGG_PAGE)
     at = max(0, tail.rfind(b"OggS\0"))
     page = tail[at:]
     if len(page) < 27 or not page[5] & 4 or len(page) < 27 + page[26] + sum(page[27:][: page[26]]):

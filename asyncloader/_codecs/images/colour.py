@@ -15,7 +15,7 @@ _PROBE = np.stack(np.meshgrid(_LEVELS, _LEVELS, _LEVELS), -1).reshape(1, -1, 3)
 
 def to_srgb(pixels: Array, profile: bytes | None) -> Array:
     mode = "L" if pixels.ndim == 2 else "RGB" if pixels.shape[2] == 3 else "CMYK"
-    transform = _transform(profile, mode) if profile else None
+    transform = conversion(profile, mode) if profile else None
     if transform is None and mode != "CMYK":
         return pixels if mode == "RGB" else cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB)
     image = Image.frombytes(mode, pixels.shape[1::-1], pixels.tobytes())
@@ -23,7 +23,7 @@ def to_srgb(pixels: Array, profile: bytes | None) -> Array:
 
 
 @functools.lru_cache(maxsize=16)
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def conversion(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
     """None for sRGB itself, and for a damaged or unfitting profile, which viewers ignore too."""
     try:
         transform = ImageCms.buildTransform(

@@ -121,14 +121,9 @@ class Decoder:
 
     def box(self, height: int, width: int, randoms: Sequence[float]) -> geometry.Box:
         """The crop of an upright image of this size, for the numbers that `draw` gave."""
-        if self.size is None or self.crop is None:
-            return geometry.Box()
-        aspect = (height / self.size[0]) / (width / self.size[1])
-        if self.crop == "random":
-            return geometry.random_resized(aspect, randoms, self.scale, self.ratio)
-        if self.follows_pillow or self.crop_pct < 1:
+        if self.size and self.crop == "center" and (self.follows_pillow or self.crop_pct < 1):
             return geometry.resized_centre((height, width), self.size, self.crop_pct)
-        return geometry.centred(aspect)
+        return geometry.crop((height, width), self.size, self.crop, randoms, self.scale, self.ratio)
 
     def image(self, data: bytes, randoms: Sequence[float], out: Array | None = None) -> Array:
         """Decode to uint8 sRGB, into `out` if it is given."""

@@ -136,7 +136,7 @@ def _reason_for_cpu(data: bytes, header: formats.ImageHeader) -> str:
     frame = struct.pack(">HBHH", 11 if colours == "Gray" else 17, 8, header.height, header.width)
     if not any(marker + frame in data for marker in _USUAL_FRAMES):
         return "lossless or arithmetic coding"
-    if header.profile and colour._transform(header.profile, "L" if colours == "Gray" else "RGB"):
+    if header.profile and colour.conversion(header.profile, "L" if colours == "Gray" else "RGB"):
         return "ICC profile"
     return ""
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from asyncloader._util.dtypes import Array
 
-HEAD = 48  # bytes that `format_of` needs
 EXTENSIONS = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".bmp", ".tif", ".tiff", ".gif"}
     | {".avif", ".ppm", ".pgm", ".pbm", ".pnm"}

@@ -33,6 +33,21 @@ def _span(start: float, length: float, pixels: int) -> slice:
     return slice(first, first + count)
 
 
+def crop(
+    image: Size,
+    target: Size | None,
+    kind: str | None,
+    draws: Sequence[float],
+    scale: Bounds = SCALE,
+    ratio: Bounds = RATIO,
+) -> Box:
+    """The box that the options `size=target` and `crop=kind` choose."""
+    if target is None or kind is None:
+        return Box()
+    aspect = (image[0] / target[0]) / (image[1] / target[1])
+    return random_resized(aspect, draws, scale, ratio) if kind == "random" else centred(aspect)
+
+
 def centred(aspect: float) -> Box:
     """The largest box of the target's shape. `aspect` is its width over height, in fractions."""
     height, width = min(1.0, 1 / aspect), min(1.0, aspect)

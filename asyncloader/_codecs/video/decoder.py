@@ -73,7 +73,8 @@ class Decoder:
                 shape = frame.height, frame.width
                 shape = shape[::-1] if geometry.is_sideways(orientation) else shape
                 size = self.size or shape
-                converter = pixels.Converter(self._box(*shape, randoms), size, orientation)
+                box = geometry.crop(shape, self.size, self.crop, randoms[1:])
+                converter = pixels.Converter(box, size, orientation)
                 out = np.empty((self.frames, 3, *size), np.uint8) if out is None else out
             assert out is not None
             converter.write(frame, out[index])
@@ -93,14 +94,6 @@ class Decoder:
         spare = count - span
         start = int(randoms[0] * (spare + 1)) if self.clip == "random" else spare // 2
         return range(start, start + span, self.stride)
-
-    def _box(self, height: int, width: int, randoms: Sequence[float]) -> geometry.Box:
-        if self.size is None or self.crop is None:
-            return geometry.Box()
-        aspect = (height / self.size[0]) / (width / self.size[1])
-        if self.crop == "center":
-            return geometry.centred(aspect)
-        return geometry.random_resized(aspect, randoms[1:])
 
     def details(self) -> list[str]:
         names = "frames", "stride", "size", "crop", "clip"

@@ -9,9 +9,12 @@ from asyncloader.errors import DataError
 
 ARROW = b"ARROW1"
 GZIP = b"\x1f\x8b"
+HDF5 = b"\x89HDF\r\n\x1a\n"
+LFS_POINTER = b"version https://git-lfs"
 MEGATRON_INDEX = b"MMIDIDX\0\0"
 LEGACY_INDEX = b"TNTIDX\0\0"
 NPY = b"\x93NUMPY"
+WEB_PAGE = (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml")
 ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 
 _CHUNK = 1 << 22
@@ -30,11 +33,11 @@ _KNOWN = {
     b"FEA1": "a file of Feather's version 1, which is not read; save it again with pyarrow",
     b"PAR1": "a Parquet file; read it with ParquetDataset",
     ZIP: "a zip archive",
-    b"\x89HDF": "an HDF5 file",
+    HDF5[:4]: "an HDF5 file",
     b"\x00\x00\x08": "an IDX file; read it with IDXDataset",
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "a pickle, which is never loaded",
-    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    (b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml"): "a web page, as a failed download leaves",
+    LFS_POINTER: "a Git LFS pointer; run `git lfs pull`",
+    WEB_PAGE: "a web page, as a failed download leaves",
 }
 
 

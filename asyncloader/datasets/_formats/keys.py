@@ -33,10 +33,12 @@ def fields_of(field: Field) -> Any:
         return field
     members = {name: field.dtype[name] for name in field.dtype.names}
     return {
-        name: fields_of(Field(field.shape + dtype.shape, _without_metadata(dtype.base)))
+        name: fields_of(Field(field.shape + dtype.shape, element(dtype)))
         for name, dtype in members.items()
     }
 
 
-def _without_metadata(dtype: DType) -> DType:
-    return dtype if dtype.names else np.dtype(dtype.str)
+def element(dtype: DType) -> DType:
+    """The type of one value, without an array dtype's axes or h5py's metadata."""
+    base = dtype.base
+    return base if base.names else np.dtype(base.str)

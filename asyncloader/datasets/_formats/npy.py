@@ -24,7 +24,7 @@ from asyncloader.datasets._formats.rows import (
     dense_strides,
     map_files,
 )
-from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.file import File, named
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.errors import DataError
 
@@ -72,8 +72,7 @@ class NpyDataset(ColumnDataset):
         ways = {
             "inflated into memory" if c.in_memory else "read in place" for p in parts for c in p
         }
-        where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
-        self._summary = [where, " and ".join(sorted(ways))]
+        self._summary = [named([file.path for file in files]), " and ".join(sorted(ways))]
 
     def _al_details(self) -> list[str]:
         return [*super()._al_details(), *self._summary]

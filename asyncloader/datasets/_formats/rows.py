@@ -14,7 +14,7 @@ from asyncloader._util.columns import ArrayColumn, Column, arrays_of, by_part
 from asyncloader._util.dtypes import Array, DType, native
 from asyncloader._util.layout import Field
 from asyncloader._util.progress import Progress
-from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.file import File, first_remote
 from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError
 
@@ -93,7 +93,7 @@ def dense_strides(shape: Sequence[int], itemsize: int, *, fortran: bool = False)
 
 def map_files(function: Callable[[File], _T], files: Sequence[File]) -> list[_T]:
     """Call `function` on each file, concurrently if some are remote. No connection stays open."""
-    remote = next((file for file in files if file.remote), None)
+    remote = first_remote(files)
 
     def call(file: File) -> _T:
         bar.advance(file.path, 0)
@@ -228,8 +228,7 @@ class ConcatColumn(Column):
         stored = dict.fromkeys(part.field.dtype for part in parts)
         self.field = Field(parts[0].field.shape, functools.reduce(np.promote_types, stored))
         self.in_memory = all(part.in_memory for part in parts)
-        files = (part.file for part in parts if isinstance(part, FileRows))
-        self._remote = next((file for file in files if file.remote), None)
+        self._remote = first_remote(part.file for part in parts if isinstance(part, FileRows))
 
     def read_into(self, indices: Array, out: Array) -> None:
         groups = [(self._parts[n], at, rows) for n, at, rows in by_part(self._offsets, indices)]

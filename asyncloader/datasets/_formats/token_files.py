@@ -20,8 +20,8 @@ _LLMC_MAGICS = tuple(struct.pack("<i", magic) for magic, _ in _LLMC_DTYPES)
 _MILA_SIZE = 8  # It is a uint64 that counts the int32 ids after it.
 # These are long enough that ids are unlikely to spell one by chance.
 _OTHER_FORMATS = (
-    *(headers.GZIP + b"\x08", *headers.ZIP, b"\x89HDF", headers.MEGATRON_INDEX),
-    *(b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html"),
+    *(headers.GZIP + b"\x08", *headers.ZIP, headers.HDF5[:4], headers.MEGATRON_INDEX),
+    *(headers.LFS_POINTER, *headers.WEB_PAGE),
 )
 _SAMPLE_BYTES = 8192
 _BEYOND_ANY_VOCABULARY = 1 << 24
@@ -42,7 +42,7 @@ def find_ids(file: File, dtype: DType | None, offset: int | None) -> tuple[Ids, 
         try:
             start = stream.read(npy.START_BYTES)
         except DataError:
-            start = bytes(file.read_ranges([0], [min(_SAMPLE_BYTES, file.size)])[0])
+            start = file._head(_SAMPLE_BYTES)
             if not _may_be_plain(file, start, offset):
                 raise
         else:

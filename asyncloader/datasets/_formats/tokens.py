@@ -20,6 +20,7 @@ from asyncloader.datasets._formats.rows import (
     map_files,
 )
 from asyncloader.datasets._formats.token_files import find_ids
+from asyncloader.datasets._io.file import named
 from asyncloader.datasets._io.opening import empty_error, find_files
 from asyncloader.errors import DataError, OptionError
 
@@ -92,7 +93,7 @@ class TokenDataset(ColumnDataset):
         self.num_tokens = sum(counts)
         super().__init__((concatenate(inputs), concatenate(targets)))
         self._wholes = concatenate(wholes)
-        self._where = repr(files[0].path) if len(files) == 1 else f"{len(files)} files"
+        self._where = named([file.path for file in files])
 
     def _al_readers(self, plain: bool) -> Any:
         def read_views(indices: Array) -> list[Array]:

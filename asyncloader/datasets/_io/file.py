@@ -110,6 +110,10 @@ class File(ABC):
         with self._open_stored() as stream:
             return compression.detect(stream)
 
+    def _head(self, most: int) -> bytes:
+        """Its first bytes, as they are stored."""
+        return bytes(self.read_ranges([0], [min(most, self.size)])[0])
+
     def _scan(self) -> AbstractContextManager[BinaryIO]:
         """Like `open`, for many small reads. A change may show only when the block is left."""
         return self._open_stored()
@@ -183,6 +187,16 @@ class File(ABC):
 
     def __repr__(self) -> str:
         return f"File({self.path!r})"
+
+
+def first_remote(files: Iterable[File]) -> File | None:
+    """Its `_map` and `_read_together` read all of these files concurrently, local ones too."""
+    return next((file for file in files if file.remote), None)
+
+
+def named(paths: Sequence[str], noun: str = "files") -> str:
+    """The only path or the number of them, for a `repr`."""
+    return repr(paths[0]) if len(paths) == 1 else f"{len(paths)} {noun}"
 
 
 def _check_gather(indices: Array, out: Array) -> None:

@@ -15,6 +15,8 @@ from asyncloader.datasets._io.remote.store import PinnedOptions, Store
 from asyncloader.datasets._io.remote.urls import Location
 from asyncloader.errors import DataError, LoaderError, MissingFileError, OptionError
 
+STORAGE = ("storage_options", "cache", "cache_bytes")  # Every format takes these, for URLs.
+
 
 def open_files(
     paths: filenames.Paths,

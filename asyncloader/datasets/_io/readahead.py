@@ -20,7 +20,7 @@ from asyncloader._util.dtypes import Array
 
 _NOWAIT: int | None = getattr(os, "RWF_NOWAIT", None)
 _THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
-_PATIENCE = 16  # This many reads are advised after a miss, as a partly cached file often passes.
+_ADVISED_AFTER_MISS = 16  # A probe of a partly cached file often finds its byte in the cache.
 _MOST_ARRAYS = 256  # This bounds what is remembered of a caller whose offsets keep changing.
 _MOST_PER_CALL = 128 * 1024  # Linux cuts longer advice to the device's window, by default this.
 
@@ -62,7 +62,7 @@ class ReadAhead:
         self._fits: bool | None = None
 
     def missed(self) -> None:
-        self._remaining = _PATIENCE
+        self._remaining = _ADVISED_AFTER_MISS
 
     def is_cold(self, fd: int, position: int) -> bool:
         """Whether to advise the batch that holds the byte at `position`."""

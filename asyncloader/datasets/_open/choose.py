@@ -51,7 +51,6 @@ _DATASETS: dict[Kind, type] = {
 _FOLDERS: dict[Kind, type] = {"image": ImageFolder, "audio": AudioFolder, "video": VideoFolder}
 _TABLES = ("Parquet", "CSV", "JSONL", "Arrow")
 _ONE_PATH = (str, bytes, os.PathLike)
-_STORAGE = ("storage_options", "cache", "cache_bytes")
 _KNOWN = (
     "open knows npy, npz, IDX, HDF5, tar, Parquet, Arrow, CSV, TSV, JSON, JSONL, Megatron's pairs, "
     "token files with a header, Zarr, and folders of images, audio, video, MNIST or CIFAR."
@@ -67,7 +66,7 @@ def open(path: filenames.Paths, **options: Any) -> Any:
     """
     if isinstance(path, Iterator) and filenames.is_several(path):
         path = list(path)
-    storage = {name: options[name] for name in _STORAGE if name in options}
+    storage = {name: options[name] for name in opening.STORAGE if name in options}
     if "split" in options and companions.kind_of(path, storage) == "Arrow":
         return _make(ArrowDataset, path, options)
     if isinstance(path, _ONE_PATH):
@@ -89,7 +88,7 @@ def open(path: filenames.Paths, **options: Any) -> Any:
     try:
         # Each look at a remote file is a request. The dataset checks the others as it opens them.
         local = [file for file in files if not file.remote]
-        for file in [min(files, key=_doubt)] if files[0].remote else local:
+        for file in [min(files, key=_data_first)] if files[0].remote else local:
             kind = sniff.kind_of(file) or sniff.named_table(file.path)
             if kind is None and "seq_len" not in options:
                 kind = media.kind_of(file) or ("Zarr" if zarr_stores.is_archive(file) else None)
@@ -98,8 +97,7 @@ def open(path: filenames.Paths, **options: Any) -> Any:
             elif not file.remote and sniff.has_megatron_index(file.path):
                 kind = "Megatron"
             elif kind is None and not (file.remote and (kind := companions.kind_of(path, storage))):
-                with file.open() as stream:
-                    error = headers.wrong_format(repr(file.path), "a dataset", stream.read(64))
+                error = headers.wrong_format(repr(file.path), "a dataset", file._head(64))
                 raise DataError(f"{error} {_KNOWN} Raw tokens need seq_len= and stored_dtype=.")
             found.setdefault(kind or "token", []).append(file.path)
     finally:
@@ -112,7 +110,10 @@ def open(path: filenames.Paths, **options: Any) -> Any:
     if kind == "Megatron":
         return _make(MegatronDataset, path, options)
     if kind == "Zarr":
-        return _one_store(path, paths, files[0].remote, options)
+        stores = filenames.entries(path) if files[0].remote else paths
+        if len(stores) > 1:
+            raise _not_one(ZarrDataset, stores)
+        return _make(ZarrDataset, stores[0], options)
     if kind in _FOLDERS:
         kind = media.asked_for(options) or kind
         return _listed_folder(kind, path, [file.path for file in files], options)
@@ -124,18 +125,11 @@ def open(path: filenames.Paths, **options: Any) -> Any:
     return _of_kind(kind, source, [file.path for file in files], files[0], options)
 
 
-def _one_store(path: Any, found: list[str], remote: bool, options: dict[str, Any]) -> Dataset[Any]:
-    stores = filenames.entries(path) if remote else found
-    if len(stores) > 1:
-        raise _not_one(ZarrDataset, stores)
-    return _make(ZarrDataset, stores[0], options)
-
-
 def _listed_folder(
     kind: Kind, path: Any, paths: list[str], options: dict[str, Any]
 ) -> Dataset[Any]:
     """Media are opened by their folder, and only a remote folder comes here as its files."""
-    root = _first(path).rstrip("/") + "/"
+    root = filenames.entries(path)[0].rstrip("/") + "/"
     if not (isinstance(path, _ONE_PATH) and all(each.startswith(root) for each in paths)):
         a = "a" if kind == "video" else "an"
         raise OptionError(
@@ -149,7 +143,7 @@ def _media_folder(kind: Kind, root: str, paths: list[str], options: dict[str, An
     return _make(_FOLDERS[kind], root, options)
 
 
-def _doubt(file: File) -> tuple[bool, ...]:
+def _data_first(file: File) -> tuple[bool, ...]:
     """Orders the files of a listing, so that the notes on a table come after its data."""
     is_note = file.path.lower().endswith((*survey.NOTES, "/license", "/readme"))
     return is_note, folders.is_set_aside("", file.path), is_json(file.path)
@@ -183,9 +177,8 @@ def _folder(root: str, options: dict[str, Any]) -> Dataset[Any]:
         ((dataset, defaults),) = named.items()
         return _make(dataset, root, defaults | options)
     if not found:
-        if stores := [
-            e.path for e in folders.visible_entries(root) if zarr_stores.is_folder(e.path)
-        ]:
+        inner = (entry.path for entry in folders.visible_entries(root))
+        if stores := list(filter(zarr_stores.is_folder, inner)):
             raise MissingFileError(
                 f"{root!r} is no dataset, but holds Zarr stores. Open one, such as {stores[0]!r}."
             )
@@ -220,7 +213,7 @@ def _of_kind(
         return _make(dataset, source, options)
     if len(paths) > 1:
         raise _not_one(dataset, paths)
-    return _make(dataset, _first(source), options)
+    return _make(dataset, filenames.entries(source)[0], options)
 
 
 def _not_one(dataset: type, paths: list[str]) -> OptionError:
@@ -230,17 +223,13 @@ def _not_one(dataset: type, paths: list[str]) -> OptionError:
     )
 
 
-def _first(paths: Any) -> str:
-    return filenames.text(paths if isinstance(paths, _ONE_PATH) else next(iter(paths)))
-
-
 def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
-    options = dict(options)
+    options, name = dict(options), filenames.shown(filenames.entries(path)[0])
     if checks.flag("stream", options.pop("stream", False)):
         if dataset is not JSONLDataset:
             raise OptionError(
-                f"Only JSON Lines is read as a stream, and {filenames.shown(_first(path))!r} is "
-                f"read by {dataset.__name__}. Leave stream out."
+                f"Only JSON Lines is read as a stream, and {name!r} is read by "
+                f"{dataset.__name__}. Leave stream out."
             )
         dataset = JSONLStream
     signature = inspect.signature(dataset)
@@ -248,7 +237,7 @@ def _make(dataset: type, path: Any, options: dict[str, Any]) -> Dataset[Any]:
         signature.bind(path, **options)
     except TypeError as error:
         raise OptionTypeError(
-            f"{filenames.shown(_first(path))!r} is read by {dataset.__name__}: {error}. "
+            f"{name!r} is read by {dataset.__name__}: {error}. "
             f"Its options, which open passes on, are {list(signature.parameters)[1:]}."
         ) from None
     made: Dataset[Any] = dataset(path, **options)

@@ -31,6 +31,5 @@ def by_name(path: str) -> Kind | None:
 
 def kind_of(file: File) -> Kind | None:
     if file.path.lower().endswith(".webm"):
-        (head,) = file.read_ranges([0], [min(_WEBM_HEAD, file.size)])
-        return "video" if _VIDEO_TRACK.search(head) else "audio"
+        return "video" if _VIDEO_TRACK.search(file._head(_WEBM_HEAD)) else "audio"
     return by_name(file.path)

@@ -21,7 +21,6 @@ Kind = Literal[
 ]  # fmt: skip
 
 _HEAD = 1 << 16
-_HDF5 = b"\x89HDF\r\n\x1a\n"
 _HDF5_OFFSETS = (0, *(512 << n for n in range(7)))  # A user block may come first, as in MATLAB.
 _TWO_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\{[^\n]*\}[ \t\r]*\n\s*\{")
 _ARRAY_OF_OBJECTS = re.compile(rb"(\xef\xbb\xbf)?\s*\[\s*\{")
@@ -80,7 +79,7 @@ def _start(file: File) -> bytes:
     with file.open(decompress=True) as stream, contextlib.suppress(DataError):
         while len(start) < _HEAD and (piece := stream.read1(_HEAD)):  # type: ignore[attr-defined]
             start += piece
-    return start or bytes(file.read_ranges([0], [min(_HEAD, file.size)])[0])
+    return start or file._head(_HEAD)
 
 
 def _binary_kind(file: File, start: bytes) -> Kind | None:
@@ -91,7 +90,7 @@ def _binary_kind(file: File, start: bytes) -> Kind | None:
     if start.startswith(headers.ZIP):
         first_name = start[30 : 30 + int.from_bytes(start[26:28], "little")]
         return "npy" if first_name.endswith(b".npy") else None
-    if any(start.startswith(_HDF5, offset) for offset in _HDF5_OFFSETS):
+    if any(start.startswith(headers.HDF5, offset) for offset in _HDF5_OFFSETS):
         return "HDF5"
     if start.startswith(b"PAR1"):  # A CSV file may also begin so.
         if file._codec:  # The end is out of reach.

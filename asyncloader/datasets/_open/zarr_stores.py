@@ -9,22 +9,21 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncloader._util import filenames, folders
+from asyncloader.datasets._formats.zarr.stores import METADATA_FILES
 from asyncloader.datasets._io.file import File
 from asyncloader.datasets._io.folder import Folder
 from asyncloader.errors import LoaderError
 
-_METADATA = ("zarr.json", ".zgroup", ".zarray", ".zmetadata")
-
 
 def is_folder(root: str) -> bool:
-    return any(os.path.isfile(os.path.join(root, name)) for name in _METADATA)
+    return any(os.path.isfile(os.path.join(root, name)) for name in METADATA_FILES)
 
 
 def is_remote_folder(url: str, storage: dict[str, Any]) -> bool:
     with contextlib.suppress(LoaderError):
         folder = Folder(url, **storage)
         try:
-            return any(folder.read(name) is not None for name in _METADATA)
+            return any(folder.read(name) is not None for name in METADATA_FILES)
         finally:
             folder.release()
     return False
@@ -39,7 +38,7 @@ def is_archive(file: File) -> bool:
         return False
     try:
         with file.open() as stream, zipfile.ZipFile(stream) as archive:
-            return any(posixpath.basename(name) in _METADATA for name in archive.namelist())
+            return any(posixpath.basename(name) in METADATA_FILES for name in archive.namelist())
     except (zipfile.BadZipFile, NotImplementedError, UnicodeError):
         return False
 
@@ -51,7 +50,7 @@ def other_files(root: str) -> Iterator[str]:
             inner.clear()
             continue
         inner[:] = filter(folders.is_visible, inner)
-        wanted = (name for name in names if folders.is_visible(name) and name not in _METADATA)
+        wanted = (name for name in names if folders.is_visible(name) and name not in METADATA_FILES)
         yield from (os.path.join(top, name) for name in wanted)
 
 

@@ -1,5 +1,6 @@
 """The interface of a stream of partitions, which `JSONLStream` and its wrappers implement."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -63,9 +64,14 @@ class Partition:
     branch: tuple[int, ...] = ()  # which source of each enclosing mixture this is
 
     @property
-    def patience(self) -> int:
+    def max_empty_laps(self) -> int:
         """After this many passes over the files without a row, an endless partition gives up."""
         return 16 * self.count
+
+    def seed_for(self, *purpose: int) -> int:
+        """A seed for one use in this branch. It is part of the state format."""
+        key = repr((self.seed, *purpose, *self.branch))
+        return int.from_bytes(hashlib.shake_128(key.encode()).digest(8), "little")
 
     def position(self, row: int) -> int:
         """The global position of one of its rows, counted over all epochs."""

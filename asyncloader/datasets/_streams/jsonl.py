@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncloader._util import checks, filenames
 from asyncloader.datasets._formats.tables import search
-from asyncloader.datasets._formats.tables.datasets import _names
+from asyncloader.datasets._formats.tables.datasets import column_names
 from asyncloader.datasets._streams.lines import LineStream, too_long
 from asyncloader.datasets._streams.mapped import MappedStream
 from asyncloader.datasets._streams.operations import LeftOut, Lines, Operation
@@ -46,17 +46,11 @@ class JSONLStream(MappedStream):
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        parse = functools.partial(_parse, _names("columns", columns))
+        parse = functools.partial(_parse, column_names("columns", columns))
         partitions = checks.integer("partitions", partitions, minimum=1)
         if length is not None:
             length = checks.integer("length", length, minimum=1, maximum=2**63 - 1)
-        found = search.find(
-            paths,
-            search.JSON,
-            storage_options=storage_options,
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
+        found = search.find(paths, search.JSON, storage_options, cache, cache_bytes)
         super().__init__(LineStream(found.files, partitions, length), (Operation("parse", parse),))
 
 

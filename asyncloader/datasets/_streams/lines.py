@@ -3,7 +3,6 @@
 The dealing, the window's size, both shuffles and the cursor are part of the state format.
 """
 
-import hashlib
 import io
 import zlib
 from collections.abc import Callable, Iterator
@@ -105,10 +104,8 @@ def _windows(
     stream: LineStream, partition: Partition, lap: int, turn: int, first: int
 ) -> Iterator[_Window]:
     """The partition's windows from this one on. None is empty, and none spans two files."""
-    key = (partition.seed, *partition.branch)
-    seed = int.from_bytes(hashlib.shake_128(repr(key).encode()).digest(8), "little")
-    total, epoch, fruitful_lap = len(stream.files), partition.epoch, lap
-    while lap - fruitful_lap <= partition.patience:
+    total, seed, epoch, nonempty_lap = len(stream.files), partition.seed_for(), partition.epoch, lap
+    while lap - nonempty_lap <= partition.max_empty_laps:
         order = Permutation(total, seed, epoch, purpose=BLOCKS, lap=lap)
         # The places move on with each lap, or a small file would repeat more often than others.
         places = range((partition.number + lap) % partition.count, total, partition.count)
@@ -122,13 +119,11 @@ def _windows(
                     picks = Permutation(size, seed, epoch, purpose=WINDOWS, lap=where).take(0, size)
                     shuffled = map(texts.__getitem__, picks.tolist())
                     lines = Lines.of(file.path, (picks + (first + 1)).tolist(), shuffled)
-                fruitful_lap = lap
+                nonempty_lap = lap
                 yield _Window(lap, turn, first, lines)
                 first += len(texts)
                 if texts[-1] is None and not partition.workers.skips:
-                    raise too_long(
-                        f"line {first} of {file.path!r}"
-                    )  # rather than search for the line's end
+                    raise too_long(f"line {first} of {file.path!r}")  # Its end may be far away.
             turn, first = turn + 1, 0
         if partition.length is None:
             return

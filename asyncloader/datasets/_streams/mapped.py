@@ -1,6 +1,5 @@
 """A stream with functions applied to its rows, which the workers get in chunks."""
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -62,19 +61,18 @@ class _MappedReader(PartitionReader):
         self._source = source._open(partition, start)
         self._start = self._source.cursor() if cursor is None else start
         self._operations, self._partition = operations, partition
-        # It is part of the state format. The number of streams tells nested maps apart.
-        key = (partition.seed, partition.number, len(list(walk(source))), *partition.branch)
-        self._seed = int.from_bytes(hashlib.shake_128(repr(key).encode()).digest(8), "little")
+        # The number of streams tells nested maps apart.
+        self._seed = partition.seed_for(partition.number, len(list(walk(source))))
         self._only_parses = not user_functions(operations)
         self._ahead = 0 if self._only_parses else partition.workers.ahead
         self._size = _FIRST_CHUNK
         self._drawn: int | None = None  # rows of the source, once it has caught up with the cursor
         self._exhausted = False
-        self._flying = deque[tuple[Any, int, _Numbers, Callable[[], list[Any]]]]()
+        self._in_flight = deque[tuple[Any, int, _Numbers, Callable[[], list[Any]]]]()
         self._rows: list[Any] = []  # the results of the chunk in hand
         self._lines: _Numbers = None
         self._whole = True  # whether none of them was left out
-        self._fruitful_lap = self._source.laps
+        self._nonempty_lap = self._source.laps
 
     def cursor(self) -> Any:
         return self._start, self._before, self._used
@@ -111,21 +109,21 @@ class _MappedReader(PartitionReader):
         if self._drawn is None:
             self._drawn = self._before + len(self._source.take(self._used))
         needed = -(-wanted // _LARGEST_CHUNK) if self._ahead else 1
-        while not self._exhausted and len(self._flying) < needed + self._ahead:
+        while not self._exhausted and len(self._in_flight) < needed + self._ahead:
             self._start_chunk(self._drawn, max(self._size, min(wanted, _LARGEST_CHUNK)))
-        if not self._flying:
+        if not self._in_flight:
             return False
-        start, before, self._lines, result = self._flying.popleft()
+        start, before, self._lines, result = self._in_flight.popleft()
         self._rows = result()
         self._start, self._before, self._used = start, before, 0
         self._whole = LeftOut not in map(type, self._rows)
         if self._whole or any(type(row) is not LeftOut for row in self._rows):
-            self._fruitful_lap = self._source.laps
-        elif self._source.laps - self._fruitful_lap > self._partition.patience:
+            self._nonempty_lap = self._source.laps
+        elif self._source.laps - self._nonempty_lap > self._partition.max_empty_laps:
             raise DataError(
                 f"Partition {self._partition.number} of the stream has had no row in "
-                f"{self._partition.patience} passes over its files, because all lines were blank, "
-                "filtered out or skipped. With a length, it would search for ever."
+                f"{self._partition.max_empty_laps} passes over its files, because all lines were "
+                "blank, filtered out or skipped. With a length, it would search for ever."
             )
         return True
 
@@ -134,7 +132,7 @@ class _MappedReader(PartitionReader):
         try:
             rows = self._source.take_some(size)
         except Exception as error:  # it comes after the rows that are in flight
-            self._flying.append((start, before, None, partial(_raise, error)))
+            self._in_flight.append((start, before, None, partial(_raise, error)))
             self._exhausted = True
             return
         self._drawn, self._exhausted = before + len(rows), not rows
@@ -143,7 +141,7 @@ class _MappedReader(PartitionReader):
             chunk = Chunk(rows, self._seed, partition.epoch, before)
             lines = (rows.path, rows.numbers) if isinstance(rows, Lines) else None
             result = partition.workers.apply(self._operations, chunk)
-            self._flying.append((start, before, lines, result))
+            self._in_flight.append((start, before, lines, result))
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -42,11 +42,7 @@ class CalibrationDataset(RowDataset):
         cache: filenames.PathLike | None = None,
         cache_bytes: int | None = None,
     ) -> None:
-        storage: dict[str, Any] = {
-            "storage_options": storage_options,
-            "cache": cache,
-            "cache_bytes": cache_bytes,
-        }
+        storage = {"storage_options": storage_options, "cache": cache, "cache_bytes": cache_bytes}
         file = _h5.H5File(open_one("CalibrationDataset", path, **storage), Spool())
         inputs = None if model is None else read_model(open_one("model=", model, **storage))
         self._al_reader = _Samples(file, inputs)

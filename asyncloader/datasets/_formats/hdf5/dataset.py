@@ -13,6 +13,7 @@ from asyncloader.datasets._formats.hdf5.search import LinkResolver, default_keys
 from asyncloader.datasets._formats.hdf5.table import KeyColumn, KeyTable
 from asyncloader.datasets._formats.keys import key_names
 from asyncloader.datasets._formats.rows import check_joinable
+from asyncloader.datasets._io.file import named
 from asyncloader.datasets._protocol import RowDataset
 from asyncloader.errors import DataError
 
@@ -61,10 +62,9 @@ class HDF5Dataset(RowDataset):
         self._al_h5_files = resolver.files
         lengths = (sum(part.length for part in found[0]) for found in by_file)
         self._al_file_starts = list(itertools.accumulate(lengths, initial=0))
-        count = len(resolver.given)
         self._al_summary = [
             repr(structure.build(column.schema for column in columns)),
-            repr(resolver.given[0].path) if count == 1 else f"{count} files",
+            named([file.path for file in resolver.given]),
             " and ".join(sorted({how for column in columns for how in column.methods})),
         ]
         chunked = self._al_table.chunked

@@ -32,7 +32,6 @@ from asyncloader.errors import DataError, LoaderError
 MAX_LINKS = 16  # This is HDF5's own limit.
 _MAX_OPEN = 32  # Each open file has a cache of metadata.
 _EXIT_SECONDS = 2.0  # Exit waits this long for a read in flight.
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # h5py turns the library's errors into these.
 _H5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError, SystemError)
 
@@ -239,8 +238,8 @@ class H5File:
         try:
             return h5py.File(opened.stream or self.path, "r")
         except _H5_ERRORS:
-            start = bytes(self.data.read_ranges([0], [min(64, self.data.size)])[0])
-            if start.startswith(_SIGNATURE[:4]) or _has_user_block(self.data):
+            start = self.data._head(64)
+            if start.startswith(headers.HDF5[:4]) or _has_user_block(self.data):
                 raise
         raise headers.wrong_format(repr(self.path), "an HDF5 file", start)
 
@@ -264,10 +263,10 @@ def _flushed(file: File) -> File:
 def _has_user_block(file: File) -> bool:
     """Whether HDF5 data follows a user block, which may begin with any bytes."""
     starts = [512 << n for n in range(file.size.bit_length()) if 512 << n <= file.size - 8]
-    return _SIGNATURE in file.read_ranges(starts, [8] * len(starts))
+    return headers.HDF5 in file.read_ranges(starts, [8] * len(starts))
 
 
-class _Collector:
+class _CollectorPause:
     """Keeps the garbage collector from running while h5py waits for the network.
 
     h5py holds its lock during that wait. If a thread that serves the request collected any h5py
@@ -276,7 +275,7 @@ class _Collector:
 
     def __init__(self) -> None:
         self._lock, self._was_enabled = forks.lock(), False
-        forks.renew_in_child(self, _Collector._resume)
+        forks.renew_in_child(self, _CollectorPause._resume)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -294,7 +293,7 @@ class _Collector:
         self._was_enabled = False
 
 
-_collector = _Collector()
+_collector = _CollectorPause()
 
 
 @contextmanager

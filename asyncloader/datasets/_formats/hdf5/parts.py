@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from asyncloader._util.columns import Column
-from asyncloader._util.dtypes import Array, DType
+from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.hdf5 import file as _h5
 from asyncloader.datasets._formats.hdf5 import filters as chunk_filters
+from asyncloader.datasets._formats.keys import element
 from asyncloader.datasets._formats.rows import FileRows
 from asyncloader.errors import DataError
 
@@ -75,7 +76,7 @@ class DecodedRows(H5pyRows):
         self, file: _h5.H5File, dataset: Any, rows: range, filters: list[int], table: Array
     ) -> None:
         super().__init__(file, dataset, rows)
-        self._filters, self._table, self._stored = filters, table, _element(dataset.dtype)
+        self._filters, self._table, self._stored = filters, table, element(dataset.dtype)
         self._width = dataset.dtype.itemsize
         self._chunk = Field((*dataset.chunks, *dataset.dtype.shape), self.field.dtype)
         self._is_decodable = (table["offset"] != _USE_H5PY).all(axis=1)
@@ -129,7 +130,7 @@ class PlainChunkRows(Column):
     def __init__(self, file: _h5.H5File, dataset: Any, rows: range, offsets: Array) -> None:
         self.length, self.field = len(rows), _row_field(dataset)
         self._first, self._height, self._offsets = rows.start, dataset.chunks[0], offsets
-        self._is_swapped = not _element(dataset.dtype).isnative
+        self._is_swapped = not element(dataset.dtype).isnative
         shape = file.data.size - self.field.nbytes + 1, self.field.nbytes
         self._at_each_byte = FileRows(file.data, 0, shape, np.dtype(np.uint8), (1, 1))
 
@@ -185,7 +186,7 @@ def _contiguous(file: _h5.H5File, dataset: Any, rows: range) -> Column | None:
             f"{held} at byte {offset} of {file.data.size}."
         )
     start = offset + rows.start * field.nbytes
-    return FileRows(file.data, start, (len(rows), *field.shape), _element(dataset.dtype))
+    return FileRows(file.data, start, (len(rows), *field.shape), element(dataset.dtype))
 
 
 def _chunked(file: _h5.H5File, dataset: Any, rows: range, pipeline: list[Any]) -> Column | None:
@@ -261,12 +262,6 @@ def _is_stored_as_numpy(dataset: Any) -> bool:
     return bool(dataset.id.get_type() == _h5.library().h5t.py_create(dtype, logical=True))
 
 
-def _element(dtype: DType) -> DType:
-    """The type of one value, without an array dtype's axes or h5py's metadata."""
-    base = dtype.base
-    return base if base.names else np.dtype(base.str)
-
-
 def _row_field(dataset: Any) -> Field:
     dtype = dataset.dtype
-    return Field((*dataset.shape[1:], *dtype.shape), _element(dtype).newbyteorder("="))
+    return Field((*dataset.shape[1:], *dtype.shape), element(dtype).newbyteorder("="))

@@ -14,6 +14,7 @@ from asyncloader._util.layout import Field
 from asyncloader.datasets._formats.megatron.pairs import find_pairs
 from asyncloader.datasets._formats.megatron.shard import Shard
 from asyncloader.datasets._formats.rows import check_joinable, map_files
+from asyncloader.datasets._io.file import first_remote, named
 from asyncloader.datasets._protocol import RowDataset
 
 _T = TypeVar("_T")
@@ -49,8 +50,7 @@ class MegatronDataset(RowDataset):
         check_joinable("Ids", ((shard.path, Field((), native(shard.dtype))) for shard in used))
         self._al_dtype = native(functools.reduce(np.promote_types, (s.dtype for s in used)))
         self._al_bounds = np.cumsum([0, *(shard.count for shard in shards)], dtype=np.int64)
-        # A remote file reads several files at once, local ones included.
-        self._al_reader = next((file for file in files if file.remote), files[0])
+        self._al_reader = first_remote(files) or files[0]
         alike = all(shard.dtype == self._al_dtype for shard in used)
         self._al_reads_in_place = alike and not self._al_reader.remote
         self._al_file_starts = self._al_bounds
@@ -160,6 +160,6 @@ class MegatronDataset(RowDataset):
 
     def _al_details(self) -> list[str]:
         shards = self._al_shards
-        where = repr(shards[0].path) if len(shards) == 1 else f"{len(shards)} shards"
+        where = named([shard.path for shard in shards], "shards")
         tokens = sum(shard.bin.size // shard.dtype.itemsize for shard in shards if shard.bin)
         return [f"{tokens} {self._al_dtype} tokens in {where}"]

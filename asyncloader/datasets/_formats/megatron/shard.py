@@ -29,7 +29,7 @@ class Shard:
 
     def _read_header(self) -> None:
         place, size = repr(self.idx.path), self.idx.size
-        start = bytes(self.idx.read_ranges([0], [min(size, _HEADER.size)])[0])
+        start = self.idx._head(_HEADER.size)
         if not headers.MEGATRON_INDEX.startswith(start[:9]):
             raise headers.wrong_format(place, "Megatron's index", start)
         if size < _HEADER.size:

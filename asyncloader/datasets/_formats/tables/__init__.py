@@ -1,1 +1,1 @@
-"""Parquet, CSV and JSON Lines files."""
+"""Parquet, Arrow, CSV and JSON Lines files."""

@@ -42,14 +42,8 @@ class ParquetDataset(RecordDataset):
         from asyncloader.datasets._formats.tables.parquet import RowGroups
         from asyncloader.datasets._formats.tables.partitions import with_partitions
 
-        chosen = _names("columns", columns)
-        found = search.find(
-            paths,
-            search.PARQUET,
-            storage_options=storage_options,
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
+        chosen = column_names("columns", columns)
+        found = search.find(paths, search.PARQUET, storage_options, cache, cache_bytes)
         if found.empty:
             raise empty_error(found.empty[0])
         source = with_partitions(lambda files, names, _: RowGroups(files, names), found, chosen, {})
@@ -86,7 +80,7 @@ class ArrowDataset(RecordDataset):
         from asyncloader.datasets._formats.tables.ipc import RecordBatches
         from asyncloader.datasets._formats.tables.partitions import with_partitions
 
-        chosen = _names("columns", columns)
+        chosen = column_names("columns", columns)
         found = saved_folders.find(
             paths, split, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
         )
@@ -170,13 +164,11 @@ class CSVDataset(RecordDataset):
             separator,
             None if quoted is None else checks.flag("quoted", quoted),
             checks.integer("skip_lines", skip_lines),
-            _names("names", names),
+            column_names("names", names),
         )
         options = CellOptions(_strings("null_values", null_values), decimal, date_format)
-        chosen, stated = _names("columns", columns), stated_types(types)
-        found = search.find(
-            paths, search.CSV, storage_options=storage_options, cache=cache, cache_bytes=cache_bytes
-        )
+        chosen, stated = column_names("columns", columns), stated_types(types)
+        found = search.find(paths, search.CSV, storage_options, cache, cache_bytes)
 
         def blocks(files: list[File], chosen: list[str] | None, stated: Any) -> CSVBlocks:
             return CSVBlocks(TextFiles(files, encoding), chosen, stated, layout, options)
@@ -209,14 +201,8 @@ class JSONLDataset(RecordDataset):
         from asyncloader.datasets._formats.tables.jsonl import JSONLBlocks
         from asyncloader.datasets._formats.tables.partitions import with_partitions
 
-        chosen, stated = _names("columns", columns), stated_types(types)
-        found = search.find(
-            paths,
-            search.JSON,
-            storage_options=storage_options,
-            cache=cache,
-            cache_bytes=cache_bytes,
-        )
+        chosen, stated = column_names("columns", columns), stated_types(types)
+        found = search.find(paths, search.JSON, storage_options, cache, cache_bytes)
         _suggest_stream(found.files)
 
         def blocks(files: list[File], chosen: list[str] | None, stated: Any) -> JSONLBlocks:
@@ -260,7 +246,7 @@ def _strings(option: str, given: Any) -> list[str]:
     raise OptionTypeError(f"{option} must be a list of strings, not {given!r}.")
 
 
-def _names(option: str, given: Any) -> list[str] | None:
+def column_names(option: str, given: Any) -> list[str] | None:
     if given is None:
         return None
     names = _strings(option, given)

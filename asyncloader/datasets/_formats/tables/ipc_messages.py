@@ -77,7 +77,7 @@ def is_stream(start: bytes) -> bool:
 
 def read_messages(file: File) -> tuple[bytes, list[Message]]:
     """The schema as a message, and the other messages in the order of a stream."""
-    start = _read(file, 0, _READ_AHEAD)
+    start = file._head(_READ_AHEAD)
     try:
         if start.startswith(headers.ARROW):
             return _from_footer(file)

@@ -9,11 +9,12 @@ import pyarrow as pa
 
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._formats.tables import arrow
+from asyncloader.datasets._formats.tables.converter import Converter
 from asyncloader.datasets._formats.tables.json_types import KeyType
 from asyncloader.errors import CollateError
 
 
-class ObjectConverter(arrow.Converter):
+class ObjectConverter(Converter):
     """A column of the objects that `json.loads` gives. A block's column is a list of them."""
 
     def __init__(self, name: str, is_nested: bool, fill_null: Any) -> None:

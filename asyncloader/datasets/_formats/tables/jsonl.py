@@ -14,6 +14,7 @@ import pyarrow.json
 
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._formats.tables import arrow, json_syntax
+from asyncloader.datasets._formats.tables.converter import Converter
 from asyncloader.datasets._formats.tables.json_files import JSONFiles
 from asyncloader.datasets._formats.tables.json_objects import ObjectConverter, stacked
 from asyncloader.datasets._formats.tables.json_types import KeyType, add_columns, by_key, examples
@@ -50,7 +51,7 @@ class JSONLBlocks(TableFormat):
                 "orient='records'.",
             )
 
-    def converter(self, name: str, fill_null: Any) -> arrow.Converter:
+    def converter(self, name: str, fill_null: Any) -> Converter:
         if self.types[name] is None:
             return ObjectConverter(name, self._keys[name].is_nested, fill_null)
         return super().converter(name, fill_null)

@@ -15,7 +15,6 @@ from asyncloader.errors import DataError, OptionError
 BLOCK_BYTES = 1 << 20
 MAX_ROW_BYTES = 16 << 20
 _BINARY = (b"PAR1\x15", b"\xd0\xcf\x11\xe0", *headers.ZIP)
-_NOT_DATA = (b"version https://git-lfs", b"<!DOCTYPE", b"<!doctype", b"<html", b"<?xml")
 
 
 class Span(NamedTuple):
@@ -153,7 +152,7 @@ def _is_plain_text(file: File) -> bool:
             start = stream.read(32)
     finally:
         file.release()
-    if start.startswith(_NOT_DATA):
+    if start.startswith((headers.LFS_POINTER, *headers.WEB_PAGE)):
         raise headers.wrong_format(repr(file.path), "a table", start)
     if start.startswith(_BINARY):
         raise DataError(

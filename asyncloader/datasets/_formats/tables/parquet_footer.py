@@ -52,7 +52,7 @@ def footer(file: File, end: bytes) -> bytes:
         raise DataError(f"{file.path!r} uses Parquet's encryption, so it cannot be read.")
     needed = int.from_bytes(end[-8:-4], "little") + 8
     if not end.endswith(MAGIC) or needed > file.size:
-        start = bytes(file.read_ranges([0], [min(file.size, 32)])[0])
+        start = file._head(32)
         if not start.startswith(MAGIC):
             raise headers.wrong_format(repr(file.path), "a Parquet file", start)
         raise DataError(f"{file.path!r} is truncated or still being written: it has no footer.")

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
-from asyncloader.datasets._formats.tables import arrow
+from asyncloader.datasets._formats.tables.converter import Converter
 from asyncloader.datasets._formats.tables.names import NoColumn, folded, listing
 from asyncloader.datasets._formats.tables.search import TableFiles
 from asyncloader.datasets._formats.tables.table_format import Kept, TableFormat
@@ -103,7 +103,7 @@ class Partitioned(TableFormat):
         types = source.types | {name: values.type for name, values in added.items()}
         self.types = {name: types[name] for name in order or types}
 
-    def converter(self, name: str, fill_null: Any) -> arrow.Converter:
+    def converter(self, name: str, fill_null: Any) -> Converter:
         if name in self.added:
             return super().converter(name, fill_null)
         return self.source.converter(name, fill_null)

@@ -7,6 +7,7 @@ import numpy as np
 from asyncloader._util.dtypes import Array
 from asyncloader._util.layout import Field
 from asyncloader._util.skipping import skipping
+from asyncloader.datasets._io.file import named
 from asyncloader.datasets._protocol import BlockDataset
 from asyncloader.errors import DataError
 
@@ -76,9 +77,8 @@ class RecordDataset(BlockDataset):
 
     def _al_details(self) -> list[str]:
         source = self._al_records.source
-        files = list(dict.fromkeys(source.paths))
         return [
             f"{{{', '.join(map(repr, self._al_records.converters))}}}",
-            repr(files[0]) if len(files) == 1 else f"{len(files)} files",
+            named(list(dict.fromkeys(source.paths))),
             f"{len(source.sizes)} blocks",
         ]

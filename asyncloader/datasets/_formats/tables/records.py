@@ -13,7 +13,7 @@ from asyncloader._util.columns import by_part
 from asyncloader._util.dtypes import Array
 from asyncloader._util.exceptions import warn
 from asyncloader._util.layout import Field
-from asyncloader.datasets._formats.tables import arrow
+from asyncloader.datasets._formats.tables.converter import InexactInteger, NullFound
 from asyncloader.datasets._formats.tables.names import check_known, listing
 from asyncloader.datasets._formats.tables.table_format import TableFormat, null_advice
 from asyncloader.errors import DataError
@@ -134,9 +134,9 @@ class Records:
                         if name not in gaps:
                             gaps[name] = np.zeros(rows, bool)
                         gaps[name][first + lacking] = True
-                except arrow.NullFound as null:
+                except NullFound as null:
                     raise self._null_error(name, *origin(first + null.args[0])) from None
-                except arrow.InexactInteger:
+                except InexactInteger:
                     raise DataError(
                         f"Column {name!r} has missing values, so it is read as float64, which "
                         f"would round its integers in {self.source.paths[block]!r}. "

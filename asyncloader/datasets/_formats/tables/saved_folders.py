@@ -7,7 +7,7 @@ from typing import Any
 
 from asyncloader._util import filenames, folders
 from asyncloader.datasets._formats.tables import search
-from asyncloader.datasets._io.opening import open_files, pinned
+from asyncloader.datasets._io.opening import STORAGE, open_files, pinned
 from asyncloader.errors import DataError, MissingFileError, OptionError, OptionTypeError
 
 STATE, SPLITS = "state.json", "dataset_dict.json"
@@ -44,7 +44,7 @@ def find(paths: filenames.Paths, split: str | None, **storage: Any) -> search.Ta
         paths = [name for entry, own in zip(given, saved, strict=True) for name in own or [entry]]
     elif not isinstance(paths, folders.Found):
         paths = given
-    found = search.find(paths, search.ARROW, **storage)
+    found = search.find(paths, search.ARROW, *map(storage.get, STORAGE))
     names = [file.path for file in found.files]
     named = set(map(os.path.basename, found.given))
     caches = {n for n in names if _MAP_CACHE.search(n) and os.path.basename(n) not in named}
@@ -108,7 +108,7 @@ def _read(folder: str, name: str, storage: dict[str, Any]) -> dict[str, Any] | N
     try:
         if file.size > _MAX_BYTES:
             raise DataError(f"{file.path!r} has more than {_MAX_BYTES >> 20} MiB.")
-        data = bytes(file.read_ranges([0], [file.size])[0])
+        data = file._head(file.size)
     finally:
         file.release()
     try:

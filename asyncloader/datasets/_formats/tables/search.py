@@ -35,7 +35,8 @@ class TableFiles(NamedTuple):
     given: list[str]  # These are the entries of the `paths` argument.
 
 
-def find(paths: filenames.Paths, extensions: set[str], **storage: Any) -> TableFiles:
+def find(paths: filenames.Paths, extensions: set[str], *storage: Any) -> TableFiles:
+    """`storage` is the `storage_options`, `cache` and `cache_bytes` of `open_files`."""
     if isinstance(paths, folders.Found):  # `open` has chosen them by their content.
         given = paths.given
         if os.path.isdir(given[0]):
@@ -44,7 +45,7 @@ def find(paths: filenames.Paths, extensions: set[str], **storage: Any) -> TableF
         given = filenames.entries(paths)
         listed = [name for entry in given for name in _listed(entry, extensions)]
         paths = given[0] if len(given) == 1 and listed == given else listed
-    files, empty = find_files(paths, **storage)
+    files, empty = find_files(paths, *storage)
     names = dict.fromkeys([*(file.path for file in files), *empty])
     left_out: set[str] = set()
     for url in (entry for entry in given if filenames.is_url(entry) and entry not in names):

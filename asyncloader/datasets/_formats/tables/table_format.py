@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from asyncloader._util.dtypes import Array
 from asyncloader.datasets._formats.tables import arrow
+from asyncloader.datasets._formats.tables.converter import Converter
 from asyncloader.datasets._formats.tables.names import no_column
-from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.file import File, first_remote
 from asyncloader.errors import DataError
 
 _T = TypeVar("_T")
@@ -52,7 +53,7 @@ class TableFormat(ABC):
 
     def map(self, function: Callable[[int], _T], blocks: Sequence[int]) -> list[_T]:
         """Call a function that reads a block on each, concurrently if the files are remote."""
-        return next((f for f in self.files if f.remote), self.files[0])._map(function, blocks)
+        return (first_remote(self.files) or self.files[0])._map(function, blocks)
 
     def conformed(self, name: str, column: Any, block: int, rows: int) -> Any:
         """A block's column in the type that all files share."""
@@ -74,8 +75,8 @@ class TableFormat(ABC):
                 "Leave it out with columns=, or join a dataset for each file with Concat."
             ) from None
 
-    def converter(self, name: str, fill_null: Any) -> arrow.Converter:
-        return arrow.Converter(name, self.types[name], fill_null)
+    def converter(self, name: str, fill_null: Any) -> Converter:
+        return Converter(name, self.types[name], fill_null)
 
     def refuse_rounding(self, lacking: list[str]) -> list[str]:
         """Return these columns with missing numbers, unless NaN would cost one its exactness."""

@@ -14,7 +14,7 @@ from asyncloader._util.layout import Field
 from asyncloader._util.progress import Progress
 from asyncloader._util.threads import ThreadPool
 from asyncloader.datasets._formats.tar.index import KEY, Index, MemberFilter, Shard, scan
-from asyncloader.datasets._io.file import File
+from asyncloader.datasets._io.file import File, first_remote
 from asyncloader.datasets._io.opening import open_files
 from asyncloader.datasets._protocol import BlockDataset, RowDataset
 from asyncloader.errors import OptionError, OptionTypeError
@@ -74,7 +74,7 @@ class TarDataset(RowDataset):
                 file.release()
         self._al_unpacked = _UnpackedShards(files, self._al_members)
         self._al_file_starts = self._al_members.bounds
-        self._al_remote = next((file for file in files if file.remote), None)
+        self._al_remote = first_remote(files)
         self._al_is_compressed = np.array([codec is not None for codec in self._al_members.codecs])
         sample = dict.fromkeys((KEY, *self._al_members.fields), Field((), object))
         super().__init__(

@@ -1,6 +1,5 @@
 """Rows of the arrays in a Zarr store."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from asyncloader._util import filenames
 from asyncloader._util.dtypes import Array
+from asyncloader._util.exceptions import warn
 from asyncloader.datasets._formats.keys import fields_of, key_names
 from asyncloader.datasets._formats.zarr.array import ZarrArray
 from asyncloader.datasets._formats.zarr.stores import Hierarchy, Node, Store, open_store
@@ -53,11 +53,10 @@ class ZarrDataset(BlockDataset):
                     f"has {array.shape[0]}. Choose keys of one length."
                 )
             if packing := array.packing():
-                warnings.warn(
+                warn(
                     f"{array.path!r} holds packed values, with {packing!r:.200}. ZarrDataset gives "
                     "them as they are stored, as zarr does. To get xarray's values, mask and scale "
-                    "them in a batch_transform.",
-                    stacklevel=2,
+                    "them in a batch_transform."
                 )
         self._arrays, self._structure = arrays, structure
         largest = max(arrays, key=lambda array: array.row_bytes)

@@ -17,7 +17,7 @@ from asyncloader.datasets._io.opening import open_one
 from asyncloader.errors import DataError, LoaderError
 
 MAX_BYTES = 1 << 32  # No chunk, row or zip member may be larger once decoded.
-_DOCUMENTS = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup", ".zmetadata")
 
 
 class Ranged(NamedTuple):
@@ -46,7 +46,7 @@ class ZipStore:
             raise DataError(
                 f"{file.path!r} is not a Zarr store, which is a folder or a zip file: {error}."
             ) from None
-        nodes = [posixpath.dirname(n) for n in members if posixpath.basename(n) in _DOCUMENTS]
+        nodes = [posixpath.dirname(n) for n in members if posixpath.basename(n) in METADATA_FILES]
         root = posixpath.join(posixpath.commonpath([n for n in nodes if n[:1] != "/"] or [""]), "")
         self._members = {n[len(root) :]: i for n, i in members.items() if n.startswith(root)}
 
@@ -95,7 +95,7 @@ Store = FolderStore | ZipStore
 def open_store(path: filenames.PathLike, **storage: Any) -> Store:
     name = filenames.text(path)
     is_url = filenames.is_url(name)
-    if posixpath.basename(name) in _DOCUMENTS:
+    if posixpath.basename(name) in METADATA_FILES:
         name = posixpath.dirname(name) or "."
     if filenames.shown(name).lower().endswith(".zip") if is_url else not os.path.isdir(name):
         return ZipStore(open_one("ZarrDataset", name, **storage))

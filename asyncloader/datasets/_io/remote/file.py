@@ -169,7 +169,7 @@ def read_whole(store: Store, url: str, listed: ObjectVersion | None) -> bytes:
     if listed is None and store.cache is None:
         return store.request(location, get)
     file = RemoteFile(store, url, listed)
-    return bytes(file.read_ranges([0], [file.size])[0])
+    return file._head(file.size)
 
 
 def _check_length(received: int, promised: int) -> None:
