@@ -23,7 +23,7 @@ def parse(argv):
     workloads = [*WORKLOADS, HTTP]
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
-        description="See docs/internals/benchmarks.md.",
+        description="See docs/internals/benchmark-method.md.",
     )
     add = parser.add_argument
     add("workloads", nargs="*", metavar="workload", help=f"{', '.join(workloads)}; all by default")
