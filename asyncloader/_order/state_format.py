@@ -164,7 +164,9 @@ class StateFormat:
         saved = self._order.identity_until(state["order"], *reach)
         order = dict.fromkeys(saved) | dict(self._order.identity_until(identity["order"], *reach))
         if found := differences(saved, order, "order "):
-            message = f"The state belongs to another order (shuffle or sampler): {found}."
+            # The partitions decide other parts of the order, which would only hide the cause.
+            cause = differences(saved, select(order, ("partitions",)), "order ") or found
+            message = f"The state belongs to another order (shuffle or sampler): {cause}."
             only_ranks = found == differences(saved, select(order, ("world_size",)), "order ")
             raise StateError(f"{message} {layouts.LIST_ADVICE}" if only_ranks else message)
         return start

@@ -202,6 +202,18 @@ def test_persistent_workers_start_afresh_from_the_state_of_an_epochs_end(size):
         assert list(map(plain, resumed)) == epoch
 
 
+def test_a_state_from_just_after_a_break_warns_until_each_worker_has_delivered():
+    make = functools.partial(DataLoader, Resuming(), 2, num_workers=2, persistent_workers=True)
+    epoch = list(map(plain, loader := make()))
+    next(iter(loader))
+    early, later, *_ = (loader.state_dict() for _ in loader)
+    (resumed := make()).load_state_dict(early)
+    with pytest.warns(UserWarning, match="after a break"):
+        iter(resumed)
+    (resumed := make()).load_state_dict(later)
+    assert list(map(plain, resumed)) == epoch[2:]
+
+
 class Raising(Resuming):
     def __init__(self, goes_on):
         self.goes_on = goes_on

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncloader._util.exceptions import warn
 from asyncloader.errors import StateError
 from asyncloader.torch._keys import OTHER_RANKS_STREAM
 from asyncloader.torch._position import Position
@@ -31,8 +32,18 @@ class Progress:
         saved = position.workers or {"marks": [()] * count, "turn": 0}
         marks = [_Mark(*mark) for mark in saved["marks"]]
         self.turn: int = saved["turn"] if position.resumed else 0  # whose batch is due
+        # Workers whose stream the loop before left unfinished, and that have given nothing since.
+        self._cut = set(saved.get("cut", ()))
         if not position.resumed:
+            if is_stream and position.workers:
+                self._cut = {worker for worker, mark in enumerate(marks) if not mark.has_ended}
             marks = [self._fresh(mark.draws, mark.states) for mark in marks]
+        elif any(marks[worker].states for worker in self._cut):
+            warn(
+                "The state was saved after a break, before each persistent worker had begun the "
+                "stream again. If the stream starts over in each epoch, this resume misses some "
+                "of its first samples. Load a later state."
+            )
         if not position.same_rank:
             if is_stream and position.resumed and any(mark.states for mark in marks):
                 raise StateError(OTHER_RANKS_STREAM)
@@ -67,6 +78,7 @@ class Progress:
             if mark.draws:
                 draws = tuple(new or old for new, old in zip(draws, mark.draws, strict=True))
             (self._raised.add if snapshot.has_raised else self._raised.discard)(worker)
+            self._cut.discard(worker)
             flags = snapshot.has_ended, snapshot.needs_replay
             self._marks[worker] = _Mark(
                 draws, _states(snapshot), mark.taken + 1, *flags, mark.first_draws
@@ -79,7 +91,8 @@ class Progress:
 
     def _publish(self) -> None:
         saved = {"marks": list(map(tuple, self._marks)), "turn": self.turn}
-        self._position.workers = saved | {"raised": sorted(self._raised)} if self._raised else saved
+        doubts = {"raised": sorted(self._raised), "cut": sorted(self._cut)}
+        self._position.workers = saved | {key: found for key, found in doubts.items() if found}
 
 
 def _states(snapshot: Snapshot) -> dict[str, Any] | None:

@@ -88,8 +88,9 @@ def test_closing_ends_a_search_for_rows(tmp_path):
     searching = threading.Event()
     stream = JSONLStream(tmp_path, length=100).filter(lambda _: searching.set())
     with al.DataLoader(stream, timeout=0.01) as loader:  # it warns if it must abandon a thread
+        batches = iter(loader)
         with pytest.raises(al.errors.BatchTimeoutError):
-            next(iter(loader))
+            next(batches)
         assert searching.wait(20)
 
 
