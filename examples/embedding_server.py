@@ -15,8 +15,27 @@ import math
 import sys
 
 import uvicorn
+from fastapi.responses import JSONResponse
 from serving import encoder
 from serving.app import ROUTES, app
+
+
+async def stoppable_app(scope, receive, send):
+    """Answer a request that uvicorn cancels after the drain, such as one whose body has stalled."""
+    started = False
+
+    def send_and_note(message):
+        nonlocal started
+        started = True
+        return send(message)
+
+    try:
+        await app(scope, receive, send_and_note)
+    except asyncio.CancelledError:
+        if scope["type"] != "http":
+            raise
+        if not started:
+            await JSONResponse({"detail": "The server is stopping."}, 503)(scope, receive, send)
 
 
 class Server(uvicorn.Server):
@@ -28,7 +47,7 @@ class Server(uvicorn.Server):
     def __init__(self, port, drain):
         self._drain = drain
         config = uvicorn.Config(
-            app,
+            stoppable_app,
             host="127.0.0.1",
             port=port,
             access_log=False,

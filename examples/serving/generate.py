@@ -74,6 +74,6 @@ async def lines(token, tokens, query):
                 yield json.dumps({"token": token, "text": text}) + "\n"
                 token, count = await anext(tokens, None), count + 1
             last = {"finish": "length" if count == query.max_tokens else "end"}
-        except (al.Overloaded, RuntimeError, TimeoutError) as error:
+        except Exception as error:  # the status has been sent, so only a line can tell
             last = {"error": str(error)}
     yield json.dumps(last) + "\n"

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.examples.server.client import lines, post, sent, stats
+from tests.examples.server.client import connect, lines, post, sent, stats
 from tests.examples.server.process import serving, wait_for
 
 PROMPT = {"prompt": "One, two, three, one, two, three,", "temperature": 0}
@@ -46,4 +46,15 @@ def test_what_outlasts_the_drain_is_told_so(language_model):
         *pieces, last = lines(stream.read())
         assert "token" in pieces[0]
         assert "closed" in last["error"]
+        assert process.wait(30) == -signal.SIGTERM
+
+
+def test_a_body_that_stalls_past_the_drain_gets_503(folder):
+    with serving("--drain", "0") as (port, process), connect(port) as connection:
+        connection.request("POST", "/embed", b'{"text": ', {"Content-Length": "99"})
+        stats(port)  # by now the server has the first request too
+        process.terminate()
+        response = connection.getresponse()
+        assert response.status == 503
+        assert "stopping" in json.load(response)["detail"]
         assert process.wait(30) == -signal.SIGTERM
