@@ -12,11 +12,11 @@ _AHEAD = 8  # pieces that a model's thread may yield before the loop has taken t
 
 
 class Batch:
-    began = math.inf  # when the model was called or resumed, for as long as it is at work
+    began = math.inf  # when the user's code was called or resumed, for as long as it is at work
     wanted = True  # until it has timed out, its batcher has stopped, or all its streams have ended
     yielded = False
     timer: asyncio.TimerHandle | None = None  # for `batch_timeout`
-    scope: asyncio.Timeout | None = None  # around an async model, to cancel it by
+    scope: asyncio.Timeout | None = None  # around an async model or collate, to cancel it by
 
     def __init__(self, requests: list[Request], sent: float) -> None:
         self.requests = requests
@@ -34,7 +34,7 @@ class Batch:
         self.wanted = False
 
     def interrupt(self) -> None:
-        """`abandon`, and cancel an async model. Call it on the loop."""
+        """`abandon`, and cancel an async call. Call it on the loop."""
         self.abandon()
         scope, self.scope = self.scope, None
         if scope:

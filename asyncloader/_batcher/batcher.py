@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import ctypes
 import functools
 import math
 import numbers
@@ -60,9 +61,9 @@ class Batcher:
         max_cost: What the costs in a batch may add up to. A request over it gets `ValueError`.
         isolate_errors: Split a failing batch and run it again until the bad request stands alone.
             Turn it off for a model with side effects. A whole batch then shares its error.
-        batch_timeout: Seconds that the model may take for one call, or for one yield. After that
-            its requests get `TimeoutError` and the next batch starts. A plain model must then
-            be thread-safe, because its late call cannot be stopped.
+        batch_timeout: Seconds that the model or `collate_fn` may take for one call or yield. After
+            that its requests get `TimeoutError` and the next batch starts. A plain function must
+            then be thread-safe, because its late call cannot be stopped.
     """
 
     def __init__(
@@ -313,6 +314,10 @@ class Batcher:
 
     def _forget_parent(self) -> None:
         """A forked child has neither the parent's loop nor its requests."""
+        for dispatcher in self._started:
+            if not dispatcher.stopped:
+                # Never free it, even at exit: that would run the clean-up of the parent's tasks.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(dispatcher))
         self._current = None
         self._started.clear()
         self._counters = BatcherCounters()

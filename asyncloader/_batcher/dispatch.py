@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import math
 import warnings
 from collections import deque
@@ -14,6 +13,7 @@ from typing import Any
 
 from asyncloader._batcher.batch import Batch, StreamBatch
 from asyncloader._batcher.queue import Group, Request, RequestQueue
+from asyncloader._batcher.replies import Replies, end_if_unread, fail
 from asyncloader._batcher.stats import BatcherCounters
 from asyncloader._batcher.submissions import Submissions
 from asyncloader._engine.chain import StageChain
@@ -26,7 +26,6 @@ from asyncloader.errors import BatchTimeoutError, Overloaded, UsageError
 
 _TICK = 0.001  # seconds: the step of uvloop's timers
 STOPPED = "was closed before it could answer"
-MAX_UNREAD = 1024  # pieces that a stream's caller may fall behind
 MAX_HUNG = 4  # calls for each place that may have timed out and still be running
 
 
@@ -63,11 +62,12 @@ class Dispatcher:
         self.submissions = Submissions(loop)
         self.policy = policy
         self._counters = counters
+        self._replies = Replies(counters)
         self._watch_shapes = watch_shapes
         self._left_behind = 0
         self._model = segments[-1].steps[-1]
         self._running: dict[int, Job[Any]] = {}  # unlike the chain's own, it outlasts a stop
-        self._hung = set[int]()  # the jobs that have timed out, and are still in the model
+        self._hung: dict[int, int] = {}  # the step of each job that timed out and is still in it
         self._retries: deque[list[Request]] = deque()
         self._durations = deque[float](maxlen=7)
         self._usual = 0.0  # seconds from a batch's dispatch to its answers
@@ -113,13 +113,14 @@ class Dispatcher:
         self.queue.remove(request)
         if request.pieces:
             for job in self._running.values():
-                _end_if_unread(job.request)
+                end_if_unread(job.request)
 
     def check_idle(self) -> None:
         """End a `drain` if nothing is left to do."""
         busy = self.queue.length or self._running or self._retries
         if self.closing and not (busy or self.lists or self.submissions.arriving):
-            self._end_drain()
+            # In the next turn, or the closing thread could stop us before the last answers are out.
+            self.loop.call_soon(self._end_drain)
 
     def _end_drain(self) -> None:
         with contextlib.suppress(InvalidStateError):
@@ -175,7 +176,7 @@ class Dispatcher:
         )
 
     def _watch(self, job: Job[Any], limit: float) -> None:
-        """Give up on a batch once the model has worked for `limit` seconds without a result."""
+        """Give up on a batch once one call of the user's code has lasted `limit` seconds."""
         batch: Batch = job.request
         if (left := batch.began + limit - perf_counter()) > 0:
             wait = min(max(left, _TICK), limit)
@@ -185,16 +186,21 @@ class Dispatcher:
             return
         batch.interrupt()
         del self._running[job.number]
-        self._chain.release(job)
-        self._hung.add(job.number)
+        self._chain.abandon(job)
+        self._hung[job.number] = step = job.at
         self._replace_hung()
-        text = f"The model took more than batch_timeout={limit:g} s on this request's batch."
-        self._counters.expired += _fail(batch.end(), BatchTimeoutError, text)
+        culprit = "The model" if step >= self._chain.runners[-1].after - 1 else "collate_fn"
+        text = f"{culprit} took more than batch_timeout={limit:g} s on this request's batch."
+        self._counters.expired += fail(batch.end(), BatchTimeoutError, text)
         self._dispatch()
 
     def _replace_hung(self) -> None:
-        """Keep one more thread or task for each that is stuck in the model."""
-        self._chain.runners[-1].resize(self.policy.concurrency + len(self._hung))
+        """Keep one more thread or task for each that is stuck."""
+        for runner in self._chain.runners:
+            stuck = sum(runner.first <= step < runner.after for step in self._hung.values())
+            width = runner.segment.width + stuck
+            if width != runner.width and runner.segment.runs_on != "inline":
+                runner.resize(width)
 
     def _forget_all(self) -> list[Request]:
         running = [job.request.end() for job in self._running.values()]
@@ -213,7 +219,7 @@ class Dispatcher:
         for request in self._forget_all():
             error = UsageError(f"The batcher {text}.")
             error.__cause__ = fault
-            self._refuse(request, error)
+            self._replies.refuse(request, error)
         self._fail_submitted(text)
 
     def _fail_submitted(self, text: str) -> None:
@@ -255,15 +261,17 @@ class Dispatcher:
     def _send(self, requests: list[Request], now: float) -> None:
         if len(self._hung) >= MAX_HUNG * self.policy.concurrency:
             text = (
-                f"{len(self._hung)} calls of the model passed batch_timeout and are still running. "
+                f"{len(self._hung)} calls passed batch_timeout and are still running. "
                 "No batch starts until one of them returns."
             )
-            self._counters.rejected += _fail(requests, Overloaded, text)
+            self._counters.rejected += fail(requests, Overloaded, text)
             return
         self._count += 1
         samples = [request.sample for request in requests]
-        streams = requests[0].pieces
-        batch = StreamBatch(requests, now, self._deliver) if streams else Batch(requests, now)
+        if requests[0].pieces:
+            batch: Batch = StreamBatch(requests, now, self._replies.deliver)
+        else:
+            batch = Batch(requests, now)
         job = self._running[self._count] = Job(self._count, samples, batch, len(requests))
         if limit := self.policy.batch_timeout:
             self._watch(job, limit)
@@ -283,7 +291,7 @@ class Dispatcher:
         job.request = job.value = job.error = None
         requests, now = batch.end(), perf_counter()
         if self._running.pop(job.number, None) is None:
-            self._hung.remove(job.number)
+            del self._hung[job.number]
             self._replace_hung()
             return
         self._chain.release(job)
@@ -301,51 +309,9 @@ class Dispatcher:
         else:
             self.due = False
         if error is not None:
-            for request in requests:
-                self._refuse(request, error if len(requests) == 1 else _twin(error))
+            self._replies.refuse_all(requests, error)
         else:
-            self._answer(requests, answers, now)
-
-    def _answer(self, requests: list[Request], answers: list[Any], now: float) -> None:
-        latencies = []
-        for request, answer in zip(requests, answers, strict=True):
-            if isinstance(answer, BaseException):
-                self._refuse(request, answer)
-            elif not request.future.done():
-                request.future.set_result(answer)
-                latencies.append(now - request.arrived)
-        self._counters.answered += len(latencies)
-        self._counters.latencies.extend(latencies)
-
-    def _deliver(self, batch: Batch, entries: list[Any]) -> None:
-        """Give each open stream its entry of one piece."""
-        if not batch.wanted:
-            return
-        batch.yielded = True
-        for request, entry in zip(batch.requests, entries, strict=True):
-            if request.future.done() or not (pieces := request.pieces):
-                continue
-            if entry is StopIteration or isinstance(entry, StopIteration):
-                self._answer([request], [None], perf_counter())
-            elif isinstance(entry, BaseException):
-                self._refuse(request, entry)
-            elif len(pieces.unread) < MAX_UNREAD:
-                pieces.unread.append(entry)
-                pieces.changed.set()
-            else:
-                text = f"The stream's reader fell {MAX_UNREAD} pieces behind the model."
-                self._counters.rejected += _fail([request], Overloaded, text)
-        _end_if_unread(batch)
-
-    def _refuse(self, request: Request, error: BaseException) -> None:
-        if request.future.done():
-            return
-        if isinstance(error, StopIteration) or not isinstance(error, Exception):
-            # A future cannot carry the first, and SystemExit would end the caller's server.
-            cause, error = error, RuntimeError(f"The model raised {type(error).__name__}.")
-            error.__cause__ = cause
-        request.future.set_exception(error)
-        self._counters.failed += 1
+            self._replies.answer(requests, answers, now)
 
     def _check_shapes(self, group: Group) -> None:
         self._left_behind += self.queue.kept_apart(group)
@@ -360,26 +326,3 @@ class Dispatcher:
     def _explain(self, job: Job[Any], step: Step, progress: Progress) -> str:
         place = "the model" if step is self._model else f"the {step.stage} stage"
         return f"in {place}, on a batch of {job.size} request{'s' * (job.size != 1)}"
-
-
-def _fail(requests: list[Request], kind: type[Exception], text: str) -> int:
-    """Give an error of its own to each request that still waits, and count them."""
-    waiting = [request for request in requests if not request.future.done()]
-    for request in waiting:
-        request.future.set_exception(kind(text))
-    return len(waiting)
-
-
-def _end_if_unread(batch: Batch) -> None:
-    if type(batch) is StreamBatch and all(request.future.done() for request in batch.requests):
-        batch.interrupt()
-
-
-def _twin(error: BaseException) -> BaseException:
-    """An error for one of several callers, whose tracebacks would pile up on a shared one."""
-    with contextlib.suppress(Exception):  # its class may refuse any of this
-        twin = copy.copy(error)
-        if str(twin) == str(error):
-            twin.__cause__ = error.__cause__
-            return twin.with_traceback(error.__traceback__)
-    return error

@@ -37,6 +37,10 @@ async def answer_all(
                     if not return_exceptions:
                         raise
                     results[index] = error
+            if policy.max_delay and sent < len(samples):  # the rest can come only when these leave
+                for _, request in pending:
+                    queue.hurry(request)
+                dispatcher.poke()
             with contextlib.suppress(Exception):
                 await (pending[0][1].future if pending else asyncio.sleep(0))
             while pending and pending[0][1].future.done():

@@ -64,12 +64,13 @@ class Request:
 class Group:
     """Requests that may share a batch."""
 
-    __slots__ = ("cost", "key", "waiting")
+    __slots__ = ("cost", "key", "urgent", "waiting")
 
     def __init__(self, key: GroupKey) -> None:
         self.key = key
         self.waiting: list[Request] = []  # by rank
         self.cost = 0.0
+        self.urgent: Request | None = None  # while this one waits, `max_delay` does not apply
 
     def lasts_until(self, time: float) -> bool:
         return any(request.deadline >= time for request in reversed(self.waiting))
@@ -114,6 +115,11 @@ class RequestQueue:
         first_equal = bisect.bisect_left(waiting, request.rank(), key=Request.rank)
         del waiting[waiting.index(request, first_equal)]
         self._taken_from(group, 1, request.cost)
+
+    def hurry(self, request: Request) -> None:
+        """Let a request, and those ahead of it in its group, wait for no more company."""
+        if request.group:
+            request.group.urgent = request
 
     def all(self) -> list[Request]:
         return [request for group in self._groups.values() for request in group.waiting]
@@ -188,5 +194,7 @@ class RequestQueue:
 
     def _due(self, group: Group) -> float:
         if len(group.waiting) >= self._max_size or group.cost >= self._max_cost:
+            return -math.inf
+        if group.urgent and group.urgent.group:
             return -math.inf
         return group.first_arrival() + self._max_delay

@@ -1,12 +1,16 @@
 """The steps that take a batch of requests through the model."""
 
+import asyncio
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
+from asyncloader._batcher.batch import Batch
 from asyncloader._batcher.model_calls import ModelCalls
 from asyncloader._engine.job import Job, Step
 from asyncloader._engine.plan import Segment, plan
@@ -30,6 +34,8 @@ def model_plan(
         return job.value + job.value[-1:] * (filled(job.size) - job.size)
 
     steps = collate_steps(placement, collate_fn, concurrency, _name)
+    if collate_fn is not None:
+        steps[0] = _timed(steps[0])
     if placement.row_multiple > 1:
         steps.insert(0, Step("collate", fill, "inline"))
     if collate_fn is None and not placement.has_options:
@@ -38,6 +44,29 @@ def model_plan(
     if is_async(model) or any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
         return plan([*steps, Step("transfer", calls.call_async, "async", concurrency)], concurrency)
     return plan([*steps, Step("transfer", calls.call, "threads", concurrency)], concurrency)
+
+
+def _timed(collate: Step) -> Step:
+    """The same step, under `batch_timeout`."""
+
+    def run(job: Job[Any]) -> Any:
+        batch: Batch = job.request
+        batch.began = perf_counter()
+        try:
+            return collate.run(job)
+        finally:
+            batch.began = math.inf
+
+    async def run_async(job: Job[Any]) -> Any:
+        batch: Batch = job.request
+        batch.began = perf_counter()
+        try:
+            async with asyncio.timeout(None) as batch.scope:
+                return await collate.run(job)
+        finally:
+            batch.began, batch.scope = math.inf, None
+
+    return replace(collate, run=run_async if collate.runs_on == "async" else run)
 
 
 def _with_shortcut(collate: Step, transfer: Step) -> Step:

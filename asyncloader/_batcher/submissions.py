@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from asyncloader._batcher.queue import Request
+from asyncloader._batcher.replies import is_passable, wrapped
 
 
 class Submissions:
@@ -34,8 +35,10 @@ class Submissions:
             return
         try:
             request = accept()
-        except Exception as error:
+        except BaseException as error:
             self.settle(future, None, error)
+            if isinstance(error, KeyboardInterrupt):
+                raise
             return
         request.future.add_done_callback(functools.partial(self._ended, future, request, release))
         if future.cancelled():
@@ -48,8 +51,10 @@ class Submissions:
         if self.open.pop(future, None) and future.set_running_or_notify_cancel():
             if error is None:
                 future.set_result(result)
-            else:
+            elif error and is_passable(error):  # `Future.result` overlooks an error that is false
                 future.set_exception(error)
+            else:
+                future.set_exception(wrapped(error, "The request"))
 
     def _ended(
         self,
@@ -59,9 +64,12 @@ class Submissions:
         outcome: asyncio.Future[Any],
     ) -> None:
         release(request)
-        error = None if outcome.cancelled() else outcome.exception()
-        failed = error is not None
-        self.settle(future, None if outcome.cancelled() or failed else outcome.result(), error)
+        if outcome.cancelled():
+            self.settle(future, None, None)  # its caller cancelled it, so this only notifies
+        elif (error := outcome.exception()) is not None:
+            self.settle(future, None, error)
+        else:
+            self.settle(future, outcome.result(), None)
 
     def _cancel(self, outcome: asyncio.Future[Any], future: Future[Any]) -> None:
         if future.cancelled():

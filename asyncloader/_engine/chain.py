@@ -88,6 +88,12 @@ class StageChain:
         for queue in self._queues:
             queue.reserved -= 1
 
+    def abandon(self, job: Job[Any]) -> None:
+        """Release a job that a call still holds. It goes through no step after its present one."""
+        job.dropped = True
+        self._abandoned[job] = self.where
+        self.release(job)
+
     def resize(self, capacity: int, widths: Mapping[int, int]) -> None:
         for stage in self.stages:
             stage.resize(capacity, widths)

@@ -11,7 +11,7 @@ from random import Random
 import numpy as np
 
 import asyncloader as al
-from asyncloader._batcher.dispatch import MAX_UNREAD
+from asyncloader._batcher.replies import MAX_UNREAD
 from asyncloader.errors import BatchTimeoutError, UsageError
 from tests.batcher.support import as_async, counts
 from tests.loader.support import PATIENCE, other_tasks, soon

@@ -3,12 +3,13 @@
 import asyncio
 import threading
 
+import numpy as np
 import pytest
 
 import asyncloader as al
 from asyncloader._batcher.dispatch import MAX_HUNG
 from asyncloader.errors import BatchTimeoutError, OptionError, OptionTypeError
-from tests.batcher.support import counts, double, outcomes, read
+from tests.batcher.support import Model, counts, double, outcomes, read
 from tests.loader.support import PATIENCE, other_tasks, our_threads, soon
 
 LIMIT = 0.25  # seconds: enough for a call that does not hang, on a busy machine
@@ -110,3 +111,39 @@ async def test_the_limit_covers_each_yield_and_not_the_whole_stream():
 def test_a_limit_that_cannot_work_is_refused(seconds):
     with pytest.raises((OptionError, OptionTypeError), match="batch_timeout"):
         al.Batcher(double, batch_timeout=seconds)
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+async def test_a_hung_collate_gives_up_its_thread_and_its_batch_never_runs(concurrency):
+    hanging, model = Hanging(), Model()
+    options = {"batch_timeout": LIMIT, "max_batch_size": 1, "concurrency": concurrency}
+    async with al.Batcher(model, collate_fn=lambda s: hanging(np.array(s)), **options) as batcher:
+        error, *rest = await outcomes(map(batcher, [-1, 1, 2]))
+        assert (type(error), rest) == (BatchTimeoutError, [4, 8]) and hanging.inside
+        assert "collate_fn took" in str(error)
+        hanging.released.set()
+        await soon(lambda: not batcher._current._hung)
+    assert sorted(model.batches) == [[2], [4]]
+
+
+async def test_a_hung_async_collate_is_cancelled():
+    cancelled = asyncio.Event()
+
+    async def collate(samples):
+        try:
+            return await asyncio.Future() if samples[0] < 0 else np.array(samples)
+        except asyncio.CancelledError:
+            cancelled.set()
+            raise
+
+    async with al.Batcher(double, collate_fn=collate, batch_timeout=LIMIT) as batcher:
+        error, _ = await outcomes([batcher(-1), cancelled.wait()])
+        assert (type(error), await batcher(1)) == (BatchTimeoutError, 2)
+
+
+async def test_closing_says_where_a_call_that_timed_out_is_stuck():
+    batcher = al.Batcher(model := Hanging(), batch_timeout=0.05)
+    await outcomes([batcher(-1)])
+    with pytest.warns(RuntimeWarning, match="in the model"):
+        await batcher.aclose()
+    model.released.set()

@@ -7,6 +7,7 @@ import pytest
 import asyncloader as al
 from asyncloader.errors import OptionError, OptionTypeError, UsageError
 from tests.batcher.support import Model, busy, counts, double, outcomes, submit
+from tests.loader.support import soon
 
 
 def invert(batch):
@@ -91,3 +92,20 @@ async def test_closing_lets_a_list_finish_or_fails_it():
 async def test_one_sample_is_not_taken_for_a_list(samples):
     with pytest.raises(OptionTypeError, match="list of samples"):
         await al.Batcher(double).many(samples)
+
+
+@pytest.mark.parametrize("options", [{"max_queue": 6}, {"key": lambda n: n % 5}])
+async def test_a_list_that_can_queue_no_more_does_not_wait_for_company(options):
+    model = Model()
+    async with al.Batcher(model, max_batch_size=4, max_delay=3600, **options) as batcher:
+        call = await started(batcher.many(range(100)))
+        await soon(lambda: batcher.stats().requests == 100)
+    assert await call == list(range(0, 200, 2))
+
+
+async def test_a_list_that_is_all_queued_waits_for_company():
+    async with al.Batcher(model := Model(), max_batch_size=4, max_delay=3600) as batcher:
+        call = await started(batcher.many(range(11)))
+        await soon(lambda: batcher.stats().answered == 8)
+        await outcomes([call, batcher(11)])
+    assert model.batches[2:] == [[8, 9, 10, 11]]

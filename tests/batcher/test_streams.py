@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import asyncloader as al
-from asyncloader._batcher.dispatch import MAX_UNREAD
+from asyncloader._batcher.replies import MAX_UNREAD
 from asyncloader.errors import DataError, UsageError
 from tests.batcher.support import as_async, counts, double, outcomes, read
 from tests.loader.support import PATIENCE, other_tasks, our_threads, soon

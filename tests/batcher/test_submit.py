@@ -13,7 +13,7 @@ import pytest
 
 import asyncloader as al
 from asyncloader.errors import OptionTypeError, UsageError
-from tests.batcher.support import Model, counts, double
+from tests.batcher.support import Model, counts, double, outcomes
 from tests.loader.support import PATIENCE, eventually, our_threads
 
 
@@ -112,6 +112,31 @@ def test_a_forked_child_gets_a_loop_of_its_own():
     assert (ended.stdout, ended.stderr) == ("4 1\n4 2\n", "")
 
 
+def test_a_forked_child_never_cleans_up_after_its_parents_call():
+    ended = program("""
+        import asyncio, gc, os, threading, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        parent, running = os.getpid(), threading.Event()
+
+        async def model(batch):
+            try:
+                running.set()
+                await asyncio.Future()
+            finally:
+                os.write(1, b"parent" if os.getpid() == parent else b"child")
+
+        with al.Batcher(model) as batcher:
+            batcher.submit(1)
+            running.wait()
+            if child := os.fork():
+                os.waitpid(child, 0)
+            asyncio.run(batcher.aclose(0))
+        del batcher
+        gc.collect()
+    """)
+    assert (ended.stdout, ended.stderr) == ("parent", "")
+
+
 def test_ctrl_c_ends_a_program_whose_model_hangs():
     ended = program("""
         import signal, threading
@@ -125,3 +150,28 @@ def test_ctrl_c_ends_a_program_whose_model_hangs():
             batcher.submit(1).result()
     """)
     assert ended.returncode == -signal.SIGINT and "in the model" in ended.stderr
+
+
+def test_a_drain_from_another_thread_does_not_overtake_the_last_answers():
+    with al.Batcher(double, max_delay=3600) as batcher:
+        futures, dispatcher = [batcher.submit(n) for n in range(3)], batcher._current
+        # The closing thread may run at the very moment at which the drain ends.
+        dispatcher._idle.add_done_callback(lambda _: dispatcher.stop())
+        asyncio.run(batcher.aclose(timeout=None))
+    assert [future.result(0) for future in futures] == [0, 2, 4]
+
+
+class NoComplaints(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [StopIteration, SystemExit, asyncio.CancelledError, NoComplaints])
+async def test_an_error_that_a_future_cannot_carry_still_reaches_its_caller(kind):
+    def key(sample):
+        if sample < 0:
+            raise kind
+
+    with al.Batcher(double, key=key) as batcher:
+        error, answer = await outcomes(asyncio.wrap_future(batcher.submit(n)) for n in (-1, 1))
+    assert (type(error), type(error.__cause__), answer) == (RuntimeError, kind, 2)
