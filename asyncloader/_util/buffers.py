@@ -31,12 +31,13 @@ def unshared(box: list[Any], given: Contents | None = None) -> Any:
     """The value in `box`, with a copy of each host array that other code can still reach.
 
     The caller must have no other reference to the value. Memory that was `given` to the function
-    is not copied, and a container is only copied if an array in it is.
+    is not copied. A list or a dict that is the value itself is copied like an array, and any other
+    container only if an array in it is.
     """
     if (kind := type(box[0])) in _PLAIN:
         return box[0]
     given, shared = given or {}, sys.getrefcount(box[0]) >= _SOLE
-    if kind is list and shared and id(box[0]) not in given:
+    if kind in (list, dict) and shared and id(box[0]) not in given:
         box[0], shared = box[0].copy(), False
     return _unshared(box[0], shared, given, {}, 1)
 
