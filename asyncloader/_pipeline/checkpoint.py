@@ -134,6 +134,27 @@ class Checkpoint(_Items):
         ]
         return found and found + self._finished_parents([i for parent in found for i in parent])
 
+    def all_within(self, groups: Sequence[Sequence[ItemId]], count: int) -> bool:
+        """Whether `count` of the source's items are inside, and the groups hold all of them.
+
+        They hold an item that a `flat_map` took if its iterable has ended, and they hold each of
+        its pieces that is still inside.
+        """
+        with self._lock:
+            if len(self.pending) != count:
+                return False
+            held = {item for group in groups for item in list(group)}
+            ended = {
+                member: p for p, pieces in self._pieces.items() if pieces.ended for member in p
+            }
+
+            def is_held(item: ItemId) -> bool:
+                if (parent := ended.get(item)) is None:
+                    return item in held
+                return all(is_held((parent, number)) for number in self._pieces[parent].pending)
+
+            return all(map(is_held, reversed(self.pending)))
+
     def savepoint(self, items: Sequence[ItemId]) -> Savepoint:
         """What `roll_back` needs to undo `mark_done(items)`."""
         if not self._pieces:

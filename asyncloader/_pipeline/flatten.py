@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import queue
 from collections import deque
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Mapping
 from time import perf_counter
 from types import CoroutineType
 from typing import Any
@@ -95,6 +95,11 @@ class Flattener:
         kind = type(box[0])
         if kind is CoroutineType:
             raise unawaited(self._operation.function, box)
+        if issubclass(kind, Mapping):
+            raise OptionTypeError(
+                f"{self._operation} got a {kind.__name__} from its function, which would give only "
+                "its keys. Yield one for each item, or return its values()."
+            )
         if not any(hasattr(kind, name) for name in ("__iter__", "__aiter__", "__getitem__")):
             raise OptionTypeError(
                 f"{self._operation} needs an iterable from its function, not a {kind.__name__}. "

@@ -25,7 +25,7 @@ class PipelineIteration(Iteration):
         self._core = core
         self._reader: SourceReader | None = None
         self._gpus = core.gpus()
-        self._limit = InFlightLimit(core.max_in_flight) if core.max_in_flight else None
+        self._limit: InFlightLimit | None = None
         self._requests = 0  # that are being awaited
 
     def prepare(self, caller: asyncio.AbstractEventLoop | None) -> None:
@@ -36,9 +36,11 @@ class PipelineIteration(Iteration):
         self._reader = open_reader(core.source, checkpoint, core.executors.streams, restore=restore)
         core.checkpoint, core.restored, core.current, core.used = checkpoint, None, self, True
         core.next_epoch = checkpoint.epoch + 1
-        checkpoint.on_left = self._limit.left if self._limit else None
-        builder = RunBuilder(core, checkpoint, caller)
-        self.sources = [*builder.build(self._reader.step(), self._limit)]
+        if core.max_in_flight:
+            self._limit = InFlightLimit(core.max_in_flight, core.operations, checkpoint)
+            checkpoint.on_left = self._limit.left
+        builder = RunBuilder(core, checkpoint, self._limit, caller)
+        self.sources = [*builder.build(self._reader.step())]
 
     async def next(self, token: object) -> Any:
         self._requests += 1

@@ -1,7 +1,6 @@
 """The Pipeline."""
 
 import asyncio
-import math
 import os
 import queue
 import weakref
@@ -18,6 +17,7 @@ from asyncloader._pipeline.checkpoint import Checkpoint
 from asyncloader._pipeline.core import PipelineCore, new_seed
 from asyncloader._pipeline.items import origin
 from asyncloader._pipeline.iteration import PipelineIteration
+from asyncloader._pipeline.limit import check_limit
 from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, To
 from asyncloader._pipeline.source import is_ours, is_sequence, is_stateful
 from asyncloader._placement.placement import Placement
@@ -39,7 +39,7 @@ class Pipeline:
         source: A plain or async iterable, a loader, or another pipeline.
         max_in_flight: The most items that may have been taken from the source and not yet
             delivered. An item that you receive keeps its place until you ask for the next. The
-            limit must be at least the size of a batch.
+            limit must allow enough items to fill a batch.
     """
 
     def __init__(
@@ -150,13 +150,8 @@ class Pipeline:
         return self._with(*self._core.operations, To(placement))
 
     def _with(self, *operations: Operation) -> "Pipeline":
-        limit = self._core.max_in_flight
-        sizes = [op.size for op in operations if isinstance(op, Batch)]
-        if limit is not None and limit < math.prod(sizes):
-            raise OptionError(
-                f"max_in_flight is {limit}, but one batch may need {' * '.join(map(str, sizes))} "
-                f"items of the source. Raise it to {math.prod(sizes)}, or make batches smaller."
-            )
+        if limit := self._core.max_in_flight:
+            check_limit(limit, operations)
         longer = Pipeline.__new__(Pipeline)
         longer._set_core(PipelineCore(self._core.source, operations, limit))
         return longer

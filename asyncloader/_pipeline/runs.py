@@ -16,7 +16,7 @@ from asyncloader._engine.wakeup import turn
 from asyncloader._pipeline.checkpoint import Checkpoint
 from asyncloader._pipeline.core import PipelineCore
 from asyncloader._pipeline.flatten import FlatPrefetcher, Flattener
-from asyncloader._pipeline.items import describe
+from asyncloader._pipeline.items import ItemId, describe
 from asyncloader._pipeline.limit import InFlightLimit
 from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation
 from asyncloader._pipeline.stats import StepCounter
@@ -33,22 +33,27 @@ class RunBuilder:
     _flattener: Flattener | None  # of the run in the making, which then ends with its steps
 
     def __init__(
-        self, core: PipelineCore, checkpoint: Checkpoint, caller: asyncio.AbstractEventLoop | None
+        self,
+        core: PipelineCore,
+        checkpoint: Checkpoint,
+        limit: InFlightLimit | None,
+        caller: asyncio.AbstractEventLoop | None,
     ) -> None:
         self._core = core
         self._checkpoint = checkpoint
+        self._limit = limit
         self._caller = caller
         self._runs: list[Prefetcher] = []
         self._begin_run()
 
-    def build(self, read: Step, limit: InFlightLimit | None) -> list[Prefetcher]:
+    def build(self, read: Step) -> list[Prefetcher]:
         """The runs, source first."""
         core = self._core
         source, *rows = core.counters.rows.values()
         core.counters.prefetch = 0
-        if limit:
-            self._steps.append(limit.step(self._context, core.counters))
-        self._steps += source.counting([replace(read, label="reading")])
+        self._steps = source.counting([replace(read, label="reading")])
+        if self._limit:
+            self._steps = self._limit.around(self._steps, self._context, core.counters)
         for number, (operation, row) in enumerate(zip(core.operations, rows, strict=True), 1):
             self._choose_run(operation)
             self._add(number, operation, row)
@@ -62,7 +67,10 @@ class RunBuilder:
         reorders = isinstance(operation, Call | FlatMap) and not self._context.in_order
         if isinstance(operation, Batch):
             upstream = self._end_run(min(operation.size, _MAX_SPARE))
-            self._begin_run(_gathering(upstream, operation, self._checkpoint))
+            gathered: list[ItemId] = []
+            if self._limit and operation.max_delay is None:
+                self._limit.unfilled.append(gathered)
+            self._begin_run(_gathering(upstream, operation, self._checkpoint, gathered))
         elif self._flattener or reorders or (not in_order and len(self._steps) > 1):
             self._begin_run(_forwarding(self._end_run(), self._checkpoint))
         self._context.in_order &= in_order
@@ -140,7 +148,10 @@ def _forwarding(upstream: Prefetcher, checkpoint: Checkpoint) -> Step:
     return Step("fetch", run, "async", 1)
 
 
-def _gathering(upstream: Prefetcher, batch: Batch, checkpoint: Checkpoint) -> Step:
+def _gathering(
+    upstream: Prefetcher, batch: Batch, checkpoint: Checkpoint, gathered: list[ItemId]
+) -> Step:
+    """`gathered` shows other threads the ids in the batch for as long as it lacks items."""
     # It comes after the items gathered before it. Not kept once raised: it leads to the pipeline.
     failure: list[BaseException] = []
 
@@ -157,11 +168,14 @@ def _gathering(upstream: Prefetcher, batch: Batch, checkpoint: Checkpoint) -> St
                         failure.append(part.error)
                     else:
                         taken.append(part)
+                        if len(taken) < batch.size:
+                            gathered.extend(part.request)
                         if len(taken) == 1 and batch.max_delay is not None:
                             limit.reschedule(loop.time() + batch.max_delay)
         except TimeoutError:
             delayed = True
             taken += await _backlog(upstream, batch.size - len(taken), checkpoint, failure)
+        gathered.clear()
         numbers = [number for part in taken for number in part.request]
         if upstream.context.stopped or (batch.drop_last and failure and not delayed):
             taken = []

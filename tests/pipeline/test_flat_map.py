@@ -226,3 +226,25 @@ def test_a_stored_state_of_a_later_pass_draws_the_same(front):
     pipeline = front.own(al.Pipeline(range(4)).flat_map(lambda n: [draw(n)]))
     pipeline.load_state_dict(STATES_V3["second pass"]["state"])
     assert front.take(pipeline) == STATES_V3["second pass"]["rest"]
+
+
+def test_a_dict_is_not_taken_for_a_list_of_its_keys(front):
+    pipeline = al.Pipeline(range(2)).flat_map(lambda n: {"action": [n], "reward": [n]})
+    with pytest.raises(TypeError, match="only its keys"):
+        front.take(front.own(pipeline))
+
+
+def test_a_dict_that_is_changed_and_yielded_again_arrives_as_it_was(front):
+    def documents():
+        document = {}
+        for number in range(3):
+            document["id"] = number
+            yield document
+
+    def chunks(document):
+        for chunk in "ab":
+            document["chunk"] = chunk
+            yield document
+
+    found = front.take(front.own(al.Pipeline(documents()).flat_map(chunks)))
+    assert found == [{"id": number, "chunk": chunk} for number in range(3) for chunk in "ab"]

@@ -27,6 +27,8 @@ async def test_a_resume_that_repeats_pieces_is_found(monkeypatch):
 
 async def test_one_item_too_many_in_flight_is_found(monkeypatch):
     make = InFlightLimit.__init__
-    monkeypatch.setattr(InFlightLimit, "__init__", lambda self, limit: make(self, limit + 1))
+    monkeypatch.setattr(
+        InFlightLimit, "__init__", lambda self, limit, *rest: make(self, limit + 1, *rest)
+    )
     with pytest.raises(Failure, match="were in flight"):
         await play(20, "thread")
