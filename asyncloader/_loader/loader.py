@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.core import LoaderCore
@@ -21,6 +21,7 @@ from asyncloader._stats.report import Stats
 from asyncloader._steps.options import Executor, Options, checked_options
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._util import checks
+from asyncloader._util.closeable import Closeable
 from asyncloader._util.exceptions import warn
 from asyncloader.datasets._readers import is_indexed
 from asyncloader.errors import OptionError
@@ -30,7 +31,7 @@ from asyncloader.samplers._shard import Shard
 _Functions = Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None
 
 
-class DataLoader:
+class DataLoader(Closeable):
     """Delivers batches from a dataset to `async for` or a plain `for`. Each loop is one epoch.
 
     The constructor checks the options and starts nothing. An option that torch's loader also has
@@ -319,18 +320,6 @@ class DataLoader:
         """Close without blocking the event loop. You may call this from a cancelled task."""
         self._core.stop()
         await self._core.executors.aclose(self._core.release)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
 
     def __repr__(self) -> str:
         options, length = self.options, known_length(self)

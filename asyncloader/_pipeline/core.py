@@ -34,6 +34,8 @@ class PipelineCore:
         self, source: Any, operations: Sequence[Operation], max_in_flight: int | None
     ) -> None:
         self.source = source
+        inner = source._core if is_ours(source) else None
+        self.inner: PipelineCore | None = inner if isinstance(inner, PipelineCore) else None
         self.operations = operations
         self.max_in_flight = max_in_flight
         self.executors = Executors()
@@ -57,11 +59,14 @@ class PipelineCore:
         source = self.source
         return source._layout() if is_ours(source) else {"replica": layout.process_replica()}
 
+    def nesting(self) -> list["PipelineCore"]:
+        """This one, that of the pipeline that is its source, and so on."""
+        return [self, *self.inner.nesting()] if self.inner else [self]
+
     def seed(self, number: int) -> int:
         """That of `al.rng()` in one operation. It differs between operations, and between ranks."""
-        ranks, first = self.source_layout, self
-        while isinstance(inner := getattr(first.source, "_core", None), PipelineCore):
-            number, first = number + len(inner.operations), inner
+        ranks, nesting = self.source_layout, self.nesting()
+        number, first = number + sum(len(inner.operations) for inner in nesting[1:]), nesting[-1]
         seed = first.source.options.seed if is_ours(first.source) else first.own_seed
         rank = ranks["rank"] if ranks.get("world_size", 1) > 1 else (ranks["replica"] or [0])[0]
         digest = hashlib.blake2b(f"{seed} {rank} {number}".encode(), digest_size=7)
@@ -78,6 +83,9 @@ class PipelineCore:
             with contextlib.suppress(Exception):  # some have a state only while being iterated
                 self._placeholders = [placeholders(self.source.state_dict())]
         return placeholders(self._placeholders[0])
+
+    def present_checkpoint(self) -> Checkpoint:
+        return self.checkpoint or self.next_checkpoint()
 
     def next_checkpoint(self) -> Checkpoint:
         """The place where a new loop would begin."""

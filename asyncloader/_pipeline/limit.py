@@ -6,7 +6,7 @@ import itertools
 import math
 import queue
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,7 +14,7 @@ from asyncloader._engine.context import RunContext
 from asyncloader._engine.job import Job, Step
 from asyncloader._pipeline.checkpoint import Checkpoint
 from asyncloader._pipeline.items import ItemId, lineage
-from asyncloader._pipeline.operations import Batch, FlatMap, Operation
+from asyncloader._pipeline.operations import FlatMap, Operation, batch_sizes
 from asyncloader._pipeline.stats import PipelineCounters
 from asyncloader.errors import OptionError
 
@@ -23,16 +23,12 @@ _DEADLOCK_CHECK = 0.02  # seconds. A check after each piece would slow every pip
 
 def check_limit(limit: int, operations: Sequence[Operation]) -> None:
     """Refuse a limit that can never fill a batch. After a `flat_map`, only the data can tell."""
-    sizes = _batch_sizes(itertools.takewhile(lambda op: not isinstance(op, FlatMap), operations))
+    sizes = batch_sizes(itertools.takewhile(lambda op: not isinstance(op, FlatMap), operations))
     if limit < math.prod(sizes):
         raise OptionError(
             f"max_in_flight is {limit}, but one batch may need {' * '.join(map(str, sizes))} "
             f"items of the source. Raise it to {math.prod(sizes)}, or make batches smaller."
         )
-
-
-def _batch_sizes(operations: Iterable[Operation]) -> list[int]:
-    return [op.size for op in operations if isinstance(op, Batch)]
 
 
 class InFlightLimit:
@@ -49,7 +45,7 @@ class InFlightLimit:
         self.unfilled: list[list[ItemId]] = []  # what each batch that must wait has gathered
         self._limit = limit
         self._checkpoint = checkpoint
-        self._may_deadlock = limit < math.prod(_batch_sizes(operations))
+        self._may_deadlock = limit < math.prod(batch_sizes(operations))
         self._extra_job: int | None = None  # the one that reads past the limit
         self._allowed = limit  # items that may have been read by now
         self._held: set[ItemId] = set()  # by the consumer

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any, Literal
@@ -140,6 +140,18 @@ class To:
 
 
 Operation = Call | FlatMap | Batch | To
+
+
+def is_unordered(operation: Operation) -> bool:
+    return isinstance(operation, Call) and not operation.in_order
+
+
+def is_timed(operation: Operation) -> bool:
+    return isinstance(operation, Batch) and operation.max_delay is not None
+
+
+def batch_sizes(operations: Iterable[Operation]) -> list[int]:
+    return [op.size for op in operations if isinstance(op, Batch)]
 
 
 def _name(function: Any) -> str:

@@ -6,30 +6,27 @@ import queue
 import weakref
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from asyncloader._engine.iterator import BatchIterator
 from asyncloader._loader.loader import DataLoader
-from asyncloader._order import layout
-from asyncloader._order.state_packing import VERSION, pack
-from asyncloader._pipeline import state_format
-from asyncloader._pipeline.checkpoint import Checkpoint
-from asyncloader._pipeline.core import PipelineCore, new_seed
-from asyncloader._pipeline.items import origin
+from asyncloader._order.layout import Layout
+from asyncloader._pipeline import states
+from asyncloader._pipeline.core import PipelineCore
 from asyncloader._pipeline.iteration import PipelineIteration
 from asyncloader._pipeline.limit import check_limit
-from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, To
-from asyncloader._pipeline.source import is_ours, is_sequence, is_stateful
+from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, To, batch_sizes
 from asyncloader._placement.placement import Placement
 from asyncloader._stats.report import Stats
 from asyncloader._steps import skip_policy
 from asyncloader._steps.skip_policy import Skip
 from asyncloader._util import checks
+from asyncloader._util.closeable import Closeable
 from asyncloader.datasets._readers import is_indexed
-from asyncloader.errors import OptionError, OptionTypeError, StateError
+from asyncloader.errors import OptionError, OptionTypeError
 
 
-class Pipeline:
+class Pipeline(Closeable):
     """Runs a chain of steps over the items of a source. All steps work at the same time.
 
     The methods that add a step return a new pipeline and start nothing. Each loop, `async for` or
@@ -172,110 +169,7 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the items that you have received. Items in flight will come again."""
-        self._check_traceable()
-        return self._packed(self._present_state())
-
-    def _present_state(self) -> dict[str, Any]:
-        return self._dump(self._core.checkpoint or self._core.next_checkpoint())
-
-    def _upcoming_state(self) -> dict[str, Any]:
-        return self._dump(self._core.next_checkpoint())
-
-    def _dump(self, place: Checkpoint) -> dict[str, Any]:
-        """The unpacked state, with the part of the layout that it needs."""
-        state = place.dump(in_order=self._keeps_order())
-        keys: tuple[str, ...] = ()
-        if is_ours(self._core.source):
-            state["epoch"] = state["source"]["epoch"]
-        else:
-            state["seed"] = self._core.own_seed
-        if self._is_per_rank() and (state["position"] or state["pieces"] or self._core.is_stream):
-            keys = layout.RANK_KEYS
-        # The items' numbers depend on the source's batches, and so does each rank's share.
-        if (
-            state["done"]
-            or state["pieces"]
-            or (keys and self._core.source_layout.get("world_size", 1) > 1)
-        ):
-            keys = (*layout.STEP_KEYS, "source_batch_sizes")
-        return state | {"layout": layout.select(self._core.source_layout, keys)}
-
-    def _packed(self, state: dict[str, Any], *, with_seed: bool = False) -> dict[str, Any]:
-        core = self._core
-        with_seed |= self._has_flat_map()  # which must make the same pieces again
-        visible = layout.select(state, ("position", "done", "source"))
-        details = layout.select(state, ("layout",))
-        if core.is_stream:
-            details |= layout.select(state, ("source", "began"))
-            visible["source"] = core.source_placeholders()
-        elif isinstance(core.source, Pipeline):
-            visible["source"] = core.source._packed(state["source"], with_seed=with_seed)
-        elif is_ours(core.source):
-            visible["source"] = core.source._packed(state["source"])
-        ranks = self._core.source_layout
-        if (ranks.get("world_size", 1) > 1 or ranks["replica"]) and self._is_per_rank():
-            # The visible ones may come from other ranks.
-            details |= layout.select(state, ("position", "done", "source"))
-        added = {"pieces": state["pieces"]} if state["pieces"] else {}
-        if with_seed and "seed" in state:
-            added |= layout.select(state, ("seed", "epoch"))
-        version = state_format.PIECES_VERSION if added else VERSION
-        return {"version": pack(details | added, version), **visible}
-
-    def _has_flat_map(self) -> bool:
-        return any(isinstance(op, FlatMap) for op in self._core.operations)
-
-    def _is_per_rank(self) -> bool:
-        """Whether ranks that have delivered equally many items may be at different places."""
-        source = self._core.source
-        return (
-            self._core.is_stream
-            or (isinstance(source, Pipeline) and source._is_per_rank())
-            or any(
-                (isinstance(op, Call) and (op.filters or op.skip or not op.in_order))
-                or (isinstance(op, Batch) and op.max_delay is not None)
-                or isinstance(op, FlatMap)
-                for op in self._core.operations
-            )
-        )
-
-    def _layout(self) -> layout.Layout:
-        """That of the items that it gives to another pipeline."""
-        earlier = self._core.source_layout.get("source_batch_sizes", [])
-        sizes = [op.size for op in self._core.operations if isinstance(op, Batch)]
-        return self._core.source_layout | {"source_batch_sizes": earlier + sizes}
-
-    def _check_traceable(self) -> None:
-        source = self._core.source
-        if not self._keeps_order() and not _repeats_its_order(source):
-            raise StateError(
-                "The source's items depend on timing (it has in_order=False or max_delay), so "
-                "those that left a map with in_order=False cannot be told apart on a resume. "
-                "Keep the map in order."
-            )
-        alike, overtaken = _repeats_its_order(source), False
-        for op in self._core.operations:
-            overtaken |= isinstance(op, Call) and not op.in_order
-            if isinstance(op, Batch) and (overtaken or op.max_delay is not None):
-                alike = False
-            if isinstance(op, FlatMap) and not alike:
-                raise StateError(
-                    f"What reaches {op} depends on timing, so a resume could not find its place "
-                    "there. Before it, keep the source in order, and give a batch no max_delay and "
-                    "no items from a map with in_order=False."
-                )
-        if isinstance(source, Pipeline):
-            source._check_traceable()
-
-    def _reads_loader(self) -> bool:
-        source = self._core.source
-        return source._reads_loader() if isinstance(source, Pipeline) else is_ours(source)
-
-    def _gpus(self) -> set[int]:
-        return self._core.gpus()
-
-    def _keeps_order(self) -> bool:
-        return all(op.in_order for op in self._core.operations if isinstance(op, Call))
+        return states.save(self._core)
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next loop yield what was still to come when the state was saved.
@@ -283,37 +177,7 @@ class Pipeline:
         If the source is a loader, you can pass a list of the states of all ranks to resume on
         another number of ranks. A state that is refused changes nothing.
         """
-        if isinstance(state, list | tuple):
-            state = state_format.joined(state, from_loader=self._reads_loader())
-        place, needed, seed = state_format.parse(state)
-        source_state, position, done, _, pieces, _ = place
-        core, kind = self._core, type(self._core.source).__name__
-        if pieces and not self._has_flat_map():
-            raise StateError("The state was saved inside a flat_map, and this pipeline has none.")
-        stateful = is_stateful(core.source)
-        if stateful != (source_state is not None):
-            had = "had no" if stateful else "had a"
-            raise StateError(f"The state's source {had} state of its own, unlike this {kind}.")
-        if not stateful and (position or done or pieces):
-            if not is_sequence(core.source):
-                raise StateError(
-                    f"The state was saved within a pass, and {kind} has no state_dict and "
-                    "load_state_dict to go back there with."
-                )
-            ends = [position, *(r.stop for r in done), *(origin(ids[-1]) + 1 for ids in pieces)]
-            if (reach := max(ends)) > len(core.source):
-                raise StateError(
-                    f"The state is at item {reach}, but the source has {len(core.source)}."
-                )
-        cause = "a stream, a filter, flat_map, Skip, max_delay or in_order=False"
-        merges = self._reads_loader() and not (done or pieces)
-        layout.check(needed, core.source_layout, "pipeline", cause, merges=merges)
-        if is_ours(core.source):
-            core.source.load_state_dict(source_state)  # the last that may refuse
-            source_state = core.source._upcoming_state()
-        core.end("load_state_dict() was called")
-        core.restored, core.checkpoint = place._replace(source_state=source_state), None
-        core.own_seed = new_seed() if seed is None else seed
+        states.load(self._core, state)
 
     def close(self) -> None:
         """End all tasks, threads and processes, and close a source that is a loader or pipeline."""
@@ -331,33 +195,28 @@ class Pipeline:
             if isinstance(source := self._core.source, DataLoader | Pipeline):
                 await source.aclose()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.aclose()
-
     def __repr__(self) -> str:
         source = f"Pipeline({type(self._core.source).__name__})"
         return ".".join([source, *map(str, self._core.operations)])
+
+    # What a loader has too, for a pipeline whose source this is.
+
+    def _present_state(self) -> dict[str, Any]:
+        return states.dump(self._core, self._core.present_checkpoint())
+
+    def _upcoming_state(self) -> dict[str, Any]:
+        return states.dump(self._core, self._core.next_checkpoint())
+
+    def _layout(self) -> Layout:
+        ranks = self._core.source_layout
+        sizes = ranks.get("source_batch_sizes", []) + batch_sizes(self._core.operations)
+        return ranks | {"source_batch_sizes": sizes}
+
+    def _gpus(self) -> set[int]:
+        return self._core.gpus()
 
 
 def _checked_call(method: str, function: Any, concurrency: int) -> int:
     """Returns the concurrency."""
     checks.function(method, function)
     return checks.integer("concurrency", concurrency, minimum=1)
-
-
-def _repeats_its_order(source: Any) -> bool:
-    if isinstance(source, Pipeline):
-        timed = any(
-            isinstance(op, Batch) and op.max_delay is not None for op in source._core.operations
-        )
-        return not timed and source._keeps_order() and _repeats_its_order(source._core.source)
-    return not isinstance(source, DataLoader) or source.options.in_order

@@ -18,7 +18,7 @@ from asyncloader._pipeline.core import PipelineCore
 from asyncloader._pipeline.flatten import FlatPrefetcher, Flattener
 from asyncloader._pipeline.items import ItemId, describe
 from asyncloader._pipeline.limit import InFlightLimit
-from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation
+from asyncloader._pipeline.operations import Batch, Call, FlatMap, Operation, is_unordered
 from asyncloader._pipeline.stats import StepCounter
 from asyncloader._pipeline.step_context import StepContext
 from asyncloader._placement.steps import receive
@@ -62,7 +62,7 @@ class RunBuilder:
 
     def _choose_run(self, operation: Operation) -> None:
         """Begin a new run, unless the present one can take the operation."""
-        in_order = not isinstance(operation, Call) or operation.in_order
+        in_order = not is_unordered(operation)
         # An unordered step gets a run to itself, so that it reorders no other step's items.
         reorders = isinstance(operation, Call | FlatMap) and not self._context.in_order
         if isinstance(operation, Batch):

@@ -46,7 +46,7 @@ def progress(source_state: Any) -> list[Any]:
 
 def _state_of(source: Any) -> Any:
     if is_ours(source):
-        return getattr(source, "_present_state", source.state_dict)()
+        return source._present_state()
     return copy.deepcopy(source.state_dict()) if is_stateful(source) else None
 
 

@@ -17,7 +17,7 @@ from asyncloader._steps.options import Options
 from asyncloader._util.cores import own_cores
 from asyncloader._util.threads import ThreadPool
 from asyncloader._workers.core import Task, WorkerSpec
-from asyncloader._workers.pool import DEPTH, Exchange
+from asyncloader._workers.pool import DEPTH
 from asyncloader._workers.steps import worker_options, worker_pool
 from asyncloader.datasets._readers import unsafe_of
 from asyncloader.datasets._streams.base import Workers, walk
@@ -89,12 +89,12 @@ class _PassWorkers(Workers):
         self.skips = executor.options.on_error is not None
         self._executor = executor
         self._context = RunContext(Counters(), lambda *_: "in the stream's map or filter")
-        self._lock = threading.Lock()
-        self._exchange: Exchange | None = None
         self._errors: list[BadRow] = []
         self._skipped = skipped
-        if executor.pool and executor.pool.opens_in_caller:
-            self._opened()
+        if executor.pool:
+            bare = replace(executor.options, transform=(), collate_fn=None)
+            spec = WorkerSpec(None, worker_options(bare, ()), None, executor.operations)
+            self._opened = executor.pool.opener(spec, self._context)
 
     def stop(self) -> None:
         super().stop()
@@ -131,20 +131,12 @@ class _PassWorkers(Workers):
         self.check_running()
         return function()
 
-    def _opened(self) -> Exchange:
-        executor = self._executor
-        with self._lock:
-            self.check_running()  # it must not start workers after `close`
-            if self._exchange is None:
-                assert executor.pool is not None
-                bare = replace(executor.options, transform=(), collate_fn=None)
-                spec = WorkerSpec(None, worker_options(bare, ()), None, executor.operations)
-                self._exchange = executor.pool.open(spec, self._context)
-            return self._exchange
-
     def _send(self, number: int, chunk: Chunk) -> list[Any]:
         task = Task(chunk.epoch, BatchItems(chunk, chunk.first, 1, 0), number)
-        result = self._opened()(task, Job(0, None, size=len(chunk.rows)), self._context).result
+        exchange = self._opened()
+        self.check_running()
+        assert exchange is not None
+        result = exchange(task, Job(0, None, size=len(chunk.rows)), self._context).result
         if result.error is not None:
             raise result.error
         self.check_running()
