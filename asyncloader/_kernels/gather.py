@@ -68,7 +68,7 @@ def affine_kernel(
     Along a row, each pair of constants serves `run` values, and then the first pair again.
     """
     constants = np.stack([shift, scale]).astype(np.float32)
-    if len(shift) == 1:
+    if len(shift) == 1 or not run:
         run = 2**62
     elif run < 32:
         constants = constants.repeat(run, axis=1)

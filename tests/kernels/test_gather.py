@@ -230,3 +230,9 @@ def test_another_bus_error_still_ends_the_process(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", code, tmp_path / "rows"], cwd=ROOT, timeout=60)
     assert done.returncode == -signal.SIGBUS
+
+
+def test_channels_without_values_are_normalised():
+    normalize = al.transforms.Normalize([0, 1], [2, 3])
+    (batch,) = al.DataLoader(np.zeros((3, 2, 0), np.uint8), 3, batch_transform=normalize)
+    assert (batch.shape, batch.dtype) == ((3, 2, 0), np.float32)

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import threading
 
@@ -46,7 +47,9 @@ def test_persistent_workers_draw_on_in_later_epochs(kind):
     following = outcomes(loader)
     for state, expected in ((within, [rest, following]), (between, [following])):
         (resumed := make(kind, persistent_workers=True)).load_state_dict(state)
-        assert [outcomes(resumed) for _ in expected] == expected
+        in_doubt = kind is CountingStream and state is within  # one worker has yet to deliver
+        with pytest.warns(match="after a break") if in_doubt else contextlib.nullcontext():
+            assert [outcomes(resumed) for _ in expected] == expected
 
 
 def test_other_ranks_get_the_same_keys_and_draws_of_their_own(monkeypatch):
