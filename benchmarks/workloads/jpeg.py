@@ -115,10 +115,12 @@ def reference(data):
 
 
 def random_reference(data):
-    """Each loader draws its own crops, so only the checksums' tolerance compares them."""
+    """Each loader draws its own crops, so the checksums are those of the mean of many draws."""
     crops = RandomCrops(data.root)
     for start in range(0, len(data), BATCH):
-        yield crops.gather(range(start, min(start + BATCH, len(data))))
+        indices = range(start, min(start + BATCH, len(data)))
+        images, labels = zip(*(crops.gather(indices) for _ in range(8)), strict=True)
+        yield np.mean(images, axis=0).round().astype(np.uint8), labels[0]
 
 
 def torchvision_v2(data, workers):
