@@ -1,9 +1,11 @@
 """The benchmarks' input, made without asyncloader and kept in the cache folder."""
 
+import contextlib
 import ctypes
 import gzip
 import mmap
 import os
+import shutil
 
 import numpy as np
 
@@ -16,19 +18,27 @@ _FASHION_MNIST_FILES = {
 }
 
 
+@contextlib.contextmanager
+def atomic(path):
+    """Where to write a file or folder, which becomes `path` only if the block succeeds."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.unlink(missing_ok=True)
+
+
 def cached_array(settings, name, shape, dtype, fill):
     """Return the path of a `.npy` file, which `fill(array)` writes the first time."""
     path = settings.cache / f"{name}-{'x'.join(map(str, shape))}.npy"
     if not path.exists():
         settings.cache.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        try:
+        with atomic(path) as partial:
             array = np.lib.format.open_memmap(partial, "w+", dtype, shape)
             fill(array)
             array.flush()
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
     return path
 
 

@@ -9,6 +9,7 @@ import importlib
 import itertools
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -63,6 +64,14 @@ def stack(samples):
         arrays, labels = zip(*samples, strict=True)
         return np.array(arrays), np.array(labels)
     return np.array(samples)
+
+
+def thread_pool(read, size, batch_size, threads):
+    """A bare loader, in which each thread calls `read(index)` for a whole batch."""
+    batches, pool = IndexBatches(size, batch_size), ThreadPoolExecutor(threads)
+    return Epochs(
+        lambda: pool.map(lambda indices: stack(list(map(read, indices))), batches), pool.shutdown
+    )
 
 
 def _indices(size):

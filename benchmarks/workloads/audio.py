@@ -2,7 +2,6 @@
 
 import functools
 import os
-import shutil
 from importlib.util import find_spec
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, SetupError, faster
 from ..harness.consumer import WrongOutput
 
@@ -68,18 +68,14 @@ def _encode(path, number):
 def _load(settings, count):
     root = settings.cache / f"flac-{count}"
     if not root.exists():
-        partial = root.with_suffix(f".{os.getpid()}.partial")
-        paths = [partial / str(number % DISTINCT) / f"{number:05}.flac" for number in range(count)]
-        try:
+        with atomic(root) as partial:
+            paths = [partial / str(n % DISTINCT) / f"{n:05}.flac" for n in range(count)]
             for number, path in enumerate(paths):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if number < DISTINCT:
                     _encode(path, number)
                 else:
                     os.link(paths[number % DISTINCT], path)
-            partial.replace(root)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
     return Recordings(root)
 
 
@@ -120,13 +116,7 @@ def ours(data):
 
 
 def bare(data):
-    from concurrent.futures import ThreadPoolExecutor
-
-    batches, pool = peers.IndexBatches(len(data), BATCH), ThreadPoolExecutor(CORES)
-    return peers.Epochs(
-        lambda: pool.map(lambda indices: peers.stack([data[i] for i in indices]), batches),
-        pool.shutdown,
-    )
+    return peers.thread_pool(data.__getitem__, len(data), BATCH, CORES)
 
 
 def torchcodec(data):

@@ -10,6 +10,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import data, peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
 from .scale import scaled, with_index
 
@@ -54,15 +55,10 @@ def written(settings, size, compressed):
         images, _ = data.fashion_mnist(settings)(min(size, data.FASHION_MNIST_SIZE))
         chunks = (min(size, CHUNK_ROWS), *images.shape[1:])
         options = {"chunks": chunks, "compression": "gzip"} if compressed else {}
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        try:
-            with h5py.File(partial, "w") as file:
-                stored = file.create_dataset("x", (size, *images.shape[1:]), "u1", **options)
-                for start in range(0, size, len(images)):
-                    stored[start : start + len(images)] = images[: size - start]
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with atomic(path) as partial, h5py.File(partial, "w") as file:
+            stored = file.create_dataset("x", (size, *images.shape[1:]), "u1", **options)
+            for start in range(0, size, len(images)):
+                stored[start : start + len(images)] = images[: size - start]
     return path
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, SetupError, faster
 from ..harness.consumer import WrongOutput
 
@@ -89,12 +90,8 @@ def _write(root, count, width, height):
 def _load(settings, width, height, count):
     root = settings.cache / f"jpeg-{count}x{width}x{height}"
     if not root.exists():
-        partial = root.with_suffix(f".{os.getpid()}.partial")
-        try:
+        with atomic(root) as partial:
             _write(partial, count, width, height)
-            partial.replace(root)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
     return Photographs(root)
 
 
@@ -139,8 +136,6 @@ def ours(data, **options):
 
 
 def bare(data):
-    from concurrent.futures import ThreadPoolExecutor
-
     import cv2
     import simplejpeg
 
@@ -153,11 +148,7 @@ def bare(data):
         )
         return cv2.resize(pixels, SIZE).transpose(2, 0, 1), data.labels[index]
 
-    batches, pool = peers.IndexBatches(len(data), BATCH), ThreadPoolExecutor(CORES)
-    return peers.Epochs(
-        lambda: pool.map(lambda indices: peers.stack(list(map(one, indices))), batches),
-        pool.shutdown,
-    )
+    return peers.thread_pool(one, len(data), BATCH, CORES)
 
 
 def _case(settings, width, height, count, speedups):

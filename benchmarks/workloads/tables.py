@@ -1,12 +1,11 @@
 """Parquet of 20 numeric columns, shuffled by blocks, against pyarrow's read in file order."""
 
-import os
-
 import numpy as np
 
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
 from .scale import scaled, with_index
 
@@ -33,14 +32,10 @@ def write(path, count):
     import pyarrow.parquet as pq
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        with pq.ParquetWriter(partial, pa.table(group(0, 1)).schema) as writer:
-            for columns in groups(count):
-                writer.write_table(pa.table(columns))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    schema = pa.table(group(0, 1)).schema
+    with atomic(path) as partial, pq.ParquetWriter(partial, schema) as writer:
+        for columns in groups(count):
+            writer.write_table(pa.table(columns))
 
 
 def pair(batch):

@@ -14,6 +14,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
 from . import scale
 
@@ -37,18 +38,13 @@ def contents(shard, count):
 def write(path, shard, count):
     """As webdataset's TarWriter does, whose fractional times give each member a pax header."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
     options = {"mode": "w:gz", "compresslevel": 1} if path.suffix == ".gz" else {"mode": "w"}
-    try:
-        with tarfile.open(partial, **options) as archive:
-            for number, (row, label) in enumerate(zip(*contents(shard, count), strict=True)):
-                for field, content in [("bin", row.tobytes()), ("cls", b"%d" % label)]:
-                    info = tarfile.TarInfo(f"{shard * SHARD_SAMPLES + number:07}.{field}")
-                    info.size, info.mtime = len(content), 1.5
-                    archive.addfile(info, io.BytesIO(content))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic(path) as partial, tarfile.open(partial, **options) as archive:
+        for number, (row, label) in enumerate(zip(*contents(shard, count), strict=True)):
+            for field, content in [("bin", row.tobytes()), ("cls", b"%d" % label)]:
+                info = tarfile.TarInfo(f"{shard * SHARD_SAMPLES + number:07}.{field}")
+                info.size, info.mtime = len(content), 1.5
+                archive.addfile(info, io.BytesIO(content))
 
 
 def load(settings, suffix, size):

@@ -11,6 +11,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
 from .scale import scaled
 
@@ -60,10 +61,10 @@ class Corpus:
         if number >= SHARDS:
             path.hardlink_to(self._shard(number % SHARDS, size))
             return path
-        partial = path.with_suffix(f".{os.getpid()}.partial")
         lines = "".join(json.dumps(document) + "\n" for document in documents(number, size))
-        partial.write_bytes(zstd.compress(lines.encode()))
-        return partial.replace(path)
+        with atomic(path) as partial:
+            partial.write_bytes(zstd.compress(lines.encode()))
+        return path
 
 
 def columns(samples):
@@ -186,8 +187,8 @@ def tokenizer_for(corpus):
         trained = tokenizers.ByteLevelBPETokenizer()
         texts = (document["text"] for document in documents(0, SHARD_DOCUMENTS))
         trained.train_from_iterator(texts, vocab_size=8192, show_progress=False)
-        trained.save(str(partial := path.with_suffix(f".{os.getpid()}.partial")))
-        partial.replace(path)
+        with atomic(path) as partial:
+            trained.save(str(partial))
     return tokenizers.Tokenizer.from_file(str(path))
 
 

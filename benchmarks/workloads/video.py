@@ -11,6 +11,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, SetupError, faster
 from ..harness.consumer import WrongOutput
 
@@ -94,9 +95,8 @@ def _encode(path, number):
 def _load(settings, count):
     originals, root = settings.cache / "h264", settings.cache / f"h264-{count}"
     if not root.exists():
-        partial = root.with_suffix(f".{os.getpid()}.partial")
         originals.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic(root) as partial:
             for number in range(count):
                 path = partial / str(number % DISTINCT) / f"{number:05}.mp4"
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -104,9 +104,6 @@ def _load(settings, count):
                     _encode(path, number)
                     path.replace(original)
                 shutil.copyfile(original, path)
-            partial.replace(root)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
     return Videos(root)
 
 
@@ -143,13 +140,7 @@ def ours(data):
 
 
 def bare(data):
-    from concurrent.futures import ThreadPoolExecutor
-
-    batches, pool = peers.IndexBatches(len(data), BATCH), ThreadPoolExecutor(CORES)
-    return peers.Epochs(
-        lambda: pool.map(lambda indices: peers.stack([data[i] for i in indices]), batches),
-        pool.shutdown,
-    )
+    return peers.thread_pool(data.__getitem__, len(data), BATCH, CORES)
 
 
 def cases(settings):

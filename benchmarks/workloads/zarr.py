@@ -1,7 +1,6 @@
 """Rows of a Zarr array in small compressed chunks, shuffled by blocks."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 import asyncloader as al
 
 from .. import data, peers
+from ..data import atomic
 from ..harness.case import BOUND, OURS, Case, Contestant, faster
 
 ROWS = 300_000  # 235 MB once decoded, which is beyond the cache of blocks. A quick run must be too.
@@ -25,12 +25,8 @@ def written(settings, size):
     if not path.exists():
         images, _ = data.fashion_mnist(settings)(min(size, data.FASHION_MNIST_SIZE))
         rows = np.resize(images, (size, *images.shape[1:]))
-        partial = path.with_suffix(f".{os.getpid()}.partial")
-        try:
+        with atomic(path) as partial:
             zarr.create_array(partial, data=rows, chunks=(CHUNK_ROWS, *rows.shape[1:]))
-            partial.replace(path)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
     return path
 
 
