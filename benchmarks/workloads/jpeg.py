@@ -112,11 +112,11 @@ def reference(data):
 
 
 def random_reference(data):
-    """Each loader draws its own crops, so the checksums are those of the mean of many draws."""
+    """Each loader draws its own crops, so the checksums are those of the mean of two draws."""
     crops = RandomCrops(data.root)
     for start in range(0, len(data), BATCH):
         indices = range(start, min(start + BATCH, len(data)))
-        images, labels = zip(*(crops.gather(indices) for _ in range(8)), strict=True)
+        images, labels = zip(*(crops.gather(indices) for _ in range(2)), strict=True)
         yield np.mean(images, axis=0).round().astype(np.uint8), labels[0]
 
 
@@ -187,7 +187,8 @@ def _case(settings, width, height, count, speedups):
 
 
 def _random_case(settings):
-    size, rival = settings.size(512), f"torch v2, {CORES} workers"
+    # Also in a quick run, since the checksum of fewer crops can exceed the tolerance by chance.
+    size, rival = 2048, f"torch v2, {CORES} workers"
     return Case(
         "jpeg, 500x375, random crop",
         f"{size:,} cached JPEG files of quality 90 to random antialiased crops of 224x224, "
